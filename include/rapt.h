@@ -1,0 +1,174 @@
+/* rapt: exact scaled dot-product attention on CPUs and NVIDIA GPUs.
+ *
+ *     S = scale * Q K^T;  S = softcap * tanh(S / softcap);  S += bias + ALiBi;  hide masked keys
+ *     O = softmax(S, with an optional sink logit in the denominator) V
+ *
+ * Every function may be called from any thread. None prints or exits. A function that fails
+ * returns a status, leaves a sentence for rapt_last_error() and has written nothing.
+ *
+ * Structs that start with `size` grow at their end: zero them, then set `size` to their sizeof.
+ * Zero means "off" in every field. A program built with this header works with later libraries,
+ * and with earlier ones as long as the fields that they do not know are zero. */
+#ifndef RAPT_H
+#define RAPT_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define RAPT_VERSION_MAJOR 0
+#define RAPT_VERSION_MINOR 1
+#define RAPT_VERSION_PATCH 0
+#define RAPT_VERSION (RAPT_VERSION_MAJOR * 10000 + RAPT_VERSION_MINOR * 100 + RAPT_VERSION_PATCH)
+
+#define RAPT_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum rapt_status {
+    RAPT_OK = 0,
+    RAPT_INVALID_ARGUMENT = 1, /* the call has no meaning, or exceeds a limit */
+    RAPT_UNSUPPORTED = 2,      /* the call is valid, but the forced backend cannot serve it */
+    RAPT_NO_DEVICE = 3,        /* no such GPU, no usable driver, or a build without GPU kernels */
+    RAPT_OUT_OF_MEMORY = 4,
+    RAPT_DEVICE_ERROR = 5 /* the driver failed; the outputs may be partly written */
+} rapt_status;
+
+typedef enum rapt_dtype {
+    RAPT_FLOAT16 = 1,
+    RAPT_BFLOAT16 = 2,
+    RAPT_FLOAT32 = 3,
+    RAPT_FLOAT64 = 4,
+    RAPT_BOOL = 5, /* one byte; any non-zero value is true */
+    RAPT_INT32 = 6,
+    RAPT_INT64 = 7
+} rapt_dtype;
+
+typedef enum rapt_device { RAPT_CPU = 0, RAPT_CUDA = 1 } rapt_device;
+
+typedef enum rapt_backend {
+    RAPT_BACKEND_AUTO = 0,
+    RAPT_BACKEND_REFERENCE = 1, /* any valid call on either device: plain loops in double */
+    RAPT_BACKEND_CPU = 2,       /* fp32, fp16 and bf16 on the CPU */
+    RAPT_BACKEND_HOPPER = 3     /* fp16 and bf16 on sm_90 */
+} rapt_backend;
+
+/* Where query i of Lq stands among Lk keys: at key i, or at key i + Lk - Lq. */
+typedef enum rapt_causal {
+    RAPT_CAUSAL_OFF = 0,
+    RAPT_CAUSAL_TOP_LEFT = 1,    /* PyTorch's convention */
+    RAPT_CAUSAL_BOTTOM_RIGHT = 2 /* flash-attn's convention */
+} rapt_causal;
+
+/* Element (i, j, ...) lies at data[i * stride[0] + j * stride[1] + ...]. Strides count elements,
+ * are taken literally, and may be zero or negative. Extents are below 2^31. An optional tensor
+ * is absent when it is all zero. This struct never changes. */
+typedef struct rapt_tensor {
+    void *data;
+    int32_t dtype; /* a rapt_dtype */
+    int32_t rank;  /* 0 to 4 */
+    int64_t shape[4];
+    int64_t stride[4];
+} rapt_tensor;
+
+/* A caller's thread pool. It calls task(argument, i) once for each i in [0, count), on any threads
+ * and in any order, and returns when all have finished. Tasks never wait for each other. */
+typedef void (*rapt_task)(void *argument, int32_t index);
+typedef void (*rapt_parallel_for)(void *pool, int32_t count, rapt_task task, void *argument);
+
+typedef struct rapt_attention_args {
+    uint32_t size;
+    int32_t device;       /* a rapt_device; every tensor and the workspace live there */
+    int32_t device_index; /* the CUDA device's ordinal */
+    int32_t backend;      /* a rapt_backend */
+    void *stream;         /* a CUstream or cudaStream_t */
+    void *workspace;      /* scratch of any alignment and content, for one call at a time */
+    uint64_t workspace_bytes;
+
+    /* The dimensions always mean (batch, heads, length, width); strides give the memory order.
+     * Hkv divides H, and consecutive query heads share a K/V head. Widths are at most 1,024. */
+    rapt_tensor q;   /* (B, H, Lq, Dqk), of any float dtype */
+    rapt_tensor k;   /* (B, Hkv, Lk, Dqk), of q's dtype; fp16 or bf16 also serve an fp32 q */
+    rapt_tensor v;   /* (B, Hkv, Lk, Dv), of k's dtype */
+    rapt_tensor out; /* (B, H, Lq, Dv), of q's dtype or fp32; 0 in a row that sees no key */
+    rapt_tensor lse; /* optional (B, H, Lq) fp32: each row's natural log-sum-exp, with the sink */
+
+    /* Optional. Dimensions are matched from the right, and those of extent 1 broadcast. */
+    rapt_tensor mask;  /* bool, to (B, H, Lq, Lk); true attends */
+    rapt_tensor bias;  /* of q's dtype or fp32, to (B, H, Lq, Lk); -inf hides a key */
+    rapt_tensor alibi; /* float slopes, to (sequences, H); adds -slope * |position - key| */
+    rapt_tensor sinks; /* float logits, to (H) */
+
+    /* Optional, int32 or int64. Causal masks, windows and ALiBi apply within each sequence; mask
+     * and bias are indexed by position in the whole of q and k. The CPU refuses values that are
+     * out of range. A GPU clamps offsets and lengths, and reads a page out of range as zeros. */
+    rapt_tensor q_offsets; /* (sequences + 1): q has batch 1, and sequence s is its rows from
+                              q_offsets[s] up to q_offsets[s + 1]. Other rows see no key. */
+    rapt_tensor k_offsets; /* (sequences + 1): the same for k and v */
+    rapt_tensor k_lengths; /* (sequences): how many of its keys each sequence uses */
+    rapt_tensor pages;     /* (sequences, n): k and v are (page count, Hkv, page size, width), and
+                              key j of sequence s is on page pages[s][j / page size]. Lk is
+                              n * page size. Excludes k_offsets. */
+
+    double scale;   /* used if has_scale; the default is 1 / sqrt(Dqk) */
+    double softcap; /* positive, or 0 for none */
+    /* A query sees this many keys before and after its position. Windows and ALiBi are aligned as
+     * `causal` is, and bottom-right without it. */
+    int64_t window_left;
+    int64_t window_right;
+    uint8_t has_scale;
+    uint8_t has_window_left;
+    uint8_t has_window_right;
+    uint8_t causal; /* a rapt_causal */
+
+    int32_t threads;                /* the most CPU threads to use; 0 for all that are available */
+    rapt_parallel_for parallel_for; /* optional; without it rapt uses threads of its own */
+    void *pool;                     /* parallel_for's first argument */
+} rapt_attention_args;
+
+typedef struct rapt_explanation {
+    uint32_t size;
+    int32_t backend; /* a rapt_backend */
+    char kernel[64];
+    char text[1024]; /* for people: tiles, any repacking, and why other backends would not run */
+} rapt_explanation;
+
+/* The library's RAPT_VERSION. */
+RAPT_API int32_t rapt_version(void);
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+RAPT_API const char *rapt_last_error(void);
+
+/* The backend's name, or NULL if there is none of that number. Numbers have no gaps. */
+RAPT_API const char *rapt_backend_name(int32_t backend);
+
+/* Writes one line about a device and the backends that it has, or says why it cannot be used. */
+RAPT_API rapt_status rapt_describe_device(int32_t device, int32_t device_index, char *text,
+                                          size_t capacity);
+
+/* Does the one-time set-up (kernels, threads) that otherwise falls to the first calls. */
+RAPT_API rapt_status rapt_prepare(int32_t device, int32_t device_index);
+
+/* Computes attention. On a GPU it queues work on the stream and returns: it does not allocate,
+ * synchronise or read device memory on the host, so it can be captured in a graph. */
+RAPT_API rapt_status rapt_attention(const rapt_attention_args *args);
+
+/* The next three read no tensor's data. A NULL data pointer counts as a well aligned one. */
+
+/* The workspace that this call needs. It is often 0 on a GPU. */
+RAPT_API rapt_status rapt_attention_workspace(const rapt_attention_args *args, uint64_t *bytes);
+
+/* A workspace that serves this call and every one that differs from it only by a smaller batch,
+ * fewer sequences or shorter lengths. */
+RAPT_API rapt_status rapt_attention_workspace_bound(const rapt_attention_args *args,
+                                                    uint64_t *bytes);
+
+/* How this call would run. Set explanation->size first. */
+RAPT_API rapt_status rapt_attention_explain(const rapt_attention_args *args,
+                                            rapt_explanation *explanation);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,54 @@
+/* The entry points that describe the library and its devices. */
+#include "core/device.h"
+
+int32_t rapt_version(void) { return RAPT_VERSION; }
+
+const char *rapt_backend_name(int32_t backend) {
+    static const char *const names[] = {"auto", "reference", "cpu", "hopper"};
+    return (size_t)backend < sizeof names / sizeof *names ? names[backend] : NULL;
+}
+
+rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
+                             const Platform **platform) {
+    if (kind != RAPT_CPU && kind != RAPT_CUDA)
+        return INVALID("device is %d; expected RAPT_CPU or RAPT_CUDA", kind);
+    if (index < 0 || (kind == RAPT_CPU && index > 0))
+        return INVALID("device_index is %d; expected %s", index,
+                       kind == RAPT_CPU ? "0 for the CPU" : "0 or more");
+    *device = (Device){.kind = kind, .index = index};
+    *platform = kind == RAPT_CPU ? &rapt_cpu_platform : &rapt_cuda_platform;
+    return (*platform)->open(device);
+}
+
+rapt_status rapt_prepare(int32_t device, int32_t device_index) {
+    Device opened;
+    const Platform *platform;
+    TRY(rapt_open_device(device, device_index, &opened, &platform));
+    return platform->prepare(&opened);
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): written through `line`
+rapt_status rapt_describe_device(int32_t device, int32_t device_index, char *text,
+                                 size_t capacity) {
+    if (!text || !capacity) return INVALID("text is NULL or has capacity 0; expected a buffer");
+    Device opened;
+    const Platform *platform;
+    TRY(rapt_open_device(device, device_index, &opened, &platform));
+    /* A backend counts if it takes the most ordinary call: one token in fp16. */
+    const View half = {.dtype = RAPT_FLOAT16, .stride[COLUMN] = 1};
+    Problem ordinary = {.q = half, .k = half, .v = half, .out = half, .scale = 1};
+    ordinary.batch = ordinary.sequences = ordinary.k_batch = 1;
+    ordinary.heads = ordinary.kv_heads = ordinary.group = 1;
+    ordinary.q_len = ordinary.k_len = ordinary.k_rows = 1;
+    ordinary.qk_width = ordinary.v_width = 64;
+
+    Text line = {text, capacity, 0};
+    platform->describe(&opened, &line);
+    const char *separator = "; backends: ";
+    for (const Backend *const *backend = platform->backends; *backend; backend++) {
+        if ((*backend)->refusal(&ordinary, &opened)) continue;
+        rapt_append(&line, "%s%s", separator, rapt_backend_name((*backend)->id));
+        separator = ", ";
+    }
+    return RAPT_OK;
+}

@@ -1,0 +1,142 @@
+/* The one form in which every backend, on the host or the device, sees a valid call. */
+#ifndef RAPT_CORE_PROBLEM_H
+#define RAPT_CORE_PROBLEM_H
+
+#include "core/view.h"
+
+enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
+
+/* A view's dimensions are, in the order BATCH, HEAD, ROW, COLUMN:
+ *
+ *   q, out        (batch, heads, q_len, width)
+ *   k, v          (k_batch, kv_heads, k_rows, width)
+ *   lse           (batch, heads, q_len)
+ *   mask, bias    (batch, heads, q_len, k_len)
+ *   alibi, sinks  (sequences, heads)
+ *   offsets       (sequences + 1)
+ *   k_lengths     (sequences)
+ *   pages         (sequences, k_len / k_rows) */
+typedef struct Problem {
+    View q, k, v, out, lse, mask, bias, alibi, sinks, q_offsets, k_offsets, k_lengths, pages;
+    int32_t batch, heads, kv_heads, q_len, k_len, qk_width, v_width;
+    int32_t group;     /* heads / kv_heads */
+    int32_t sequences; /* batch, unless queries are packed */
+    int32_t k_batch;   /* sequences; 1 if keys are packed; the page count if they are paged */
+    int32_t k_rows;    /* k_len; the page size if keys are paged */
+    /* Query i stands at key i + shift (see Sequence), and sees `left` keys before that one and
+     * `right` after it. Either may be UNBOUNDED. */
+    int32_t left, right;
+    bool bottom_right;
+    double scale, softcap;
+} Problem;
+
+/* Rows [q_start, q_start + q_len) of q_batch attend to keys [k_start, k_start + k_len) of k_batch.
+ * With pages, k_batch is the row of the page table. */
+typedef struct Sequence {
+    int32_t q_batch, q_start, q_len;
+    int32_t k_batch, k_start, k_len;
+    int32_t shift;
+} Sequence;
+
+typedef struct Range {
+    int32_t begin, end;
+} Range;
+
+/* Offsets outside the table stand for the tensor's two ends. */
+SHARED_INLINE int32_t packed_offset(const View *offsets, int32_t sequences, int32_t length,
+                                    int32_t index) {
+    if (index < 0) return 0;
+    if (index > sequences) return length;
+    return clamp_to_i32(load_integer(offsets, index * offsets->stride[0]), 0, length);
+}
+
+/* The result lies inside the tensors, whatever the offsets and lengths hold. Packed queries have
+ * two more sequences, numbered -1 and `sequences`: the rows before the first offset and after the
+ * last. Those have no keys. */
+SHARED_INLINE Sequence sequence_at(const Problem *p, int32_t index) {
+    Sequence s = {index, 0, p->q_len, index, 0, p->k_len, 0};
+    if (p->q_offsets.dtype) {
+        int32_t end = packed_offset(&p->q_offsets, p->sequences, p->q_len, index + 1);
+        s.q_batch = 0;
+        s.q_start = packed_offset(&p->q_offsets, p->sequences, p->q_len, index);
+        s.q_len = max_i32(end - s.q_start, 0);
+        if (index < 0 || index >= p->sequences) {
+            s.k_batch = s.k_len = 0;
+            return s;
+        }
+    }
+    if (p->k_offsets.dtype) {
+        int32_t end = packed_offset(&p->k_offsets, p->sequences, p->k_len, index + 1);
+        s.k_batch = 0;
+        s.k_start = packed_offset(&p->k_offsets, p->sequences, p->k_len, index);
+        s.k_len = max_i32(end - s.k_start, 0);
+    }
+    if (p->k_lengths.dtype) {
+        int64_t used = load_integer(&p->k_lengths, index * p->k_lengths.stride[0]);
+        s.k_len = clamp_to_i32(used, 0, s.k_len);
+    }
+    if (p->bottom_right) s.shift = s.k_len - s.q_len;
+    return s;
+}
+
+/* The keys that some query in [first, last] may see, both counted within the sequence. */
+SHARED_INLINE Range visible_keys(const Problem *p, const Sequence *s, int32_t first, int32_t last) {
+    Range keys;
+    keys.begin = clamp_to_i32((int64_t)first + s->shift - p->left, 0, s->k_len);
+    keys.end = clamp_to_i32((int64_t)last + s->shift + p->right + 1, keys.begin, s->k_len);
+    return keys;
+}
+
+/* Where a sequence's key lies in k and v. A page number out of range gives a batch of -1. */
+typedef struct KeyPlace {
+    int32_t batch, row;
+} KeyPlace;
+
+SHARED_INLINE KeyPlace locate_key(const Problem *p, const Sequence *s, int32_t key) {
+    KeyPlace place = {s->k_batch, s->k_start + key};
+    if (p->pages.dtype) {
+        int64_t entry = view_index(&p->pages, s->k_batch, key / p->k_rows, 0, 0);
+        int64_t page = load_integer(&p->pages, entry);
+        place.batch = page >= 0 && page < p->k_batch ? (int32_t)page : -1;
+        place.row = key % p->k_rows;
+    }
+    return place;
+}
+
+/* Query tiles are numbered by slots, which can be counted without reading any offset. Each batch
+ * entry has the same number. Packed sequence s starts at slot q_offsets[s] / tile_rows + s + 1,
+ * which leaves room for all its tiles and for at most one unused slot. */
+SHARED_INLINE int64_t query_slots(const Problem *p, int32_t tile_rows) {
+    if (p->q_offsets.dtype) return (int64_t)p->q_len / tile_rows + p->sequences + 2;
+    return ceil_div(p->q_len, tile_rows);
+}
+
+/* A slot is unused if its first row is not below its sequence's q_len. */
+typedef struct QueryTile {
+    int32_t sequence, first_row;
+} QueryTile;
+
+SHARED_INLINE int64_t first_slot(const Problem *p, int32_t sequence, int32_t tile_rows) {
+    int32_t start = packed_offset(&p->q_offsets, p->sequences, p->q_len, sequence);
+    return (int64_t)(start / tile_rows) + sequence + 1;
+}
+
+SHARED_INLINE QueryTile query_tile_at(const Problem *p, int32_t batch, int64_t slot,
+                                      int32_t tile_rows) {
+    QueryTile tile = {batch, 0};
+    if (p->q_offsets.dtype) {
+        int32_t last = p->sequences;
+        for (tile.sequence = -1; tile.sequence < last;) {
+            int32_t middle = last - (int32_t)(((uint32_t)last - (uint32_t)tile.sequence) / 2);
+            if (first_slot(p, middle, tile_rows) <= slot)
+                tile.sequence = middle;
+            else
+                last = middle - 1;
+        }
+        slot -= first_slot(p, tile.sequence, tile_rows);
+    }
+    tile.first_row = (int32_t)min_i64(slot * tile_rows, p->q_len);
+    return tile;
+}
+
+#endif

@@ -1,0 +1,47 @@
+/* Checks on a caller's structs and tensors that every entry point shares. */
+#ifndef RAPT_CORE_TENSOR_H
+#define RAPT_CORE_TENSOR_H
+
+#include "core/backend.h"
+
+#define DTYPE_BIT(dtype) (1U << (dtype))
+
+enum {
+    HALF_DTYPES = DTYPE_BIT(RAPT_FLOAT16) | DTYPE_BIT(RAPT_BFLOAT16),
+    FLOAT_DTYPES = HALF_DTYPES | DTYPE_BIT(RAPT_FLOAT32) | DTYPE_BIT(RAPT_FLOAT64),
+    INTEGER_DTYPES = DTYPE_BIT(RAPT_INT32) | DTYPE_BIT(RAPT_INT64),
+    ANY_RANK = -1
+};
+
+typedef struct Argument {
+    const char *name;
+    const rapt_tensor *tensor;
+    bool written;
+} Argument;
+
+/* Copies a size-prefixed struct of any release into this release's, which has `size` bytes and
+ * first had `first_size`. */
+rapt_status rapt_read_struct(const char *name, const void *given, void *copy, size_t size,
+                             size_t first_size);
+
+static inline bool is_given(const rapt_tensor *tensor) { return tensor->dtype || tensor->data; }
+
+/* Checks the dtype, rank, extents and alignment. The other checks rely on this one. */
+rapt_status rapt_check_tensor(const char *name, const rapt_tensor *tensor, uint32_t dtypes,
+                              int32_t rank);
+
+/* `meaning` names the dimensions, as in "(batch, heads)". */
+rapt_status rapt_check_shape(const char *name, const rapt_tensor *tensor, const int64_t *shape,
+                             const char *meaning);
+
+rapt_status rapt_check_broadcast(const char *name, const rapt_tensor *tensor, int32_t rank,
+                                 const int64_t *shape, const char *meaning);
+
+/* Checks that data is present and on the device, and that nothing written overlaps anything. */
+rapt_status rapt_check_memory(const Platform *platform, const Device *device, void *stream,
+                              const Argument *arguments, int32_t count);
+
+/* The tensor as the first `rank` dimensions of a view, matched from the right. */
+View rapt_view_of(const rapt_tensor *tensor, int32_t rank);
+
+#endif

@@ -1,0 +1,1 @@
+target_sources(rapt_objects PRIVATE platform.c)

@@ -1,0 +1,113 @@
+/* One named wrapper for each CUDA construct and PTX instruction that the kernels use. The emulator
+ * gives the same names to a C compiler, so kernels use nothing else that is not C11. */
+#ifndef RAPT_KERNELS_PTX_H
+#define RAPT_KERNELS_PTX_H
+
+#include "cuda/kernels/types.h"
+
+#define DEVICE static __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+/* Heads a kernel's body, which reads its one argument as `params`. */
+#define KERNEL(name, Params, threads, blocks_per_sm)                           \
+    extern "C" __global__ __launch_bounds__(threads, blocks_per_sm) void name( \
+        const __grid_constant__ Params params)
+
+/* ---- Threads. Grids and blocks have one dimension. Warp operations need all 32 lanes. ---- */
+
+DEVICE int32_t thread_index(void) { return (int32_t)threadIdx.x; }
+DEVICE int32_t block_index(void) { return (int32_t)blockIdx.x; }
+DEVICE int32_t block_count(void) { return (int32_t)gridDim.x; }
+DEVICE void sync_block(void) { __syncthreads(); }
+DEVICE void sync_warp(void) { __syncwarp(); }
+DEVICE bool warp_any(bool x) { return __any_sync(~0U, x); }
+DEVICE uint32_t warp_ballot(bool x) { return __ballot_sync(~0U, x); }
+DEVICE uint32_t shuffle(uint32_t x, int32_t lane) { return __shfl_sync(~0U, x, lane); }
+DEVICE uint32_t shuffle_xor(uint32_t x, int32_t mask) { return __shfl_xor_sync(~0U, x, mask); }
+DEVICE int32_t atomic_add(int32_t *counter, int32_t x) { return atomicAdd(counter, x); }
+DEVICE void atomic_or(uint32_t *word, uint32_t x) { atomicOr(word, x); }
+
+/* Named barriers 1 to 15 open when `threads` have arrived. Only sync waits for that. */
+DEVICE void named_barrier_sync(int32_t id, int32_t threads) {
+    asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+DEVICE void named_barrier_arrive(int32_t id, int32_t threads) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+/* On sm_90 a kernel may start before the stream's previous one ends. It must not touch global
+ * memory before await_previous_kernel. allow_next_kernel lets its successor start likewise. */
+DEVICE void await_previous_kernel(void) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+DEVICE void allow_next_kernel(void) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+/* ---- Memory ---- */
+
+/* The block's dynamic shared memory, aligned to 1,024 bytes. Kernels have no other. */
+DEVICE void *shared_memory(void) {
+    extern __shared__ __align__(1024) char dynamic_shared[];
+    return dynamic_shared;
+}
+DEVICE uint32_t shared_address(const void *pointer) {
+    return (uint32_t)__cvta_generic_to_shared(pointer);
+}
+DEVICE void prefetch_to_l2(const void *pointer) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+}
+
+/* ---- Arithmetic ---- */
+
+/* 2^x within 2 ulp; results below 2^-126 are 0. */
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+/* log2 x within 2^-22, for normal x. */
+DEVICE float fast_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+/* 1 / x within 1 ulp, for normal x and results. */
+DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+/* The low word of (high:low) >> (count % 32). */
+DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) {
+    return __funnelshift_r(low, high, count);
+}
+/* The lowest `count` bits; all 32 if count is larger. */
+DEVICE uint32_t low_bits(uint32_t count) { return __funnelshift_lc(~0U, 0, count); }
+/* The position of the highest set bit; x is not 0. */
+DEVICE int32_t highest_bit(uint32_t x) { return 31 - __clz((int32_t)x); }
+
+/* A kernel file is compiled with ELEMENT as f16 or bf16 if it uses the wrappers below. */
+#ifdef ELEMENT
+/* Rounds two floats to nearest and packs them, `low` into the low half. */
+DEVICE uint32_t pack_elements(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn." STRING(ELEMENT) "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+/* Widens the low (0) or high (1) half of a pair. */
+DEVICE float unpack_element(uint32_t pair, int32_t half) {
+    if (ELEMENT_DTYPE == RAPT_BFLOAT16) return __uint_as_float(half ? pair & ~0xffffU : pair << 16);
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((uint16_t)(pair >> 16 * half)));
+    return x;
+}
+#endif
+
+#if __CUDA_ARCH__ >= 900
+#include "cuda/kernels/ptx_sm90.h"
+#endif
+
+#endif

@@ -1,0 +1,39 @@
+/* Types that kernels, their launch code and the emulator share. */
+#ifndef RAPT_KERNELS_TYPES_H
+#define RAPT_KERNELS_TYPES_H
+
+#include "core/view.h"
+#include <assert.h>
+#include <stdalign.h>
+
+#define STRING_(x) #x
+#define STRING(x) STRING_(x)
+#define JOIN_(a, b) a##b
+#define JOIN(a, b) JOIN_(a, b)
+
+#define DTYPE_OF_f16 RAPT_FLOAT16
+#define DTYPE_OF_bf16 RAPT_BFLOAT16
+#define ELEMENT_DTYPE JOIN(DTYPE_OF_, ELEMENT)
+
+enum { WARP = 32, WARPGROUP = 128 };
+
+/* What one thread moves in one access. */
+typedef struct Vector {
+    alignas(16) uint32_t word[4];
+} Vector;
+
+typedef struct FloatPair {
+    alignas(8) float value[2];
+} FloatPair;
+
+/* An mbarrier, in shared memory. */
+typedef struct Barrier {
+    alignas(8) uint64_t state;
+} Barrier;
+
+/* A CUtensorMap. */
+typedef struct TensorMap {
+    alignas(128) uint64_t opaque[16];
+} TensorMap;
+
+#endif

@@ -1,0 +1,101 @@
+/* Attention as defined, in double, one query row at a time. The host loops and the GPU kernel of
+ * the reference backend are both made of these pieces. */
+#ifndef RAPT_REFERENCE_DEFINITION_H
+#define RAPT_REFERENCE_DEFINITION_H
+
+#include "core/problem.h"
+
+typedef struct QueryRow {
+    Sequence sequence;
+    int32_t sequence_index, head;
+    int32_t query; /* within the sequence */
+    Range keys;
+} QueryRow;
+
+/* A row's softmax so far: sum of exp(score - top) over the keys seen. */
+typedef struct RowTotal {
+    double top, sum;
+} RowTotal;
+
+/* Rows are numbered as slots of one row each, so some numbers are unused. */
+SHARED_INLINE int64_t row_numbers(const Problem *p) {
+    return (int64_t)p->batch * p->heads * query_slots(p, 1);
+}
+
+SHARED_INLINE bool find_row(const Problem *p, int64_t number, QueryRow *row) {
+    int64_t slots = query_slots(p, 1), pair = number / slots;
+    QueryTile tile = query_tile_at(p, (int32_t)(pair / p->heads), number % slots, 1);
+    row->sequence = sequence_at(p, tile.sequence);
+    row->sequence_index = tile.sequence;
+    row->head = (int32_t)(pair % p->heads);
+    row->query = tile.first_row;
+    row->keys = visible_keys(p, &row->sequence, row->query, row->query);
+    return row->query < row->sequence.q_len;
+}
+
+SHARED_INLINE int64_t index_in_row(const View *view, const QueryRow *row, int32_t column) {
+    const Sequence *s = &row->sequence;
+    return view_index(view, s->q_batch, row->head, s->q_start + row->query, column);
+}
+
+SHARED_INLINE double cache_element(const Problem *p, const View *cache, const QueryRow *row,
+                                   KeyPlace place, int32_t column) {
+    if (place.batch < 0) return 0;
+    return load_double(cache,
+                       view_index(cache, place.batch, row->head / p->group, place.row, column));
+}
+
+/* The score of a key in row->keys; -inf, without reading K, if the key is hidden. */
+SHARED_INLINE double score_of(const Problem *p, const QueryRow *row, int32_t key) {
+    const Sequence *s = &row->sequence;
+    const int32_t column = s->k_start + key;
+    if (p->mask.dtype && !load_bool(&p->mask, index_in_row(&p->mask, row, column)))
+        return -INFINITY;
+    double bias = p->bias.dtype ? load_double(&p->bias, index_in_row(&p->bias, row, column)) : 0;
+    if (bias == -INFINITY) return -INFINITY;
+
+    KeyPlace place = locate_key(p, s, key);
+    double score = 0;
+    for (int32_t i = 0; i < p->qk_width; i++)
+        score += load_double(&p->q, index_in_row(&p->q, row, i)) *
+                 cache_element(p, &p->k, row, place, i);
+    score *= p->scale;
+    if (p->softcap > 0) score = p->softcap * tanh(score / p->softcap);
+    if (p->alibi.dtype) {
+        int64_t slope = view_index(&p->alibi, row->sequence_index, row->head, 0, 0);
+        score -= load_double(&p->alibi, slope) * fabs((double)row->query + s->shift - key);
+    }
+    /* Users write -1e9 for "hidden" and rely on an fp32 sum, in which it swallows the score. */
+    if (fabs(bias) >= 0x1p24 && p->bias.dtype != RAPT_FLOAT64) return (float)(score + bias);
+    return score + bias;
+}
+
+/* The sink is a key with a score and no value. */
+SHARED_INLINE RowTotal start_total(const Problem *p, const QueryRow *row) {
+    RowTotal total = {-INFINITY, 0};
+    if (p->sinks.dtype) total.top = load_double(&p->sinks, row->head * p->sinks.stride[HEAD]);
+    if (total.top != -INFINITY) total.sum = 1;
+    return total;
+}
+
+/* Adds a visible key. Returns its weight; what was summed before it shrinks by *decay. */
+SHARED_INLINE double add_score(RowTotal *total, double score, double *decay) {
+    double top = fmax(total->top, score), weight = exp(score - top);
+    *decay = exp(total->top - top);
+    total->sum = total->sum * *decay + weight;
+    total->top = top;
+    return weight;
+}
+
+SHARED_INLINE void store_output(const Problem *p, const QueryRow *row, RowTotal total,
+                                int32_t column, double weighted_values) {
+    store_double(&p->out, index_in_row(&p->out, row, column),
+                 total.sum == 0 ? 0 : weighted_values / total.sum);
+}
+
+SHARED_INLINE void store_lse(const Problem *p, const QueryRow *row, RowTotal total) {
+    if (p->lse.dtype)
+        store_double(&p->lse, index_in_row(&p->lse, row, 0), total.top + log(total.sum));
+}
+
+#endif

@@ -63,6 +63,33 @@ DEVICE void prefetch_to_l2(const void *pointer) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
 }
 
+/* Starts to copy 16 aligned bytes to shared memory. Without `present` it writes zeros and reads
+ * nothing. A thread sees its own copies after copy_async_wait; others after a barrier too. */
+DEVICE void copy_async(void *destination, const void *source, bool present) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
+                 "l"(source), "r"(present ? 16 : 0)
+                 : "memory");
+}
+DEVICE void copy_async_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/* Waits until at most `pending` of the thread's latest committed groups are unfinished. */
+#define copy_async_wait(pending) asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory")
+
+/* Loads four 8 x 8 matrices of 16-bit elements from shared memory. Lane l points to row l % 8 of
+ * matrix l / 8, and gets elements 2 (l % 4) and the next of row l / 4 of each. */
+DEVICE void load_matrices(uint32_t *pairs, const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+/* The same, with each matrix transposed. */
+DEVICE void load_matrices_transposed(uint32_t *pairs, const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
 /* ---- Arithmetic ---- */
 
 /* 2^x within 2 ulp; results below 2^-126 are 0. */
@@ -103,6 +130,15 @@ DEVICE float unpack_element(uint32_t pair, int32_t half) {
     float x;
     asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((uint16_t)(pair >> 16 * half)));
     return x;
+}
+/* A warp's sums += A B, for a 16 x 16 A and a 16 x 8 B. With r = lane / 4 and c = 2 (lane % 4):
+ * sums[i] is (r + 8 (i / 2), c + i % 2); a[i] is the pair from (r + 8 (i % 2), c + 8 (i / 2));
+ * b[i] is the pair from row c + 8 i of column r. */
+DEVICE void mma_16x8x16(float *sums, const uint32_t *a, const uint32_t *b) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." STRING(ELEMENT) "." STRING(ELEMENT) ".f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 #endif
 

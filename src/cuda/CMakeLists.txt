@@ -1,1 +1,69 @@
-target_sources(rapt_objects PRIVATE absent.c)
+if(NOT RAPT_HAS_CUDA)
+  target_sources(rapt_objects PRIVATE absent.c)
+  return()
+endif()
+
+set(RAPT_KERNEL_FOLDER ${CMAKE_BINARY_DIR}/kernels CACHE PATH "Where compiled kernels are kept")
+option(RAPT_COMPILE_KERNELS "Off: take the kernels that another build left in that folder" ON)
+option(RAPT_BARRIER_TIMEOUT "Make a stuck barrier fault instead of hanging the GPU" OFF)
+
+set(flags -fatbin -std=c++17 -O3 -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include
+          -I${PROJECT_SOURCE_DIR}/src -include cuda/kernels/ptx.h)
+if(RAPT_WERROR)
+  list(APPEND flags -Werror=all-warnings)
+endif()
+if(RAPT_BARRIER_TIMEOUT)
+  list(APPEND flags -DRAPT_BARRIER_TIMEOUT)
+endif()
+set(hopper_only -gencode=arch=compute_90a,code=sm_90a)
+# The driver compiles the PTX for GPUs newer than Hopper.
+set(every_gpu -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
+              -gencode=arch=compute_90,code=compute_90)
+
+# The emulator builds the same kernels from the global properties that are set here.
+function(add_kernel name source targets)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${source}.cu)
+  set(defines KERNEL_NAME=${name} ${ARGN})
+  set_property(GLOBAL APPEND PROPERTY RAPT_KERNELS ${name})
+  set_property(GLOBAL PROPERTY RAPT_KERNEL_${name}_SOURCE ${source})
+  set_property(GLOBAL PROPERTY RAPT_KERNEL_${name}_DEFINES ${defines})
+  set(image ${RAPT_KERNEL_FOLDER}/${name}.fatbin)
+  set(images ${images} ${image} PARENT_SCOPE)
+  if(RAPT_COMPILE_KERNELS)
+    list(TRANSFORM defines PREPEND -D)
+    set(command ${RAPT_NVCC} ${flags} ${${targets}} ${defines} -MD -MF ${image}.d -MT ${image}
+                ${source})
+    add_custom_command(
+      OUTPUT ${image} DEPENDS ${source} DEPFILE ${image}.d COMMENT "Building kernel ${name}" VERBATIM
+      COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" -DOUTPUT=${image} -DSTRICT=${RAPT_WERROR}
+              -P ${CMAKE_CURRENT_SOURCE_DIR}/compile_kernel.cmake)
+  endif()
+endfunction()
+
+macro(add_UTILITY name)
+  add_kernel(${name} ${name} every_gpu)
+endmacro()
+
+macro(add_HOPPER qk_width v_width rows keys scores)
+  foreach(element f16 bf16)
+    add_kernel(hopper_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} hopper
+               hopper_only ELEMENT=${element} QK_WIDTH=${qk_width} V_WIDTH=${v_width}
+               TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores})
+  endforeach()
+endmacro()
+
+file(MAKE_DIRECTORY ${RAPT_KERNEL_FOLDER})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernel_list.h)
+file(STRINGS kernel_list.h lines REGEX "^[A-Z]+\\(")
+foreach(line IN LISTS lines)
+  string(REGEX MATCHALL "[A-Za-z0-9_]+" words "${line}")
+  list(POP_FRONT words family)
+  cmake_language(CALL add_${family} ${words})
+endforeach()
+
+add_custom_target(rapt_kernels DEPENDS ${images})
+add_dependencies(rapt_objects rapt_kernels)
+target_sources(rapt_objects PRIVATE driver.c launch.c platform.c reference.c)
+target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
+set_source_files_properties(launch.c TARGET_DIRECTORY rapt_objects PROPERTIES
+  OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS KERNEL_FOLDER="${RAPT_KERNEL_FOLDER}")

@@ -1,0 +1,10 @@
+/* The backends that run on a GPU. */
+#ifndef RAPT_CUDA_BACKENDS_H
+#define RAPT_CUDA_BACKENDS_H
+
+#include "core/backend.h"
+
+extern const Backend rapt_hopper_backend;
+extern const Backend rapt_gpu_reference;
+
+#endif

@@ -5,6 +5,34 @@
 #include "core/problem.h"
 #include "cuda/kernels/types.h"
 
-enum { REFERENCE_THREADS = 128 };
+enum { REFERENCE_THREADS = 128, REPACK_THREADS = 256, SUMMARISE_THREADS = 256 };
+
+/* Copies a 16-bit tensor into dense rows, padded with zeros to whole vectors. */
+typedef struct RepackParams {
+    View source;
+    Vector *destination;
+    int32_t extent[4];
+} RepackParams;
+
+/* What a cell, the part of a mask or bias that one tile covers, may hold. */
+enum { CELL_VISIBLE = 1, CELL_HIDDEN = 2, CELL_BIASED = 4 };
+enum { MAX_CELL_ELEMENTS = 192 * 128 };
+
+/* A mask or a bias, as flags for each cell and a bit for each element. Dimensions that the source
+ * broadcasts have extent 1, or 32 for keys. Indices are clamped to the extents. */
+typedef struct Summary {
+    uint8_t *cells; /* (batch, head, row_cells, key_cells); NULL if there is no source */
+    uint32_t *bits; /* (batch, head, row, words), set if visible; only for CELL_HIDDEN cells */
+    int32_t extent[4];
+    int32_t row_cells, key_cells, words;
+} Summary;
+
+typedef struct SummariseParams {
+    View source;
+    Summary summary;
+    int32_t tile_rows, tile_keys;
+    bool all_bits;    /* for packed sequences, whose tiles straddle cells */
+    int32_t *counter; /* set to 0, if not NULL */
+} SummariseParams;
 
 #endif

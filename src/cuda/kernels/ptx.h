@@ -92,6 +92,8 @@ DEVICE void load_matrices_transposed(uint32_t *pairs, const void *row) {
 
 /* ---- Arithmetic ---- */
 
+/* A product that is never fused with a later sum. */
+DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 /* 2^x within 2 ulp; results below 2^-126 are 0. */
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

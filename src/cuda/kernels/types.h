@@ -15,6 +15,9 @@
 #define DTYPE_OF_bf16 RAPT_BFLOAT16
 #define ELEMENT_DTYPE JOIN(DTYPE_OF_, ELEMENT)
 
+#define LOG2_E 1.44269504F
+#define LN_2 0.693147181F
+
 enum { WARP = 32, WARPGROUP = 128 };
 
 /* What one thread moves in one access. */

@@ -1,0 +1,169 @@
+/* The two warps of the Hopper kernel that load tiles. */
+#ifndef RAPT_KERNELS_HOPPER_PRODUCER_H
+#define RAPT_KERNELS_HOPPER_PRODUCER_H
+
+#include "cuda/kernels/hopper_shared.h"
+
+DEVICE int32_t lane_index(void) { return thread_index() % WARP; }
+
+DEVICE void load_slabs(Vector *tile, int32_t slabs, int32_t slab_rows, const TensorMap *map,
+                       const View *view, Barrier *barrier, int32_t column, int32_t row,
+                       int32_t head, int32_t batch) {
+    UNROLL
+    for (int32_t slab = 0; slab < slabs; slab++)
+        tma_load(tile + slab * slab_rows * ROW_VECTORS, map, barrier, column + slab * SLAB_COLUMNS,
+                 row, view->stride[HEAD] ? head : 0, view->stride[BATCH] ? batch : 0);
+}
+
+/* Each lane loads one box at a time. A row out of bounds gives zeros for a missing page. */
+DEVICE void load_keys(const HopperParams *params, const Item *item, int32_t first_key, Vector *tile,
+                      int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier) {
+    const Problem *p = &params->tiled.problem;
+    NO_UNROLL
+    for (int32_t row = lane_index() * params->box_keys; row < TILE_KEYS;
+         row += WARP * params->box_keys) {
+        KeyPlace place = {-1, 0};
+        if (row < item->sequence.k_len - first_key)
+            place = locate_key(p, &item->sequence, first_key + row);
+        load_slabs(tile + row * ROW_VECTORS, slabs, TILE_KEYS, map, view, barrier, 0,
+                   place.batch < 0 ? p->k_rows : place.row, item->kv_head, max_i32(place.batch, 0));
+    }
+}
+
+typedef struct Progress {
+    uint32_t items, steps;
+} Progress;
+
+DEVICE void announce_step(Shared *shared, uint32_t n, Step step) {
+    if (lane_index() == 0) {
+        shared->steps[n % RING] = step;
+        barrier_arrive(&shared->step_ready[n % RING]);
+    }
+    await_empty(&shared->k, n, STAGES);
+}
+
+DEVICE void load_queries(const HopperParams *params, Shared *shared, uint32_t n) {
+    const Item *item = &shared->items[n % RING];
+    Barrier *full = &shared->q.full[n % Q_STAGES];
+    await_empty(&shared->q, n, Q_STAGES);
+    if (lane_index() == 0) {
+        barrier_arrive_expecting(full, Q_BYTES);
+        load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,
+                   &params->tiled.problem.q, full, 0, item->sequence.q_start + item->first_row,
+                   item->head, item->sequence.q_batch);
+    }
+    sync_warp();
+}
+
+DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *progress, Step step) {
+    const Problem *p = &params->tiled.problem;
+    const Item *item = &shared->items[progress->items % RING];
+    const uint32_t n = progress->steps++;
+    Vector *tile = shared->k_tiles[n % STAGES];
+    Barrier *full = &shared->k.full[n % STAGES];
+    const bool biased = GENERAL && step.flags & STEP_BIASED && params->has_bias_map;
+    announce_step(shared, n, step);
+    sync_warp();
+    if (lane_index() == 0) {
+        barrier_arrive_expecting(full, K_BYTES + (biased ? BIAS_BYTES : 0));
+        if (biased)
+            load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
+                       &p->bias, full, step.first_key, item->sequence.q_start + item->first_row,
+                       item->head, item->sequence.q_batch);
+    }
+    sync_warp();
+    load_keys(params, item, step.first_key, tile, QK_SLABS, &params->k_map, &p->k, full);
+    /* A single stage of Q comes free later than K's. */
+    if (Q_STAGES == 1 && step.flags & STEP_FIRST) load_queries(params, shared, progress->items);
+}
+
+/* Walks the key tiles backwards, classifying 32 at a time. Each step is held back until the next
+ * is known, so that the last can be marked. An item that sees nothing gets one dead step. */
+DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *progress) {
+    const Item *item = &shared->items[progress->items % RING];
+    const Range keys =
+        visible_keys(&params->tiled.problem, &item->sequence, item->first_row, last_row_of(item));
+    if (Q_STAGES > 1) load_queries(params, shared, progress->items);
+    Step held = {item->sequence.k_len, STEP_FIRST | STEP_EDGE};
+    const int32_t lowest = keys.begin / TILE_KEYS;
+    int32_t top = keys.begin < keys.end ? (keys.end - 1) / TILE_KEYS : -1;
+    for (; top >= lowest; top -= WARP) {
+        const int32_t base = top - (WARP - 1), own = base + lane_index();
+        const uint32_t flags =
+            own >= lowest ? classify_tile(&params->tiled, item, own * TILE_KEYS) : 0;
+        for (uint32_t live = warp_ballot(flags); live;) {
+            const int32_t lane = highest_bit(live);
+            live ^= 1U << lane;
+            const bool holding = held.flags & STEP_LIVE;
+            if (holding) issue_step(params, shared, progress, held);
+            held.first_key = (base + lane) * TILE_KEYS;
+            held.flags = shuffle(flags, lane) | (holding ? 0 : STEP_FIRST);
+        }
+    }
+    held.flags |= STEP_LAST;
+    issue_step(params, shared, progress, held);
+    progress->items++;
+}
+
+/* Without a counter, odd rounds deal items backwards, which evens out a falling load. */
+DEVICE int32_t next_item(const Schedule *schedule, int32_t round) {
+    if (!schedule->counter)
+        return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
+    const int32_t ticket = lane_index() == 0 ? atomic_add(schedule->counter, 1) : 0;
+    return block_count() + (int32_t)shuffle(ticket, 0);
+}
+
+DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
+    const Schedule *schedule = &params->tiled.schedule;
+    Progress progress = {0, 0};
+    for (int32_t round = 0, number = block_index(); number < schedule->items;
+         number = next_item(schedule, ++round)) {
+        const bool used = lane_index() == 0 &&
+                          find_item(&params->tiled, number, &shared->items[progress.items % RING]);
+        sync_warp();
+        if (warp_any(used)) issue_item(params, shared, &progress);
+    }
+    const Step stop = {0, STEP_STOP};
+    announce_step(shared, progress.steps, stop);
+    sync_warp();
+    if (lane_index() == 0) barrier_arrive(&shared->k.full[progress.steps % STAGES]);
+}
+
+DEVICE void zero_padding(const HopperParams *params, const Item *item, Step step, Vector *tile) {
+    const Vector zeros = {{0}};
+    NO_UNROLL
+    for (int32_t row = lane_index(); row < TILE_KEYS; row += WARP) {
+        if (!is_padding(&params->tiled, item, step.flags, step.first_key, row)) continue;
+        UNROLL
+        for (int32_t i = 0; i < V_SLABS * ROW_VECTORS; i++)
+            tile[(i / ROW_VECTORS * TILE_KEYS + row) * ROW_VECTORS + (i + row) % ROW_VECTORS] = zeros;
+    }
+    fence_async_proxy();
+    sync_warp();
+}
+
+DEVICE void produce_values(const HopperParams *params, Shared *shared) {
+    uint32_t item_number = UINT32_MAX, padded_steps = 0;
+    for (uint32_t n = 0;; n++) {
+        barrier_wait(&shared->step_ready[n % RING], n / RING % 2);
+        const Step step = shared->steps[n % RING];
+        if (step.flags & STEP_STOP) return;
+        if (step.flags & STEP_FIRST) item_number++;
+        const Item *item = &shared->items[item_number % RING];
+        Vector *tile = shared->v_tiles[n % STAGES];
+        Barrier *full = &shared->v.full[n % STAGES];
+        Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_v_landed : full;
+        await_empty(&shared->v, n, STAGES);
+        sync_warp();
+        if (lane_index() == 0) barrier_arrive_expecting(landed, V_BYTES);
+        sync_warp();
+        load_keys(params, item, step.first_key, tile, V_SLABS, &params->v_map,
+                  &params->tiled.problem.v, landed);
+        if (!(step.flags & STEP_PADDING)) continue;
+        barrier_wait(landed, padded_steps++ % 2);
+        zero_padding(params, item, step, tile);
+        if (lane_index() == 0) barrier_arrive(full);
+    }
+}
+
+#endif

@@ -1,0 +1,83 @@
+/* The online softmax of a thread's two rows. */
+#ifndef RAPT_KERNELS_SOFTMAX_H
+#define RAPT_KERNELS_SOFTMAX_H
+
+#include "cuda/kernels/rows.h"
+
+/* A row keeps its old maximum until a score beats it by this many powers of two, so that most
+ * tiles need no rescaling. Weights then stay well inside the range of fp16. */
+#define MAXIMUM_SLACK 8.0F
+/* Beyond this, rounding maximum * log2_unit would shift the weights by more than 2^-15. */
+#define LARGEST_FOLDED_OFFSET 512.0F
+
+typedef struct Totals {
+    float maximum[2];
+    float sum[2]; /* of this thread's columns only */
+} Totals;
+
+DEVICE Totals no_totals(void) {
+    const Totals totals = {{-INFINITY, -INFINITY}, {0, 0}};
+    return totals;
+}
+
+/* Turns scores into weights. If it returns true, which it does for a whole warp or not at all,
+ * the values summed so far must be multiplied by `decay`. No row's result depends on another. */
+DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *decay) {
+    float peaks[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
+    UNROLL
+    for (int32_t i = 4; i < SCORE_COUNT; i++)
+        peaks[row_of(i)][i % 2] = fmaxf(peaks[row_of(i)][i % 2], scores[i]);
+
+    float peak[2], offset[2];
+    bool rare = false;
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        peak[row] = fmaxf(peaks[row][0], peaks[row][1]);
+        offset[row] = totals->maximum[row] * log2_unit;
+        rare |= (peak[row] - totals->maximum[row]) * log2_unit > MAXIMUM_SLACK;
+        rare |= fabsf(offset[row]) > LARGEST_FOLDED_OFFSET;
+    }
+    rare = warp_any(rare);
+    if (rare) {
+        float excess[2];
+        UNROLL
+        for (int32_t row = 0; row < 2; row++) {
+            const float old = totals->maximum[row], highest = quad_maximum(peak[row]);
+            const bool grows = (highest - old) * log2_unit > MAXIMUM_SLACK;
+            const float maximum = grows ? highest : old;
+            decay[row] = grows ? fast_exp2((old - highest) * log2_unit) : 1;
+            totals->maximum[row] = maximum;
+            totals->sum[row] *= decay[row];
+            offset[row] = maximum * log2_unit;
+            const bool folds = fabsf(offset[row]) <= LARGEST_FOLDED_OFFSET;
+            excess[row] = folds || maximum == -INFINITY ? 0 : maximum;
+            if (!folds) offset[row] = 0;
+        }
+        if (warp_any(excess[0] != 0 || excess[1] != 0)) {
+            UNROLL
+            for (int32_t i = 0; i < SCORE_COUNT; i++)
+                scores[i] -= excess[row_of(i)];
+        }
+    }
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -offset[row_of(i)]));
+        totals->sum[row_of(i)] += scores[i];
+    }
+    return rare;
+}
+
+/* Four packed words are the A operand for 16 keys. */
+DEVICE void pack_weights(uint32_t *packed, const float *weights) {
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i += 2)
+        packed[i / 2] = pack_elements(weights[i], weights[i + 1]);
+}
+
+DEVICE void decay_values(float *values, const float *decay) {
+    UNROLL
+    for (int32_t i = 0; i < VALUE_COUNT; i++)
+        values[i] *= decay[row_of(i)];
+}
+
+#endif

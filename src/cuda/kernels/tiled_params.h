@@ -1,0 +1,41 @@
+/* The arguments of the kernels that give each block tiles of one head's queries. */
+#ifndef RAPT_KERNELS_TILED_PARAMS_H
+#define RAPT_KERNELS_TILED_PARAMS_H
+
+#include "cuda/kernels/params.h"
+
+/* An item is one query slot of one (batch, head) pair. Pairs come in sections, whose keys fit the
+ * L2 cache together. Within a section the last slots, the longest under a causal mask, go first. */
+typedef struct Schedule {
+    int32_t items, slots;
+    int32_t section_pairs;
+    int32_t missing_pairs; /* from the first section, so that the last one is full */
+    bool batch_minor;      /* neighbouring pairs share a head, and so a broadcast bias */
+    int32_t *counter;      /* hands out items if not NULL; else blocks take them in turns */
+} Schedule;
+
+/* Scores become weights as 2^((score - maximum) * log2_unit). Lean kernels leave them unscaled. */
+typedef struct Scaling {
+    float unit, log2_unit;
+    float scale; /* for general kernels: divided by the softcap, if there is one */
+    float softcap;
+} Scaling;
+
+typedef struct TiledParams {
+    Problem problem;
+    Scaling scaling;
+    Schedule schedule;
+    Summary mask, bias;
+} TiledParams;
+
+enum { HOPPER_SHARED_BYTES = 227 * 1024 };
+
+/* A map has extent 1 where its view has stride 0. A box is 64 columns wide. */
+typedef struct HopperParams {
+    TensorMap q_map, k_map, v_map, bias_map;
+    TiledParams tiled;
+    int32_t box_keys; /* divides both the tile's keys and the page size */
+    bool has_bias_map;
+} HopperParams;
+
+#endif

@@ -97,7 +97,10 @@ rapt_status rapt_attention(const rapt_attention_args *args) {
     if (call.plan.workspace_bytes)
         resources.workspace =
             (char *)call.args.workspace + -(uintptr_t)call.args.workspace % WORKSPACE_ALIGNMENT;
-    return call.backend->run(&call.problem, &call.device, &call.plan, &resources);
+    bool state;
+    TRY(enter_device(call.platform, &call.device, &state));
+    return leave_device(call.platform, state,
+                        call.backend->run(&call.problem, &call.device, &call.plan, &resources));
 }
 
 rapt_status rapt_attention_workspace(const rapt_attention_args *args, uint64_t *bytes) {

@@ -54,6 +54,9 @@ typedef struct Platform {
     rapt_status (*prepare)(const Device *);
     /* Appends the device's name and size, with no newline. */
     void (*describe)(const Device *, Text *);
+    /* Optional. These bracket all work on the device; `leave` gets what `enter` left in `state`. */
+    rapt_status (*enter)(const Device *, bool *state);
+    void (*leave)(bool state);
     /* Optional. Fails if memory that `name` points to is known not to be on the device. */
     rapt_status (*check_pointer)(const Device *, void *stream, const char *name, const void *);
 } Platform;

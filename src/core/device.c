@@ -24,7 +24,9 @@ rapt_status rapt_prepare(int32_t device, int32_t device_index) {
     Device opened;
     const Platform *platform;
     TRY(rapt_open_device(device, device_index, &opened, &platform));
-    return platform->prepare(&opened);
+    bool state;
+    TRY(enter_device(platform, &opened, &state));
+    return leave_device(platform, state, platform->prepare(&opened));
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): written through `line`

@@ -7,4 +7,16 @@
 rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
                              const Platform **platform);
 
+static inline rapt_status enter_device(const Platform *platform, const Device *device,
+                                       bool *state) {
+    *state = false;
+    return platform->enter ? platform->enter(device, state) : RAPT_OK;
+}
+
+/* Passes on the status of the work that was done on the device. */
+static inline rapt_status leave_device(const Platform *platform, bool state, rapt_status status) {
+    if (platform->leave) platform->leave(state);
+    return status;
+}
+
 #endif

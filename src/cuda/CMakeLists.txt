@@ -63,7 +63,8 @@ endforeach()
 
 add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
-target_sources(rapt_objects PRIVATE driver.c launch.c platform.c reference.c)
+target_sources(rapt_objects PRIVATE
+  driver.c hopper.c launch.c platform.c reference.c repack.c tensor_map.c tiled.c)
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
 set_source_files_properties(launch.c TARGET_DIRECTORY rapt_objects PROPERTIES
   OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS KERNEL_FOLDER="${RAPT_KERNEL_FOLDER}")

@@ -99,7 +99,8 @@ rapt_status rapt_open_driver(void) {
     return open_status ? FAIL(open_status, "%s", open_error) : RAPT_OK;
 }
 
-rapt_status rapt_enter_gpu(int32_t index, bool *pushed) {
+rapt_status rapt_enter_gpu(const Device *device, bool *pushed) {
+    const int32_t index = device->index;
     static _Atomic(CUcontext) primary_contexts[MAX_GPUS];
     const CUdevice wanted = rapt_driver.gpus[index].handle;
     CUcontext context = NULL;

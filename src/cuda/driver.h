@@ -55,7 +55,7 @@ rapt_status rapt_check_driver(CUresult result, const char *what);
 #define DRIVER_CALL(name, ...) rapt_check_driver(rapt_driver.name(__VA_ARGS__), #name)
 
 /* Makes the GPU's primary context current, unless the thread already has one on that GPU. */
-rapt_status rapt_enter_gpu(int32_t index, bool *pushed);
+rapt_status rapt_enter_gpu(const Device *device, bool *pushed);
 void rapt_leave_gpu(bool pushed);
 
 #endif

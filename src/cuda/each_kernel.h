@@ -4,6 +4,4 @@
 #define HOPPER(...) \
     EACH_KERNEL(HOPPER_NAME(f16, __VA_ARGS__), 90) EACH_KERNEL(HOPPER_NAME(bf16, __VA_ARGS__), 90)
 #include "cuda/kernel_list.h"
-#undef UTILITY
-#undef HOPPER
 #undef EACH_KERNEL

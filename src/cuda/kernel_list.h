@@ -1,5 +1,11 @@
 /* Every kernel that is built, one to a line. CMakeLists.txt reads this file too, and has the same
- * rules for names as launch.h. The including file defines the macros. */
+ * rules for names as launch.h. The including file defines the families that it wants. */
+#ifndef UTILITY
+#define UTILITY(...)
+#endif
+#ifndef HOPPER
+#define HOPPER(...)
+#endif
 
 /* UTILITY(source file) */
 UTILITY(reference)
@@ -19,3 +25,6 @@ HOPPER(256, 256, 128, 64, lean)
 HOPPER(64, 64, 128, 128, general)
 HOPPER(128, 128, 128, 128, general)
 HOPPER(256, 256, 128, 64, general)
+
+#undef UTILITY
+#undef HOPPER

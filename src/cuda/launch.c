@@ -51,16 +51,13 @@ static rapt_status load(Kernel *kernel, int32_t index) {
 }
 
 rapt_status rapt_load_kernels(const Device *device) {
-    bool pushed;
-    rapt_status status = rapt_enter_gpu(device->index, &pushed);
-    for (Kernel *kernel = kernels; !status && kernel < kernels + KERNEL_COUNT; kernel++)
+    for (Kernel *kernel = kernels; kernel < kernels + KERNEL_COUNT; kernel++)
         if (!kernel->architecture || kernel->architecture == device->architecture)
-            status = load(kernel, device->index);
-    rapt_leave_gpu(pushed);
-    return status;
+            TRY(load(kernel, device->index));
+    return RAPT_OK;
 }
 
-static rapt_status launch_in_context(const Device *device, void *stream, const Launch *launch) {
+rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch) {
     Kernel *kernel = &kernels[launch->kernel];
     TRY(load(kernel, device->index));
     /* Every kernel calls await_previous_kernel before it touches global memory. */
@@ -71,12 +68,4 @@ static rapt_status launch_in_context(const Device *device, void *stream, const L
         launch->shared_bytes, stream, &early, device->architecture >= 90};
     void *arguments[] = {(void *)launch->params};
     return DRIVER_CALL(cuLaunchKernelEx, &config, (CUfunction)kernel->handle, arguments, NULL);
-}
-
-rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch) {
-    bool pushed;
-    TRY(rapt_enter_gpu(device->index, &pushed));
-    rapt_status status = launch_in_context(device, stream, launch);
-    rapt_leave_gpu(pushed);
-    return status;
 }

@@ -9,12 +9,16 @@
 #define KERNEL_ID_(name) KERNEL_##name
 #define KERNEL_ID(name) KERNEL_ID_(name)
 
-/* A bf16 kernel's number is one more than that of its f16 twin. */
 typedef enum KernelId {
 #define EACH_KERNEL(name, architecture) KERNEL_ID(name),
 #include "cuda/each_kernel.h"
     KERNEL_COUNT
 } KernelId;
+
+/* A bf16 kernel follows its f16 twin. */
+static inline KernelId kernel_for(KernelId f16_kernel, const Problem *problem) {
+    return f16_kernel + (problem->k.dtype == RAPT_BFLOAT16);
+}
 
 typedef struct Launch {
     KernelId kernel;

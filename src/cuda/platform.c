@@ -43,7 +43,7 @@ static rapt_status check_pointer(const Device *device, void *stream, const char 
     return RAPT_OK;
 }
 
-static const Backend *const backends[] = {&rapt_gpu_reference, NULL};
+static const Backend *const backends[] = {&rapt_hopper_backend, &rapt_gpu_reference, NULL};
 
-const Platform rapt_cuda_platform = {backends, open_gpu, rapt_load_kernels, describe,
-                                     check_pointer};
+const Platform rapt_cuda_platform = {backends,       open_gpu,       rapt_load_kernels, describe,
+                                     rapt_enter_gpu, rapt_leave_gpu, check_pointer};

@@ -29,8 +29,8 @@ DEVICE uint32_t operand_at(const Vector *tile) {
 DEVICE uint64_t descriptor(uint32_t operand) { return operand | (uint64_t)(1U << 30 | 64) << 32; }
 
 DEVICE void start_scores(Consumer *c, const Shared *shared) {
-    const uint32_t q = operand_at(shared->q_tiles[c->item_number % Q_STAGES]) +
-                       c->index * 64 * ROW_VECTORS;
+    const uint32_t q =
+        operand_at(shared->q_tiles[c->item_number % Q_STAGES]) + c->index * 64 * ROW_VECTORS;
     const uint32_t k = operand_at(shared->k_tiles[c->step_number % STAGES]);
     wgmma_fence();
     UNROLL

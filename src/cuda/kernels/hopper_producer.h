@@ -108,7 +108,8 @@ DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *pro
 /* Without a counter, odd rounds deal items backwards, which evens out a falling load. */
 DEVICE int32_t next_item(const Schedule *schedule, int32_t round) {
     if (!schedule->counter)
-        return round * block_count() + (round % 2 ? block_count() - 1 - block_index() : block_index());
+        return round * block_count() +
+               (round % 2 ? block_count() - 1 - block_index() : block_index());
     const int32_t ticket = lane_index() == 0 ? atomic_add(schedule->counter, 1) : 0;
     return block_count() + (int32_t)shuffle(ticket, 0);
 }
@@ -136,7 +137,8 @@ DEVICE void zero_padding(const HopperParams *params, const Item *item, Step step
         if (!is_padding(&params->tiled, item, step.flags, step.first_key, row)) continue;
         UNROLL
         for (int32_t i = 0; i < V_SLABS * ROW_VECTORS; i++)
-            tile[(i / ROW_VECTORS * TILE_KEYS + row) * ROW_VECTORS + (i + row) % ROW_VECTORS] = zeros;
+            tile[(i / ROW_VECTORS * TILE_KEYS + row) * ROW_VECTORS + (i + row) % ROW_VECTORS] =
+                zeros;
     }
     fence_async_proxy();
     sync_warp();

@@ -13,7 +13,8 @@ DEVICE bool takes_four_elements(const Problem *p) {
     const int64_t *stride = p->out.stride;
     return p->out.dtype == ELEMENT_DTYPE && stride[COLUMN] == 1 &&
            ((uintptr_t)p->out.data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | p->v_width) %
-                   4 == 0;
+                   4 ==
+               0;
 }
 
 /* Neighbouring lanes swap pairs, so that a quad's stores fill a 32-byte sector. */

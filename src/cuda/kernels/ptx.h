@@ -137,8 +137,9 @@ DEVICE float unpack_element(uint32_t pair, int32_t half) {
  * sums[i] is (r + 8 (i / 2), c + i % 2); a[i] is the pair from (r + 8 (i % 2), c + 8 (i / 2));
  * b[i] is the pair from row c + 8 i of column r. */
 DEVICE void mma_16x8x16(float *sums, const uint32_t *a, const uint32_t *b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." STRING(ELEMENT) "." STRING(ELEMENT) ".f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." STRING(ELEMENT) "." STRING(
+            ELEMENT) ".f32"
+                     " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }

@@ -3,8 +3,10 @@
 #define RAPT_KERNELS_PTX_SM90_H
 
 /* A whole warpgroup gives up or claims registers. Immediate operands need macros. */
-#define release_registers(count) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count))
-#define claim_registers(count) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count))
+#define release_registers(count) \
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"((int)(count)))
+#define claim_registers(count) \
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((int)(count)))
 
 /* ---- mbarriers. A phase ends once `arrivals` threads and all expected bytes have arrived. ---- */
 

@@ -6,10 +6,7 @@
 #include "core/problem.h"
 #include "cuda/kernels/types.h"
 
-/* Two expansions, so that a variant's SCORES, lean or general, picks one of these. */
-#define IS_GENERAL_lean false
-#define IS_GENERAL_general true
-#define GENERAL JOIN(IS_GENERAL_, SCORES)
+#define GENERAL IS_GENERAL(SCORES)
 
 enum { SCORE_COUNT = TILE_KEYS / 2, VALUE_COUNT = V_WIDTH / 2 };
 

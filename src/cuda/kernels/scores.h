@@ -72,8 +72,8 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
                    (int64_t)sequence->k_start + first_key + quad_column());
     const float *floats = (const float *)bias->data + start;
     const uint16_t *halves = (const uint16_t *)bias->data + start;
-#define ADD_EACH(element)                                         \
-    UNROLL                                                        \
+#define ADD_EACH(element)                                          \
+    UNROLL                                                         \
     for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1) \
     scores[i] = fmaf(scores[i], factor, column_of(i) < keys ? (element) : 0)
     if (stride == 1 && bias->dtype == RAPT_FLOAT32) {

@@ -12,12 +12,12 @@ typedef struct Item {
 
 /* A step is one key tile of one item. */
 enum {
-    STEP_LIVE = 1,       /* some query may see some key */
-    STEP_EDGE = 2,       /* a length, the diagonal or the window crosses the tile */
-    STEP_MASK_BITS = 4,  /* the mask hides part of it */
-    STEP_BIAS_BITS = 8,  /* so does the bias */
-    STEP_BIASED = 16,    /* the bias must be added */
-    STEP_PADDING = 32,   /* V has rows that no query sees, and that may hold NaN */
+    STEP_LIVE = 1,      /* some query may see some key */
+    STEP_EDGE = 2,      /* a length, the diagonal or the window crosses the tile */
+    STEP_MASK_BITS = 4, /* the mask hides part of it */
+    STEP_BIAS_BITS = 8, /* so does the bias */
+    STEP_BIASED = 16,   /* the bias must be added */
+    STEP_PADDING = 32,  /* V has rows that no query sees, and that may hold NaN */
     STEP_FIRST = 64,
     STEP_LAST = 128,
     STEP_STOP = 256, /* not a tile: the block has no more work */

@@ -15,6 +15,10 @@
 #define DTYPE_OF_bf16 RAPT_BFLOAT16
 #define ELEMENT_DTYPE JOIN(DTYPE_OF_, ELEMENT)
 
+#define IS_GENERAL_lean false
+#define IS_GENERAL_general true
+#define IS_GENERAL(scores) JOIN(IS_GENERAL_, scores)
+
 #define LOG2_E 1.44269504F
 #define LN_2 0.693147181F
 

@@ -1,0 +1,152 @@
+/* Plans and launches the Hopper backend. */
+#include "cuda/backends.h"
+#include "cuda/launch.h"
+#include "cuda/repack.h"
+#include "cuda/tensor_map.h"
+#include "cuda/tiled.h"
+
+typedef struct Variant {
+    KernelId f16_kernel;
+    int32_t qk_width, v_width, rows, keys;
+    bool general;
+} Variant;
+
+static const Variant variants[] = {
+#define HOPPER(qk_width, v_width, rows, keys, scores)                    \
+    {KERNEL_ID(HOPPER_NAME(f16, qk_width, v_width, rows, keys, scores)), \
+     qk_width,                                                           \
+     v_width,                                                            \
+     rows,                                                               \
+     keys,                                                               \
+     IS_GENERAL(scores)},
+#include "cuda/kernel_list.h"
+};
+
+enum { VARIANT_COUNT = sizeof variants / sizeof *variants };
+
+static const char *refusal(const Problem *p, const Device *device) {
+    if (device->architecture != 90) return "the GPU is not a Hopper (sm_90)";
+    return rapt_tensor_core_refusal(p);
+}
+
+static bool fits(const Variant *variant, const Problem *p) {
+    return variant->qk_width >= p->qk_width && variant->v_width >= p->v_width &&
+           variant->general == rapt_needs_general_scores(p);
+}
+
+/* In clocks. A step's products and its softmax overlap, but not fully, and a third consumer hides
+ * more. The softmax is bound by its 16 exponentials a clock. */
+static double estimate_time(const Variant *variant, const Problem *p, const Device *device) {
+    const double scores = variant->rows * variant->keys;
+    const double products = scores * (variant->qk_width + variant->v_width) / 2048;
+    const double softmax = scores / 16 * (variant->rows == 192 ? 1.2 : 1.35);
+    const double step = fmax(products, softmax) + 150, per_item = 4.0 * variant->v_width + 300;
+    const Load load = rapt_estimate_load(p, variant->rows, variant->keys);
+    const double rounds = (double)rapt_count_items(p, variant->rows) / device->processors;
+    const double shared_out =
+        (load.mean == load.most ? ceil(rounds) : rounds) * (load.mean * step + per_item);
+    return fmax(shared_out, load.most * step + per_item);
+}
+
+static Plan plan_variant(int32_t index, const Problem *p, const Device *device) {
+    const Variant *variant = &variants[index];
+    return (Plan){.kernel = rapt_kernel_name(kernel_for(variant->f16_kernel, p)),
+                  .variant = index,
+                  .tile_rows = variant->rows,
+                  .tile_keys = variant->keys,
+                  .key_splits = 1,
+                  .workers =
+                      (int32_t)min_i64(rapt_count_items(p, variant->rows), device->processors)};
+}
+
+static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan, void *workspace,
+                        TiledParams *params) {
+    Arena arena = {workspace, 0};
+    params->problem = *p;
+    rapt_place_copies(&params->problem, false, &arena);
+    rapt_lay_out_tiles(params, device, plan, true, &arena);
+    return arena.used;
+}
+
+static void plan(const Problem *p, const Device *device, Plan *chosen) {
+    double least = INFINITY;
+    int32_t best = 0;
+    for (int32_t i = 0; i < VARIANT_COUNT; i++) {
+        const double time =
+            fits(&variants[i], p) ? estimate_time(&variants[i], p, device) : INFINITY;
+        if (time >= least) continue;
+        least = time;
+        best = i;
+    }
+    TiledParams params;
+    *chosen = plan_variant(best, p, device);
+    chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
+}
+
+/* A smaller problem may choose another variant, and may want a counter. */
+static uint64_t workspace_bound(const Problem *p, const Device *device) {
+    uint64_t most = 0;
+    for (int32_t i = 0; i < VARIANT_COUNT; i++) {
+        if (device->architecture != 90 || dtype_bytes(p->q.dtype) != 2 || !fits(&variants[i], p))
+            continue;
+        const Plan candidate = plan_variant(i, p, device);
+        TiledParams params;
+        const uint64_t bytes = lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT;
+        if (bytes > most) most = bytes;
+    }
+    return most;
+}
+
+static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
+    rapt_describe_tiles(p, plan, text);
+    rapt_describe_copies(p, false, text);
+}
+
+static int32_t greatest_common_divisor(int32_t a, int32_t b) {
+    while (b) {
+        const int32_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
+}
+
+static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
+    const Problem *p = &params->tiled.problem;
+    params->box_keys =
+        p->pages.dtype ? greatest_common_divisor(plan->tile_keys, p->k_rows) : plan->tile_keys;
+    TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
+                               (int32_t[]){p->batch, p->heads, p->q_len, p->qk_width},
+                               plan->tile_rows));
+    /* Without keys, any valid map will do: what it loads is hidden. */
+    const bool keyless = !p->k_rows || !p->k_batch;
+    const View first_query = {p->q.data};
+    int32_t extent[] = {p->k_batch, p->kv_heads, p->k_rows, keyless ? 1 : p->qk_width};
+    TRY(rapt_encode_tensor_map(&params->k_map, keyless ? &first_query : &p->k, extent,
+                               params->box_keys));
+    if (!keyless) extent[COLUMN] = p->v_width;
+    TRY(rapt_encode_tensor_map(&params->v_map, keyless ? &first_query : &p->v, extent,
+                               params->box_keys));
+    /* A box must start on a vector, which a packed sequence's keys need not. */
+    params->has_bias_map = p->bias.dtype == p->q.dtype && p->k_len && !p->k_offsets.dtype &&
+                           rapt_is_addressable(&p->bias, p->q_len, p->k_len);
+    if (!params->has_bias_map) return RAPT_OK;
+    return rapt_encode_tensor_map(&params->bias_map, &p->bias,
+                                  (int32_t[]){p->batch, p->heads, p->q_len, p->k_len},
+                                  plan->tile_rows);
+}
+
+static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
+                       const Resources *resources) {
+    HopperParams params;
+    lay_out(p, device, plan, resources->workspace, &params.tiled);
+    TRY(encode_maps(&params, plan));
+    TRY(rapt_fill_copies(p, &params.tiled.problem, device, resources->stream));
+    TRY(rapt_prepare_tiles(&params.tiled, device, plan, resources->stream));
+    const Launch launch = {kernel_for(variants[plan->variant].f16_kernel, p), plan->workers,
+                           2 * plan->tile_rows + WARPGROUP, HOPPER_SHARED_BYTES, &params};
+    return rapt_launch(device, resources->stream, &launch);
+}
+
+const Backend rapt_hopper_backend = {RAPT_BACKEND_HOPPER, refusal,  plan,
+                                     workspace_bound,     describe, run};

@@ -1,0 +1,79 @@
+#include "cuda/repack.h"
+
+#include "cuda/kernels/params.h"
+#include "cuda/launch.h"
+
+enum { INPUTS = 3, VECTOR_ELEMENTS = 8 };
+
+bool rapt_is_addressable(const View *view, int32_t rows, int32_t width) {
+    if ((uintptr_t)view->data % sizeof(Vector)) return false;
+    if (width > 1 && view->stride[COLUMN] != 1) return false;
+    if (rows > 1 && view->stride[ROW] == 0) return false;
+    for (int32_t i = BATCH; i <= ROW; i++)
+        if (view->stride[i] % VECTOR_ELEMENTS || (uint64_t)view->stride[i] >> 39) return false;
+    return true;
+}
+
+static const View *input(const Problem *p, int32_t index) {
+    return index == 0 ? &p->q : index == 1 ? &p->k : &p->v;
+}
+
+static RepackParams copy_of(const Problem *p, int32_t index) {
+    const View *view = input(p, index);
+    const int32_t batch = index ? p->k_batch : p->batch, heads = index ? p->kv_heads : p->heads;
+    return (RepackParams){*view,
+                          NULL,
+                          {view->stride[BATCH] ? batch : min_i32(batch, 1),
+                           view->stride[HEAD] ? heads : 1, index ? p->k_rows : p->q_len,
+                           index == 2 ? p->v_width : p->qk_width}};
+}
+
+static int64_t vectors_in(const RepackParams *copy) {
+    const int32_t *extent = copy->extent;
+    return (int64_t)extent[BATCH] * extent[HEAD] * extent[ROW] *
+           ceil_div(extent[COLUMN], VECTOR_ELEMENTS);
+}
+
+static bool is_needed(const RepackParams *copy, bool whole_vectors) {
+    return vectors_in(copy) &&
+           (!rapt_is_addressable(&copy->source, copy->extent[ROW], copy->extent[COLUMN]) ||
+            (whole_vectors && copy->extent[COLUMN] % VECTOR_ELEMENTS));
+}
+
+void rapt_place_copies(Problem *problem, bool whole_vectors, Arena *arena) {
+    View *views[INPUTS] = {&problem->q, &problem->k, &problem->v};
+    for (int32_t i = 0; i < INPUTS; i++) {
+        const RepackParams copy = copy_of(problem, i);
+        if (!is_needed(&copy, whole_vectors)) continue;
+        views[i]->data = arena_take(arena, vectors_in(&copy) * (int64_t)sizeof(Vector));
+        views[i]->stride[COLUMN] = 1;
+        int64_t stride = round_up(copy.extent[COLUMN], VECTOR_ELEMENTS);
+        for (int32_t dimension = ROW; dimension >= BATCH; dimension--) {
+            views[i]->stride[dimension] = copy.extent[dimension] > 1 ? stride : 0;
+            stride *= copy.extent[dimension];
+        }
+    }
+}
+
+rapt_status rapt_fill_copies(const Problem *given, const Problem *placed, const Device *device,
+                             void *stream) {
+    for (int32_t i = 0; i < INPUTS; i++) {
+        if (input(placed, i)->data == input(given, i)->data) continue;
+        RepackParams copy = copy_of(given, i);
+        copy.destination = input(placed, i)->data;
+        const int64_t blocks = ceil_div(vectors_in(&copy), REPACK_THREADS);
+        const Launch launch = {KERNEL_repack, (int32_t)min_i64(blocks, 8L * device->processors),
+                               REPACK_THREADS, 0, &copy};
+        TRY(rapt_launch(device, stream, &launch));
+    }
+    return RAPT_OK;
+}
+
+void rapt_describe_copies(const Problem *problem, bool whole_vectors, Text *text) {
+    for (int32_t i = 0; i < INPUTS; i++) {
+        const RepackParams copy = copy_of(problem, i);
+        if (is_needed(&copy, whole_vectors))
+            rapt_append(text, "copied: %c, whose rows are not dense and aligned to 16 bytes\n",
+                        "qkv"[i]);
+    }
+}

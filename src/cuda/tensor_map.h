@@ -1,0 +1,12 @@
+/* Describes a 16-bit tensor to TMA. */
+#ifndef RAPT_CUDA_TENSOR_MAP_H
+#define RAPT_CUDA_TENSOR_MAP_H
+
+#include "core/backend.h"
+#include "cuda/kernels/types.h"
+
+/* The view is addressable and not empty. Boxes have 64 columns, under the 128-byte swizzle. */
+rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
+                                   int32_t box_rows);
+
+#endif

@@ -1,0 +1,132 @@
+#include "cuda/tiled.h"
+
+#include "cuda/launch.h"
+
+bool rapt_needs_general_scores(const Problem *p) {
+    return p->bias.dtype || p->alibi.dtype || p->softcap != 0 ||
+           !(p->scale > 0x1p-60 && p->scale < 0x1p60);
+}
+
+Scaling rapt_scaling(const Problem *p, bool general) {
+    if (!general) return (Scaling){(float)p->scale, (float)(p->scale * M_LOG2E)};
+    return (Scaling){1, LOG2_E, (float)(p->softcap != 0 ? p->scale / p->softcap : p->scale),
+                     (float)p->softcap};
+}
+
+const char *rapt_tensor_core_refusal(const Problem *p) {
+    if (dtype_bytes(p->q.dtype) != 2) return "q is not float16 or bfloat16";
+    if (p->qk_width > 256 || p->v_width > 256) return "a head is wider than 256";
+    if (!p->qk_width || !p->v_width) return "a head has width 0";
+    if (rapt_count_items(p, 16) > INT32_MAX / 4) return "there are more than 2^29 query tiles";
+    return NULL;
+}
+
+int64_t rapt_count_items(const Problem *p, int32_t tile_rows) {
+    return (int64_t)p->batch * p->heads * query_slots(p, tile_rows);
+}
+
+/* Samples a few tiles of a sequence of the mean length. */
+Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) {
+    const int32_t sequences = max_i32(p->sequences, 1);
+    Sequence s = {.q_len = max_i32(p->q_len / (p->q_offsets.dtype ? sequences : 1), 1),
+                  .k_len = p->k_len / (p->k_offsets.dtype ? sequences : 1)};
+    if (p->bottom_right) s.shift = s.k_len - s.q_len;
+    const int32_t tiles = (int32_t)ceil_div(s.q_len, tile_rows);
+    const int32_t samples = p->left == UNBOUNDED && p->right == UNBOUNDED ? 1 : min_i32(tiles, 5);
+    Load load = {0, 0};
+    for (int32_t i = 0; i < samples; i++) {
+        const int32_t first = (int32_t)((tiles - 1L) * i / max_i32(samples - 1, 1)) * tile_rows;
+        const Range keys =
+            visible_keys(p, &s, first, first + min_i32(tile_rows, s.q_len - first) - 1);
+        const int64_t steps = max_i64(ceil_div(keys.end, tile_keys) - keys.begin / tile_keys, 1);
+        load.most = fmax(load.most, (double)steps);
+        load.mean += (double)steps / samples;
+    }
+    return load;
+}
+
+static bool is_uniform(const Problem *p) {
+    return p->left == UNBOUNDED && p->right == UNBOUNDED && !p->q_offsets.dtype &&
+           !p->k_offsets.dtype && !p->k_lengths.dtype && !p->mask.stride[BATCH] &&
+           !p->mask.stride[HEAD] && !p->mask.stride[ROW] && !p->bias.dtype;
+}
+
+/* Half of the L2 is what one of its two partitions keeps close. */
+static int32_t section_pairs(const Problem *p, const Device *device, bool batch_minor) {
+    const int64_t pairs = (int64_t)p->batch * p->heads;
+    const int64_t head_bytes = 2L * max_i32(p->k_len, 1) * (p->qk_width + p->v_width);
+    const int64_t fitting = max_i64(device->cache_bytes / 2 / head_bytes, 1);
+    if (batch_minor) return (int32_t)min_i64(max_i64(fitting / p->batch, 1) * p->batch, pairs);
+    if (is_uniform(p)) return p->group;
+    return (int32_t)min_i64(fitting * p->group, pairs);
+}
+
+static Summary lay_out_summary(const Problem *p, const View *source, const Plan *plan,
+                               Arena *arena) {
+    if (!source->dtype || !p->k_len) return (Summary){0};
+    const int64_t *stride = source->stride;
+    Summary s = {.extent = {stride[BATCH] ? p->batch : 1, stride[HEAD] ? p->heads : 1,
+                            stride[ROW] ? p->q_len : 1, stride[COLUMN] ? p->k_len : 32}};
+    const int64_t matrices = (int64_t)s.extent[BATCH] * s.extent[HEAD];
+    s.row_cells = (int32_t)ceil_div(s.extent[ROW], plan->tile_rows);
+    s.key_cells = (int32_t)ceil_div(s.extent[COLUMN], plan->tile_keys);
+    s.words = (int32_t)ceil_div(s.extent[COLUMN], 32);
+    s.cells = arena_take(arena, matrices * s.row_cells * s.key_cells);
+    s.bits = arena_take(arena, matrices * s.extent[ROW] * s.words * (int64_t)sizeof *s.bits);
+    return s;
+}
+
+/* A counter balances uneven items better than turns do, but clearing it takes a launch. */
+static bool wants_counter(const Problem *p, int32_t items, int32_t workers) {
+    const bool launches_anyway = p->mask.dtype || p->bias.dtype;
+    return !is_uniform(p) && items > (launches_anyway ? 1 : 3) * workers;
+}
+
+void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *plan,
+                        bool persistent, Arena *arena) {
+    const Problem *p = &params->problem;
+    Schedule *schedule = &params->schedule;
+    *schedule = (Schedule){.items = (int32_t)rapt_count_items(p, plan->tile_rows),
+                           .slots = (int32_t)query_slots(p, plan->tile_rows)};
+    schedule->batch_minor =
+        p->batch > 1 && !p->bias.stride[BATCH] && p->bias.stride[HEAD] && p->bias.stride[ROW];
+    const int32_t pairs = schedule->section_pairs = section_pairs(p, device, schedule->batch_minor);
+    schedule->missing_pairs = (pairs - p->batch * p->heads % pairs) % pairs;
+    if (persistent && wants_counter(p, schedule->items, plan->workers))
+        schedule->counter = arena_take(arena, sizeof *schedule->counter);
+    params->scaling = rapt_scaling(p, rapt_needs_general_scores(p));
+    params->mask = lay_out_summary(p, &p->mask, plan, arena);
+    params->bias = lay_out_summary(p, &p->bias, plan, arena);
+}
+
+rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,
+                               void *stream) {
+    const Problem *p = &params->problem;
+    const View *sources[] = {&p->mask, &p->bias};
+    const Summary *summaries[] = {&params->mask, &params->bias};
+    int32_t *counter = params->schedule.counter;
+    for (int32_t i = 0; i < 2; i++) {
+        const Summary *s = summaries[i];
+        if (!s->cells && !(counter && i == 1)) continue;
+        const SummariseParams summarise = {*sources[i],
+                                           *s,
+                                           plan->tile_rows,
+                                           plan->tile_keys,
+                                           p->q_offsets.dtype || p->k_offsets.dtype,
+                                           counter};
+        const int64_t cells =
+            (int64_t)s->extent[BATCH] * s->extent[HEAD] * s->row_cells * s->key_cells;
+        const Launch launch = {KERNEL_summarise, clamp_to_i32(cells, 1, 8 * device->processors),
+                               SUMMARISE_THREADS, sizeof(uint32_t), &summarise};
+        TRY(rapt_launch(device, stream, &launch));
+        counter = NULL;
+    }
+    return RAPT_OK;
+}
+
+void rapt_describe_tiles(const Problem *p, const Plan *plan, Text *text) {
+    rapt_append(text, "tiles: %d queries by %d keys, on %d blocks\n", plan->tile_rows,
+                plan->tile_keys, plan->workers);
+    if (p->mask.dtype || p->bias.dtype)
+        rapt_append(text, "mask: summarised on the device; hidden tiles are skipped\n");
+}

@@ -1,0 +1,36 @@
+/* Host work that the backends with query tiles share: schedules and mask summaries. */
+#ifndef RAPT_CUDA_TILED_H
+#define RAPT_CUDA_TILED_H
+
+#include "core/arena.h"
+#include "cuda/kernels/tiled_params.h"
+
+/* Whether scores need more than a positive scale, bounds and a boolean mask. */
+bool rapt_needs_general_scores(const Problem *problem);
+
+Scaling rapt_scaling(const Problem *problem, bool general);
+
+/* NULL if 16-bit tensor-core kernels can take the problem's dtypes, widths and scale. */
+const char *rapt_tensor_core_refusal(const Problem *problem);
+
+int64_t rapt_count_items(const Problem *problem, int32_t tile_rows);
+
+/* Estimates how many key tiles the items take: the busiest, and on average. */
+typedef struct Load {
+    double most, mean;
+} Load;
+
+Load rapt_estimate_load(const Problem *problem, int32_t tile_rows, int32_t tile_keys);
+
+/* Fills in all of `params` but its problem. With `persistent`, the plan's workers share the items
+ * out; without, there is a block for each. */
+void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *plan,
+                        bool persistent, Arena *arena);
+
+/* Builds the summaries and clears the counter. */
+rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,
+                               void *stream);
+
+void rapt_describe_tiles(const Problem *problem, const Plan *plan, Text *text);
+
+#endif

@@ -1,0 +1,105 @@
+/* Tensor-core products, a warp's 16 rows at a time. A wgmma reads its operands when awaited. */
+#include "ptx.h"
+
+enum { SIDE = 16, MAX_COLUMNS = 256 };
+
+typedef struct Operands {
+    float a[SIDE][SIDE], b[SIDE][MAX_COLUMNS];
+    float *sums[WARP];
+} Operands;
+
+static void read_a_registers(Operands *operands, int32_t lane, int32_t dtype, const uint32_t *a) {
+    for (int32_t i = 0; i < 8; i++)
+        operands->a[lane / 4 + i / 2 % 2 * 8][lane % 4 * 2 + i / 4 * 8 + i % 2] =
+            widen(dtype, (uint16_t)(a[i / 2] >> i % 2 * 16));
+}
+
+static void multiply(const Operands *operands, int32_t columns, bool accumulate) {
+    for (int32_t row = 0; row < SIDE; row++) {
+        float products[MAX_COLUMNS] = {0};
+        for (int32_t k = 0; k < SIDE; k++)
+            for (int32_t column = 0; column < columns; column++)
+                products[column] += operands->a[row][k] * operands->b[k][column];
+        for (int32_t column = 0; column < columns; column++) {
+            float *sum = operands->sums[row % 8 * 4 + column / 2 % 4] + column / 8 * 4 +
+                         row / 8 * 2 + column % 2;
+            *sum = (accumulate ? *sum : 0) + products[column];
+        }
+    }
+}
+
+typedef struct Mma {
+    int32_t dtype;
+    float *sums;
+    const uint32_t *a, *b;
+} Mma;
+
+static void run_mma(Thread *lanes) {
+    static Operands operands;
+    for (int32_t lane = 0; lane < WARP; lane++) {
+        const Mma *mma = lanes[lane].operands;
+        operands.sums[lane] = mma->sums;
+        read_a_registers(&operands, lane, mma->dtype, mma->a);
+        for (int32_t i = 0; i < 4; i++)
+            operands.b[lane % 4 * 2 + i / 2 * 8 + i % 2][lane / 4] =
+                widen(mma->dtype, (uint16_t)(mma->b[i / 2] >> i % 2 * 16));
+    }
+    multiply(&operands, 8, true);
+}
+
+void emulate_mma(int32_t dtype, float *sums, const uint32_t *a, const uint32_t *b) {
+    join_warp(run_mma, &(Mma){dtype, sums, a, b}, "mma");
+}
+
+/* `line` picks a 128-byte row of the operand, and `along` counts elements across its slabs. */
+static float described_element(uint64_t descriptor, int32_t dtype, uint32_t line, uint32_t along) {
+    const uint32_t start = descriptor & 0x3fff, leading = descriptor >> 16 & 0x3fff;
+    const uint32_t stride = descriptor >> 32 & 0x3fff;
+    uint32_t address =
+        16 * (start + along / 64 * leading + line / 8 * stride) + line % 8 * 128 + along % 64 * 2;
+    address ^= address / 128 % 8 * 16;
+    REQUIRE(address < (uint32_t)running_block->shared_bytes, "a wgmma reads outside shared memory");
+    return widen(dtype, *(const uint16_t *)(running_block->shared + address));
+}
+
+static void run_wgmma(Thread *lanes, int32_t entry) {
+    static Operands operands;
+    const Deferred *first = &lanes->products.entries[entry];
+    REQUIRE(first->b >> 62 == 1, "only the 128-byte swizzle is emulated");
+    for (int32_t lane = 0; lane < WARP; lane++) {
+        const Deferred *own = &lanes[lane].products.entries[entry];
+        REQUIRE(own->a == first->a && own->b == first->b, "lanes disagree on a descriptor");
+        operands.sums[lane] = own->destination;
+        if (own->source) read_a_registers(&operands, lane, own->dtype, own->source);
+    }
+    const int32_t first_row = lanes->index % WARPGROUP / WARP * SIDE;
+    for (int32_t k = 0; k < SIDE; k++) {
+        for (int32_t row = 0; row < SIDE && !first->source; row++)
+            operands.a[row][k] = described_element(first->a, first->dtype, first_row + row, k);
+        for (int32_t column = 0; column < first->n; column++)
+            operands.b[k][column] = first->source
+                                        ? described_element(first->b, first->dtype, k, column)
+                                        : described_element(first->b, first->dtype, column, k);
+    }
+    multiply(&operands, first->n, first->accumulate);
+}
+
+void start_wgmma(Deferred product) {
+    REQUIRE(running_thread->fenced, "a batch of wgmmas does not start with a fence");
+    defer(&running_thread->products, product);
+}
+
+void wgmma_commit(void) {
+    running_thread->products.committed_groups++;
+    running_thread->fenced = false;
+}
+
+static void finish_wgmmas(Thread *lanes) {
+    const int32_t due = count_due(&lanes->products, *(const int32_t *)lanes->operands);
+    for (int32_t entry = 0; entry < due; entry++)
+        run_wgmma(lanes, entry);
+    for (int32_t lane = 0; lane < WARP; lane++)
+        drop_first(&lanes[lane].products, due);
+}
+
+void wgmma_wait(int32_t pending) { join_warp(finish_wgmmas, &pending, "a wgmma"); }

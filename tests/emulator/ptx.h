@@ -1,0 +1,91 @@
+/* The wrappers of src/cuda/kernels/ptx.h and ptx_sm90.h, which document them, for a C compiler. */
+#ifndef RAPT_EMULATOR_PTX_H
+#define RAPT_EMULATOR_PTX_H
+
+#include "block.h"
+
+#define DEVICE static inline
+#define UNROLL
+#define NO_UNROLL
+
+#define KERNEL(name, Params, threads, blocks_per_sm)                         \
+    static void body(Params params);                                         \
+    static void enter(const void *params) { body(*(const Params *)params); } \
+    __attribute__((visibility("default")))                                   \
+    const EmulatedKernel JOIN(emulated_, name) = {enter, threads};           \
+    static void body(const Params params)
+
+DEVICE int32_t thread_index(void) { return running_thread->index; }
+DEVICE int32_t block_index(void) { return running_block->index; }
+DEVICE int32_t block_count(void) { return running_block->count; }
+DEVICE void named_barrier_sync(int32_t id, int32_t threads) {
+    arrive(&running_block->named_barriers[id], threads, true, "a named barrier");
+}
+DEVICE void sync_warp(void) { join_warp(NULL, NULL, "sync_warp"); }
+DEVICE void named_barrier_arrive(int32_t id, int32_t threads) {
+    sync_warp();
+    arrive(&running_block->named_barriers[id], threads, false, NULL);
+}
+DEVICE void sync_block(void) { named_barrier_sync(0, running_block->thread_count); }
+uint32_t warp_ballot(bool x);
+uint32_t shuffle(uint32_t x, int32_t lane);
+DEVICE bool warp_any(bool x) { return warp_ballot(x); }
+DEVICE uint32_t shuffle_xor(uint32_t x, int32_t mask) { return shuffle(x, thread_index() ^ mask); }
+DEVICE int32_t atomic_add(int32_t *counter, int32_t x) { return (*counter += x) - x; }
+DEVICE void atomic_or(uint32_t *word, uint32_t x) { *word |= x; }
+DEVICE void await_previous_kernel(void) {}
+DEVICE void allow_next_kernel(void) {}
+
+DEVICE void *shared_memory(void) { return running_block->shared; }
+DEVICE uint32_t shared_address(const void *pointer) { return shared_offset(pointer, 0, 1); }
+DEVICE void prefetch_to_l2(const void *pointer) {}
+void copy_async(void *destination, const void *source, bool present);
+DEVICE void copy_async_commit(void) { running_thread->copies.committed_groups++; }
+void copy_async_wait(int32_t pending);
+void load_matrices(uint32_t *pairs, const void *row);
+void load_matrices_transposed(uint32_t *pairs, const void *row);
+
+DEVICE float flush_to_zero(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
+DEVICE float rounded_product(float a, float b) { return a * b; }
+DEVICE float fast_exp2(float x) { return flush_to_zero(exp2f(x)); }
+DEVICE float fast_log2(float x) { return log2f(flush_to_zero(x)); }
+DEVICE float fast_reciprocal(float x) { return flush_to_zero(1 / flush_to_zero(x)); }
+DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) {
+    return (uint32_t)(((uint64_t)high << 32 | low) >> count % 32);
+}
+DEVICE uint32_t low_bits(uint32_t count) { return count < 32 ? (1U << count) - 1 : ~0U; }
+DEVICE int32_t highest_bit(uint32_t x) { return 31 - __builtin_clz(x); }
+
+DEVICE float widen(int32_t dtype, uint16_t x) {
+    return dtype == RAPT_FLOAT16 ? float_from_f16(x) : float_from_bf16(x);
+}
+DEVICE uint32_t narrow(int32_t dtype, float x) {
+    return dtype == RAPT_FLOAT16 ? f16_from_float(x) : bf16_from_float(x);
+}
+void emulate_mma(int32_t dtype, float *sums, const uint32_t *a, const uint32_t *b);
+#define pack_elements(low, high) (narrow(ELEMENT_DTYPE, low) | narrow(ELEMENT_DTYPE, high) << 16)
+#define unpack_element(pair, half) widen(ELEMENT_DTYPE, (uint16_t)((pair) >> 16 * (half)))
+#define mma_16x8x16(sums, a, b) emulate_mma(ELEMENT_DTYPE, sums, a, b)
+
+DEVICE void release_registers(int32_t count) {}
+DEVICE void claim_registers(int32_t count) {}
+void barrier_init(Barrier *barrier, int32_t arrivals);
+void barrier_arrive_expecting(Barrier *barrier, int32_t bytes);
+DEVICE void barrier_arrive(Barrier *barrier) { barrier_arrive_expecting(barrier, 0); }
+void barrier_wait(Barrier *barrier, uint32_t parity);
+DEVICE void fence_async_proxy(void) {}
+DEVICE void prefetch_tensor_map(const TensorMap *map) {}
+void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
+              int32_t row, int32_t head, int32_t batch);
+
+DEVICE void wgmma_fence(void) { running_thread->fenced = true; }
+void wgmma_commit(void);
+void wgmma_wait(int32_t pending);
+void start_wgmma(Deferred product);
+DEVICE void pin_registers(const float *values, int32_t count) {}
+#define wgmma_shared(n, sums, a, b, accumulate) \
+    start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate})
+#define wgmma_registers(n, sums, a, b, accumulate) \
+    start_wgmma((Deferred){sums, a, 0, b, n, ELEMENT_DTYPE, 0, accumulate})
+
+#endif

@@ -1,3 +1,17 @@
+add_library(harness STATIC c/case.c c/check.c c/target.c)
+target_include_directories(harness PUBLIC ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(harness PUBLIC rapt m ${CMAKE_DL_LIBS})
+foreach(program edge_cases sweep)
+  add_executable(${program} c/${program}.c)
+  target_link_libraries(${program} PRIVATE harness)
+endforeach()
+
+# check(NAME "VARIABLE=value;..." PROGRAM ARGUMENTS...)
+function(check name environment)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${environment}")
+endfunction()
+
 if(RAPT_HAS_CUDA AND CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   add_subdirectory(emulator)
 endif()

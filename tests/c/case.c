@@ -1,0 +1,193 @@
+/* Fills a case's tensors. A value depends on its coordinates alone, not on the layout. */
+#include "case.h"
+
+#include <float.h>
+
+uint32_t mix(uint32_t state, uint32_t x) {
+    uint64_t product = ((uint64_t)state << 32 | x) * 0x9e3779b97f4a7c15U + 1;
+    product = (product ^ product >> 29) * 0xbf58476d1ce4e5b9U;
+    return (uint32_t)(product >> 32);
+}
+
+static uint32_t hash(const Case *c, int32_t tensor, const int32_t *at) {
+    return mix(mix(mix(mix(mix(c->seed, tensor), at[0]), at[1]), at[2]), at[3]);
+}
+
+static double normal(uint32_t bits) {
+    return sqrt(-2 * log((bits + 1.0) / 0x1p32)) * cos(mix(bits, 0) * (2 * M_PI / 0x1p32));
+}
+
+static double overlay_value(const Case *c, int32_t tensor, const int32_t *at) {
+    const Overlay *overlay = tensor == MASK ? &c->mask : &c->bias;
+    const uint32_t bits = hash(c, tensor, at);
+    const int32_t region[] = {at[BATCH], at[HEAD], at[ROW] / 200, at[COLUMN] / 170};
+    const uint32_t kind = overlay->pattern == BLOCKS ? hash(c, tensor + TENSORS, region) % 5 : 4;
+    if (overlay->pattern == LOWEST) return at[ROW] % 2 ? -FLT_MAX : -1e9;
+    const bool hidden = overlay->pattern != SMOOTH && (kind < 2 || (kind == 4 && bits % 3 == 0));
+    if (tensor == MASK) return hidden ? 0 : 1U << bits / 3 % 8;
+    return hidden ? -INFINITY : kind == 4 ? normal(bits) : 0;
+}
+
+static bool hides_from_all(const Case *c, int32_t tensor, int32_t batch, int32_t kv_head,
+                           int32_t key) {
+    const Overlay *overlay = tensor == MASK ? &c->mask : &c->bias;
+    const int32_t group = c->heads / c->kv_heads, shared = overlay->broadcast;
+    bool hides = overlay->pattern && shared & 1 << ROW;
+    for (int32_t head = kv_head * group; hides && head < (kv_head + 1) * group; head++) {
+        const int32_t at[] = {shared & 1 << BATCH || c->sequences ? 0 : batch,
+                              shared & 1 << HEAD ? 0 : head, 0, shared & 1 << COLUMN ? 0 : key};
+        hides = overlay_value(c, tensor, at) == (tensor == MASK ? 0 : -INFINITY);
+    }
+    return hides;
+}
+
+static int32_t sequence_count(const Case *c) { return c->sequences ? c->sequences : c->batch; }
+static bool packs_keys(const Case *c) { return c->sequences && !c->page_size; }
+
+static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t key) {
+    if (hides_from_all(c, MASK, batch, kv_head, key) ||
+        hides_from_all(c, BIAS, batch, kv_head, key))
+        return true;
+    if (!packs_keys(c)) return c->has_lengths && key >= c->k_lengths[batch % MAX_SEQUENCES];
+    for (int32_t i = 0; i < c->sequences; i++)
+        if (key >= c->k_offsets[i] && key < c->k_offsets[i + 1])
+            return c->has_lengths && key - c->k_offsets[i] >= c->k_lengths[i];
+    return true;
+}
+
+static double input_value(const Case *c, int32_t tensor, const int32_t *at) {
+    const double x = normal(hash(c, tensor, at));
+    if (tensor == V || c->data == NORMAL) return x;
+    if (c->data == NAN_IN_QUERY) return tensor == Q && at[ROW] == 1 && at[COLUMN] == 0 ? NAN : x;
+    if (at[COLUMN]) return 0;
+    if (c->data == FAR_BELOW_ZERO) return tensor == Q ? 256 : at[ROW] ? -220 : -200;
+    if (c->data == ENORMOUS) return tensor == Q ? 57344 : at[ROW] == 7 ? 57344 : 49152;
+    return tensor == Q ? (at[HEAD] % 2 ? -1 : 1) : at[ROW] / 8.0;
+}
+
+/* Pages are used back to front, so the table is its own inverse. */
+static int32_t mirror_page(const Case *c, int32_t page) {
+    return sequence_count(c) * (c->k_len / c->page_size) - 1 - page;
+}
+
+static double cache_value(const Case *c, int32_t tensor, const int32_t *stored, bool plain) {
+    int32_t at[] = {stored[BATCH], stored[HEAD], stored[ROW], stored[COLUMN]};
+    if (c->page_size) {
+        const int32_t entry = mirror_page(c, stored[BATCH]), entries = c->k_len / c->page_size;
+        at[BATCH] = entry / entries;
+        at[ROW] += entry % entries * c->page_size;
+    }
+    if (is_padding(c, at[BATCH], at[HEAD], at[ROW]))
+        return plain ? 0 : at[ROW] % 2 ? NAN : INFINITY;
+    return input_value(c, tensor, at);
+}
+
+static double value_of(const Case *c, int32_t tensor, const int32_t *at, bool plain) {
+    switch (tensor) {
+    case Q: return input_value(c, Q, at);
+    case K:
+    case V: return cache_value(c, tensor, at, plain);
+    case MASK:
+    case BIAS: return overlay_value(c, tensor, at);
+    case ALIBI: return 0.01 * (hash(c, tensor, at) % 16);
+    case SINKS: return at[0] == 2 ? -INFINITY : 3 * normal(hash(c, tensor, at));
+    case Q_OFFSETS: return c->q_offsets[at[0]];
+    case K_OFFSETS: return c->k_offsets[at[0]];
+    case K_LENGTHS: return c->k_lengths[at[0] % MAX_SEQUENCES];
+    default: return mirror_page(c, at[0] * (c->k_len / c->page_size) + at[1]);
+    }
+}
+
+static Tensor new_overlay(const Case *c, const Overlay *overlay, int32_t dtype, bool plain) {
+    int64_t shape[] = {c->batch, c->heads, c->q_len, c->k_len};
+    if (!overlay->pattern) return (Tensor){0};
+    for (int32_t i = 0; i < 4; i++)
+        if (overlay->broadcast >> i & 1) shape[i] = 1;
+    return new_tensor(dtype, 4, shape, plain ? DENSE : overlay->layout);
+}
+
+#define NEW(dtype, layout, ...)                                           \
+    new_tensor(dtype, sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t), \
+               (int64_t[]){__VA_ARGS__}, plain ? DENSE : (layout))
+
+static void allocate_tensors(const Case *c, bool plain, Tensor *t) {
+    const int32_t v_width = c->v_width ? c->v_width : c->width, sequences = sequence_count(c);
+    const int32_t cache_dtype = c->cache_dtype ? c->cache_dtype : c->dtype;
+    const int32_t k_rows = c->page_size ? c->page_size : c->k_len;
+    const int32_t k_batch = c->page_size ? sequences * (c->k_len / k_rows) : c->batch;
+    const int32_t integer = c->seed % 2 ? RAPT_INT64 : RAPT_INT32;
+    t[Q] = NEW(c->dtype, c->q_layout, c->batch, c->heads, c->q_len, c->width);
+    t[K] = NEW(cache_dtype, c->k_layout, k_batch, c->kv_heads, k_rows, c->width);
+    t[V] = NEW(cache_dtype, c->v_layout, k_batch, c->kv_heads, k_rows, v_width);
+    t[OUT] = NEW(c->fp32_out ? RAPT_FLOAT32 : c->dtype, c->out_layout, c->batch, c->heads, c->q_len,
+                 v_width);
+    t[LSE] = NEW(RAPT_FLOAT32, c->out_layout, c->batch, c->heads, c->q_len);
+    t[MASK] = new_overlay(c, &c->mask, RAPT_BOOL, plain);
+    t[BIAS] = new_overlay(c, &c->bias, c->bias.fp32 ? RAPT_FLOAT32 : c->dtype, plain);
+    if (c->alibi) t[ALIBI] = NEW(RAPT_FLOAT32, DENSE, sequences, c->heads);
+    if (c->sinks) t[SINKS] = NEW(c->dtype, MISALIGNED, c->heads);
+    if (c->sequences) t[Q_OFFSETS] = NEW(integer, DENSE, sequences + 1);
+    if (packs_keys(c)) t[K_OFFSETS] = NEW(integer, SLICED, sequences + 1);
+    if (c->has_lengths) t[K_LENGTHS] = NEW(integer, DENSE, sequences);
+    if (c->page_size) t[PAGES] = NEW(integer, DENSE, sequences, c->k_len / k_rows);
+}
+
+Call make_call(const Case *c, bool plain) {
+    Call call = {.args = {.size = sizeof call.args,
+                          .scale = c->scale,
+                          .softcap = c->softcap,
+                          .window_left = max_i32(c->left_span - 1, 0),
+                          .window_right = max_i32(c->right_span - 1, 0),
+                          .has_scale = c->has_scale,
+                          .has_window_left = c->left_span > 0,
+                          .has_window_right = c->right_span > 0,
+                          .causal = (uint8_t)c->causal,
+                          .threads = plain ? 1 : 3},
+                 .expand_heads = c->expand_heads && !plain};
+    allocate_tensors(c, plain, call.tensors);
+    for (int32_t i = 0; i < TENSORS; i++) {
+        const Tensor *t = &call.tensors[i];
+        for (int64_t n = 0; i != OUT && i != LSE && n < element_count(t); n++) {
+            int32_t at[4];
+            const int64_t index = locate(t, n, at);
+            set_element(t, index, value_of(c, i, at, plain));
+        }
+    }
+    return call;
+}
+
+static rapt_attention_args with_tensors(const Call *call, rapt_tensor *t) {
+    rapt_attention_args a = call->args;
+    rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,   &a.lse,
+                             &a.mask,      &a.bias,      &a.alibi, &a.sinks, &a.q_offsets,
+                             &a.k_offsets, &a.k_lengths, &a.pages};
+    for (int32_t i = K; i <= V && call->expand_heads; i++) {
+        t[i].shape[HEAD] = t[Q].shape[HEAD];
+        t[i].stride[HEAD] = 0;
+    }
+    for (int32_t i = 0; i < TENSORS; i++)
+        *fields[i] = t[i];
+    return a;
+}
+
+rapt_attention_args args_on_host(const Call *call) {
+    rapt_tensor tensors[TENSORS];
+    for (int32_t i = 0; i < TENSORS; i++)
+        tensors[i] = call->tensors[i].host;
+    return with_tensors(call, tensors);
+}
+
+rapt_attention_args args_on_target(Call *call) {
+    rapt_tensor tensors[TENSORS];
+    for (int32_t i = 0; i < TENSORS; i++)
+        tensors[i] = upload(&call->tensors[i]);
+    rapt_attention_args args = with_tensors(call, tensors);
+    args.device = target.device;
+    args.backend = target.backend;
+    return args;
+}
+
+void free_call(Call *call) {
+    for (int32_t i = 0; i < TENSORS; i++)
+        free_tensor(&call->tensors[i]);
+}

@@ -1,0 +1,90 @@
+/* One attention call, described so that the same list runs on every device. */
+#ifndef RAPT_TESTS_CASE_H
+#define RAPT_TESTS_CASE_H
+
+#include "target.h"
+
+typedef enum Pattern {
+    ABSENT,
+    SCATTERED, /* hides a third of the elements; as a bias, it is random elsewhere */
+    BLOCKS,    /* large hidden, plain and scattered regions */
+    SMOOTH,    /* a random bias that hides nothing */
+    LOWEST,    /* a bias of -1e9 on even rows and the lowest float on odd ones */
+} Pattern;
+
+typedef enum Data {
+    NORMAL,
+    FAR_BELOW_ZERO, /* every score is below -50,000, and key 0 leads by 5,000 */
+    ENORMOUS,       /* scores near 1e10 */
+    RISING,         /* each key beats the one before it, or with an odd head the one after */
+    NAN_IN_QUERY,
+} Data;
+
+typedef struct Overlay {
+    Pattern pattern;
+    int32_t broadcast; /* bit d: dimension d has extent 1 */
+    Layout layout;
+    bool fp32;
+} Overlay;
+
+enum { MAX_SEQUENCES = 8 };
+
+typedef struct Case {
+    const char *name;
+    int32_t batch, heads, kv_heads, q_len, k_len, width;
+    int32_t v_width;     /* 0: the same as width */
+    int32_t dtype;       /* 0: each in turn */
+    int32_t cache_dtype; /* 0: the same as dtype */
+    int32_t causal;
+    int32_t left_span, right_span; /* the window's side plus 1; 0 for none */
+    bool has_scale;
+    double scale, softcap;
+    bool alibi, sinks, fp32_out, expand_heads;
+    Overlay mask, bias;
+    Layout q_layout, k_layout, v_layout, out_layout;
+    Data data;
+    int32_t sequences; /* not 0: queries are packed, and keys too unless there are pages */
+    int32_t q_offsets[MAX_SEQUENCES + 1], k_offsets[MAX_SEQUENCES + 1];
+    bool has_lengths;
+    int32_t k_lengths[MAX_SEQUENCES];
+    int32_t page_size; /* divides k_len */
+    bool too_large_to_emulate;
+    uint32_t seed;
+} Case;
+
+enum {
+    Q,
+    K,
+    V,
+    OUT,
+    LSE,
+    MASK,
+    BIAS,
+    ALIBI,
+    SINKS,
+    Q_OFFSETS,
+    K_OFFSETS,
+    K_LENGTHS,
+    PAGES,
+    TENSORS
+};
+
+typedef struct Call {
+    Tensor tensors[TENSORS];
+    rapt_attention_args args; /* all but its tensors */
+    bool expand_heads;
+} Call;
+
+/* A `plain` call has the same values, but dense layouts, and zeros where padding holds NaN. */
+Call make_call(const Case *c, bool plain);
+rapt_attention_args args_on_host(const Call *call);
+rapt_attention_args args_on_target(Call *call);
+void free_call(Call *call);
+
+uint32_t mix(uint32_t state, uint32_t x);
+
+/* Checks the result against the reference, and its bits against the plain call's. Returns the
+ * kernel's name, or NULL if the forced backend refuses the case. */
+const char *check_case(const Case *c);
+
+#endif

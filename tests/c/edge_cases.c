@@ -1,0 +1,121 @@
+/* Usage: edge_cases cpu|cuda BACKEND [PART OF A NAME]. Runs the cases that tend to go wrong. */
+#include "case.h"
+#include <stdio.h>
+
+enum { TOP_LEFT = RAPT_CAUSAL_TOP_LEFT, BOTTOM_RIGHT = RAPT_CAUSAL_BOTTOM_RIGHT };
+enum { PER_KEY = 1 << ROW | 1 << HEAD, PER_QUERY = 1 << COLUMN, SCALAR = 15 };
+
+/* name, batch, heads, kv_heads, q_len, k_len, width */
+static const Case cases[] = {
+    {"one token", 1, 1, 1, 1, 1, 64},
+    {"several tiles", 1, 2, 2, 300, 400, 64},
+    {"three consumers", 1, 3, 3, 384, 130, 64},
+    {"long rows", 1, 1, 1, 130, 640, 128},
+    {"many items", 3, 5, 5, 130, 130, 16, .causal = TOP_LEFT},
+    {"token-major causal", 1, 2, 2, 260, 260, 64, .causal = TOP_LEFT, .q_layout = TOKEN_MAJOR,
+     .k_layout = TOKEN_MAJOR, .v_layout = SLICED, .out_layout = TOKEN_MAJOR},
+    {"misaligned", 2, 2, 1, 70, 90, 32, .q_layout = MISALIGNED, .k_layout = MISALIGNED,
+     .v_layout = MISALIGNED, .out_layout = MISALIGNED},
+    {"length innermost", 1, 2, 2, 70, 90, 32, .q_layout = TRANSPOSED, .k_layout = TRANSPOSED,
+     .v_layout = TRANSPOSED, .out_layout = TRANSPOSED},
+    {"negative strides", 1, 2, 2, 70, 90, 32, .k_layout = REVERSED, .out_layout = REVERSED},
+    {"mask with rows of 43", 2, 2, 2, 70, 43, 32, .mask = {SCATTERED}},
+    {"bias with rows of 43", 2, 2, 2, 70, 43, 32, .bias = {SCATTERED}},
+    {"mask in blocks", 1, 2, 1, 420, 704, 16, .mask = {BLOCKS}},
+    {"bias in blocks", 2, 2, 1, 260, 520, 16, .bias = {BLOCKS, 1 << BATCH}},
+    {"wide with a bias", 1, 1, 1, 130, 200, 256, .bias = {SMOOTH}},
+    {"mask and bias", 1, 2, 2, 130, 200, 128, .mask = {SCATTERED}, .bias = {SMOOTH, .fp32 = true}},
+    {"NaN behind a mask", 3, 2, 1, 70, 400, 32, .mask = {BLOCKS, PER_KEY}},
+    {"NaN behind a bias", 3, 2, 1, 70, 400, 32, .bias = {SCATTERED, PER_KEY}},
+    {"NaN behind a mask, one query", 3, 4, 2, 1, 400, 32, .mask = {SCATTERED, 1 << ROW}},
+    {"rows that see nothing", 1, 4, 2, 70, 200, 32, .mask = {SCATTERED, PER_QUERY}},
+    {"only a sink", 1, 4, 2, 70, 200, 32, .sinks = true, .bias = {SCATTERED, PER_QUERY}},
+    {"scalar mask", 1, 1, 1, 70, 200, 32, .mask = {SMOOTH, SCALAR}, .bias = {SMOOTH, SCALAR}},
+    {"no keys", 2, 2, 2, 70, 0, 32, .sinks = true, .mask = {SCATTERED}},
+    {"no keys, one query", 2, 2, 2, 1, 0, 32},
+    {"no queries", 2, 2, 2, 0, 5, 32},
+    {"no batch", 0, 2, 2, 3, 5, 32},
+    {"lowest bias", 1, 1, 1, 70, 300, 32, .has_scale = true, .scale = 0,
+     .bias = {LOWEST, .fp32 = true}},
+    {"lowest bias, split", 1, 1, 1, 2, 2000, 32, .has_scale = true, .scale = 0,
+     .bias = {LOWEST, .fp32 = true}},
+    {"scores far below zero", 1, 1, 1, 70, 300, 32, .has_scale = true, .scale = 1,
+     .data = FAR_BELOW_ZERO},
+    {"enormous scores", 1, 1, 1, 70, 300, 32, .has_scale = true, .scale = 3, .data = ENORMOUS},
+    {"enormous scores, split", 1, 1, 1, 1, 2000, 32, .has_scale = true, .scale = 3,
+     .data = ENORMOUS},
+    {"rising scores", 1, 2, 2, 70, 700, 32, .has_scale = true, .scale = 0.25, .data = RISING},
+    {"NaN in q", 1, 1, 1, 70, 200, 32, .data = NAN_IN_QUERY},
+    {"NaN in q, split", 1, 1, 1, 2, 2000, 32, .data = NAN_IN_QUERY},
+    {"packed with a tail", 1, 1, 1, 946, 946, 16, .causal = TOP_LEFT, .sequences = 3,
+     .q_offsets = {0, 144, 432, 944}, .k_offsets = {0, 144, 432, 944}},
+    {"packed with an empty sequence", 1, 2, 2, 2, 8, 16, .sequences = 3, .q_offsets = {0, 1, 1, 2},
+     .k_offsets = {0, 3, 3, 8}},
+    {"packed under a mask", 1, 1, 1, 300, 500, 16, .mask = {BLOCKS}, .bias = {BLOCKS},
+     .sequences = 2, .q_offsets = {3, 150, 300}, .k_offsets = {5, 190, 499}},
+    {"2 by 5, top left", 1, 1, 1, 2, 5, 16, .causal = TOP_LEFT},
+    {"2 by 5, bottom right", 1, 1, 1, 2, 5, 16, .causal = BOTTOM_RIGHT},
+    {"more queries than keys", 1, 1, 1, 300, 100, 16, .causal = BOTTOM_RIGHT},
+    {"left window", 1, 1, 1, 300, 300, 16, .causal = TOP_LEFT, .left_span = 4},
+    {"own key alone", 1, 1, 1, 300, 300, 16, .left_span = 1, .right_span = 1},
+    {"batch of 65,537", 65537, 1, 1, 2, 3, 8, .too_large_to_emulate = true},
+    {"65,537 heads", 1, 65537, 65537, 2, 3, 8, .too_large_to_emulate = true},
+    {"batch stride of 2^30", 5, 1, 1, 70, 32, 16, .dtype = RAPT_BFLOAT16, .k_layout = FAR_APART,
+     .out_layout = FAR_APART},
+    {"mask beyond 2^32", 5, 1, 1, 70, 32, 16, .mask = {SCATTERED, 0, FAR_APART}},
+    {"28 heads over 4", 1, 28, 4, 3, 100, 16},
+    {"64 heads over 4", 1, 64, 4, 1, 100, 16},
+    {"expanded heads", 2, 4, 1, 70, 100, 16, .expand_heads = true},
+    {"expanded heads, one query", 2, 16, 1, 1, 900, 128, .expand_heads = true},
+    {"width 4", 2, 4, 4, 8, 8, 4},
+    {"width 6", 1, 2, 2, 70, 90, 6},
+    {"width 40", 1, 2, 2, 70, 90, 40},
+    {"width 72", 1, 1, 1, 130, 200, 72},
+    {"width 80", 1, 1, 1, 130, 200, 80},
+    {"width 96", 1, 1, 1, 130, 200, 96},
+    {"width 160", 1, 1, 1, 130, 200, 160},
+    {"width 256", 1, 4, 4, 130, 200, 256},
+    {"width 512", 1, 1, 1, 20, 70, 512},
+    {"widths 192 and 128", 1, 4, 4, 130, 200, 192, 128},
+    {"scale 0", 1, 1, 1, 70, 70, 16, .causal = TOP_LEFT, .has_scale = true, .scale = 0},
+    {"negative scale", 1, 1, 1, 70, 70, 16, .causal = TOP_LEFT, .has_scale = true, .scale = -0.3},
+    {"softcap", 1, 1, 1, 70, 200, 64, .softcap = 3},
+    {"large softcap", 1, 1, 1, 70, 200, 64, .softcap = 1e6},
+    {"ALiBi", 2, 3, 3, 70, 200, 16, .causal = BOTTOM_RIGHT, .alibi = true},
+    {"fp32 output", 1, 2, 2, 70, 90, 64, .fp32_out = true},
+    {"fp32 over a 16-bit cache", 1, 4, 2, 2, 700, 64, .dtype = RAPT_FLOAT32,
+     .cache_dtype = RAPT_FLOAT16},
+    {"fp64", 1, 2, 1, 9, 40, 5, .dtype = RAPT_FLOAT64},
+    {"NaN in the slack", 2, 2, 2, 1, 3, 16, .has_lengths = true, .k_lengths = {1, 3}},
+    {"NaN in a page", 1, 2, 2, 1, 16, 16, .has_lengths = true, .k_lengths = {13}, .page_size = 4},
+    {"ragged decode", 5, 8, 2, 1, 1600, 64, .has_lengths = true, .k_lengths = {1600, 0, 70, 1, 900},
+     .page_size = 16, .k_layout = TOKEN_MAJOR, .v_layout = TOKEN_MAJOR},
+    {"speculative decode", 2, 7, 1, 5, 700, 128, .causal = BOTTOM_RIGHT, .left_span = 400,
+     .softcap = 20, .alibi = true, .sinks = true, .has_lengths = true, .k_lengths = {700, 3}},
+    {"chunked prefill", 1, 2, 1, 200, 480, 64, .causal = BOTTOM_RIGHT, .sequences = 2,
+     .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
+};
+
+int main(int count, char **words) {
+    if (count < 3) return 2;
+    open_target(words[1], words[2]);
+    int32_t served = 0;
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        if (count > 3 && !strstr(cases[i].name, words[3])) continue;
+        if (cases[i].too_large_to_emulate && target.emulated) {
+            printf("skipped %s: it would take the emulator minutes\n", cases[i].name);
+            continue;
+        }
+        for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT64; dtype++) {
+            Case c = cases[i];
+            if (c.dtype ? c.dtype != dtype : dtype == RAPT_FLOAT64) continue;
+            c.dtype = dtype;
+            c.seed = (uint32_t)i;
+            const char *kernel = check_case(&c);
+            printf("%s, dtype %d: %s\n", c.name, dtype, kernel ? kernel : rapt_last_error());
+            served += kernel != NULL;
+        }
+    }
+    printf("%d calls served, %d failures\n", served, failure_count);
+    return failure_count || !served;
+}

@@ -1,0 +1,53 @@
+/* The device under test, and tensors that live both there and on the host. */
+#ifndef RAPT_TESTS_TARGET_H
+#define RAPT_TESTS_TARGET_H
+
+#include "core/view.h"
+
+enum { EXIT_SKIPPED = 77 };
+
+typedef struct Target {
+    int32_t device, backend;
+    bool emulated;
+} Target;
+
+extern Target target;
+
+/* Takes "cpu" or "cuda", and a backend's name. Exits with EXIT_SKIPPED if there is no GPU. */
+void open_target(const char *device, const char *backend);
+
+__attribute__((format(printf, 1, 2))) void report_failure(const char *format, ...);
+#define EXPECT(condition, ...) ((condition) ? true : (report_failure(__VA_ARGS__), false))
+extern int32_t failure_count;
+
+typedef enum Layout {
+    DENSE,
+    TOKEN_MAJOR, /* (batch, row, head, column) in memory */
+    SLICED,      /* aligned, with gaps between rows */
+    MISALIGNED,  /* odd strides, from an odd address */
+    TRANSPOSED,  /* rows are innermost */
+    REVERSED,    /* rows have a negative stride */
+    FAR_APART,   /* a batch stride of 2^30 */
+} Layout;
+
+/* Bytes between elements hold 0xff, which is NaN in every float dtype. */
+typedef struct Tensor {
+    rapt_tensor host;
+    View view;
+    char *memory, *device_memory;
+    int64_t bytes, slabs, slab_bytes, slab_stride; /* only the slabs are ever touched */
+} Tensor;
+
+Tensor new_tensor(int32_t dtype, int32_t rank, const int64_t *shape, Layout layout);
+void free_tensor(Tensor *tensor);
+
+int64_t element_count(const Tensor *tensor);
+/* Splits an element's number into coordinates, and returns its index in the view. */
+int64_t locate(const Tensor *tensor, int64_t number, int32_t coordinates[4]);
+void set_element(const Tensor *tensor, int64_t index, double value);
+
+/* Copies the tensor to the target, and describes it there. */
+rapt_tensor upload(Tensor *tensor);
+void download(Tensor *tensor);
+
+#endif

@@ -30,6 +30,12 @@ typedef struct Problem {
     double scale, softcap;
 } Problem;
 
+/* Whether scores need more than a positive scale, bounds and a boolean mask. */
+SHARED_INLINE bool needs_general_scores(const Problem *p) {
+    return p->bias.dtype || p->alibi.dtype || p->softcap != 0 ||
+           !(p->scale > 0x1p-60 && p->scale < 0x1p60);
+}
+
 /* Rows [q_start, q_start + q_len) of q_batch attend to keys [k_start, k_start + k_len) of k_batch.
  * With pages, k_batch is the row of the page table. */
 typedef struct Sequence {

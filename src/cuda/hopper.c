@@ -31,7 +31,7 @@ static const char *refusal(const Problem *p, const Device *device) {
 
 static bool fits(const Variant *variant, const Problem *p) {
     return variant->qk_width >= p->qk_width && variant->v_width >= p->v_width &&
-           variant->general == rapt_needs_general_scores(p);
+           variant->general == needs_general_scores(p);
 }
 
 /* In clocks. A step's products and its softmax overlap, but not fully, and a third consumer hides

@@ -2,11 +2,6 @@
 
 #include "cuda/launch.h"
 
-bool rapt_needs_general_scores(const Problem *p) {
-    return p->bias.dtype || p->alibi.dtype || p->softcap != 0 ||
-           !(p->scale > 0x1p-60 && p->scale < 0x1p60);
-}
-
 Scaling rapt_scaling(const Problem *p, bool general) {
     if (!general) return (Scaling){(float)p->scale, (float)(p->scale * M_LOG2E)};
     return (Scaling){1, LOG2_E, (float)(p->softcap != 0 ? p->scale / p->softcap : p->scale),
@@ -94,7 +89,7 @@ void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *p
     schedule->missing_pairs = (pairs - p->batch * p->heads % pairs) % pairs;
     if (persistent && wants_counter(p, schedule->items, plan->workers))
         schedule->counter = arena_take(arena, sizeof *schedule->counter);
-    params->scaling = rapt_scaling(p, rapt_needs_general_scores(p));
+    params->scaling = rapt_scaling(p, needs_general_scores(p));
     params->mask = lay_out_summary(p, &p->mask, plan, arena);
     params->bias = lay_out_summary(p, &p->bias, plan, arena);
 }

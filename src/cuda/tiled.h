@@ -5,9 +5,6 @@
 #include "core/arena.h"
 #include "cuda/kernels/tiled_params.h"
 
-/* Whether scores need more than a positive scale, bounds and a boolean mask. */
-bool rapt_needs_general_scores(const Problem *problem);
-
 Scaling rapt_scaling(const Problem *problem, bool general);
 
 /* NULL if 16-bit tensor-core kernels can take the problem's dtypes, widths and scale. */

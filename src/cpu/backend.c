@@ -1,0 +1,101 @@
+/* Plans and runs the cpu backend. */
+#include "core/arena.h"
+#include "cpu/platform.h"
+#include "cpu/pool.h"
+
+enum {
+    /* Keys are split into about this many items, whatever the threads, so that bits do not vary. */
+    SPLIT_ITEMS = 128,
+    MAX_SPLIT_ROWS = 64,
+    WORK_PER_THREAD = 1 << 19, /* multiply-adds that pay for waking a thread */
+};
+
+static const char *refusal(const Problem *p, const Device *device) {
+    return p->q.dtype == RAPT_FLOAT64 ? "q is float64" : NULL;
+}
+
+static int64_t rows_per_kv_head(const Problem *p) { return (int64_t)p->q_len * p->group; }
+
+static const CpuKernels *kernels_for(const Problem *p, const Device *device) {
+    return rapt_cpu_kernels(device, p->q.dtype == RAPT_BFLOAT16 && rows_per_kv_head(p) > 4);
+}
+
+static Tiling tile_with(const Problem *p, int32_t tile_rows) {
+    Tiling tiling = {.pack = min_i32(p->group, tile_rows), .splits = 1, .split_keys = INT32_MAX};
+    tiling.positions = min_i32(tile_rows / tiling.pack, p->q_len);
+    tiling.packs = (int32_t)ceil_div(p->group, tiling.pack);
+    tiling.slots = query_slots(p, tiling.positions);
+    tiling.tiles = tiling.slots * tiling.packs * p->kv_heads * p->batch;
+    return tiling;
+}
+
+/* Large tiles read K and V less often; small ones share out better. */
+static Tiling choose_tiling(const Problem *p, const Device *device) {
+    int32_t rows = MAX_TILE_ROWS;
+    while (rows > MAX_SPLIT_ROWS && tile_with(p, rows).tiles < 6L * device->processors)
+        rows -= MAX_SPLIT_ROWS;
+    Tiling tiling = tile_with(p, rows);
+    if (rows_per_kv_head(p) > MAX_SPLIT_ROWS || tiling.tiles > SPLIT_ITEMS / 2 ||
+        p->k_len <= SPLIT_UNIT)
+        return tiling;
+    tiling.split_keys =
+        (int32_t)round_up(ceil_div(p->k_len, SPLIT_ITEMS / tiling.tiles), SPLIT_UNIT);
+    tiling.splits = (int32_t)ceil_div(p->k_len, tiling.split_keys);
+    return tiling;
+}
+
+static int64_t partial_bytes(const Problem *p, int64_t rows) {
+    return rows * (p->v_width + 2) * (int64_t)sizeof(float);
+}
+
+static uint64_t lay_out(Job *job, const CpuKernels *kernels, int32_t workers, void *workspace) {
+    const Tiling *tiling = &job->tiling;
+    const int32_t tile_rows = tiling->positions * tiling->pack;
+    Arena arena = {workspace, 0};
+    job->scratch_bytes = kernels->scratch_bytes(job->problem, tile_rows);
+    job->scratch = arena_take(&arena, workers * job->scratch_bytes);
+    if (tiling->splits > 1)
+        job->partials = arena_take(
+            &arena, partial_bytes(job->problem, tiling->tiles * tiling->splits * tile_rows));
+    return arena.used;
+}
+
+static void plan(const Problem *p, const Device *device, Plan *chosen) {
+    const CpuKernels *kernels = kernels_for(p, device);
+    Job job = {p, choose_tiling(p, device)};
+    const double work = (double)p->batch * p->kv_heads * fmax((double)rows_per_kv_head(p), 8) *
+                        (p->k_len + 16.0) * (p->qk_width + p->v_width + 16);
+    const double most = fmin(device->processors, (double)job.tiling.tiles * job.tiling.splits);
+    *chosen = (Plan){.kernel = kernels->name,
+                     .tile_rows = job.tiling.positions * job.tiling.pack,
+                     .tile_keys = kernels->tile_keys,
+                     .key_splits = job.tiling.splits,
+                     .workers = (int32_t)fmax(fmin(work / WORK_PER_THREAD, most), 1)};
+    chosen->workspace_bytes = lay_out(&job, kernels, chosen->workers, NULL);
+}
+
+static uint64_t workspace_bound(const Problem *p, const Device *device) {
+    const int64_t scratch =
+        max_i64(rapt_cpu_kernels(device, false)->scratch_bytes(p, MAX_TILE_ROWS),
+                kernels_for(p, device)->scratch_bytes(p, MAX_TILE_ROWS));
+    const int64_t split_rows = SPLIT_ITEMS * min_i64(rows_per_kv_head(p), MAX_SPLIT_ROWS);
+    return device->processors * scratch +
+           round_up(partial_bytes(p, split_rows), WORKSPACE_ALIGNMENT);
+}
+
+static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
+    rapt_append(text, "tiles: %d rows by %d keys, on %d threads\nkey splits: %d\n", plan->tile_rows,
+                plan->tile_keys, plan->workers, plan->key_splits);
+}
+
+static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
+                       const Resources *resources) {
+    const CpuKernels *kernels = kernels_for(p, device);
+    _Atomic int32_t finished_splits[SPLIT_ITEMS / 2] = {0};
+    Job job = {p, choose_tiling(p, device), .finished_splits = finished_splits};
+    lay_out(&job, kernels, plan->workers, resources->workspace);
+    rapt_run_tasks(resources, plan->workers, kernels->attend, &job);
+    return RAPT_OK;
+}
+
+const Backend rapt_cpu_backend = {RAPT_BACKEND_CPU, refusal, plan, workspace_bound, describe, run};

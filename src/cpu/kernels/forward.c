@@ -1,0 +1,183 @@
+/* Attention on the CPU, compiled once for each instruction set. A row's result depends on where
+ * key tiles and splits begin, but not on the other rows of its tile, and so not on the threads. */
+#include "cpu/kernels/float_mode.h"
+#include "cpu/kernels/scores.h"
+#include "cpu/kernels/tile.h"
+#ifdef WITH_AMX
+#include "cpu/kernels/amx_products.h"
+#else
+#include "cpu/kernels/float_products.h"
+#endif
+
+/* A row keeps its maximum until a score beats it by 2^8, so that most tiles rescale nothing. */
+static void weigh_scores(Work *w, Panel *panel, Range keys, Floats *decay) {
+    Line *scores = w->scores, *packed = w->packed_weights;
+    const float unit = w->log2_unit;
+    for (int32_t v = 0; v < panel->vectors; v++) {
+        const Floats old = panel->maximum[v];
+        Floats even_peak = old, odd_peak = old;
+        for (int32_t key = keys.begin; key < keys.end; key += 2) {
+            even_peak = larger(scores[key][v], even_peak);
+            odd_peak = larger(scores[key + 1][v], odd_peak);
+        }
+        const Floats peak = larger(even_peak, odd_peak);
+        const Ints grows = (peak - old) * unit > 8;
+        const Floats maximum = panel->maximum[v] = choose(grows, peak, old);
+        const Floats base = choose(maximum == -INFINITY, splat(0), maximum);
+        decay[v] = choose(grows, power_of_two((old - peak) * unit), splat(1));
+        Floats sum = splat(0);
+        UNROLL_TWICE
+        for (int32_t key = keys.begin; key < keys.end; key += 2) {
+            const Floats even = power_of_two((scores[key][v] - base) * unit);
+            const Floats odd = power_of_two((scores[key + 1][v] - base) * unit);
+            sum += even + odd;
+            keep_weights(scores, packed, key, v, even, odd);
+        }
+        panel->sum[v] = multiply_add(panel->sum[v], decay[v], sum);
+    }
+}
+
+/* Spreads the fetching of the next key tile over this one's products. */
+static Lookahead plan_lookahead(const Work *w, const View *view, int32_t width, int32_t count,
+                                const char **rows) {
+    if (view->stride[COLUMN] != 1) return (Lookahead){0};
+    const int32_t size = dtype_bytes(view->dtype);
+    for (int32_t i = 0; i < count; i++)
+        rows[i] =
+            (const char *)view->data + size * key_index(w, view, w->first_key + TILE_KEYS + i);
+    const int32_t calls = panel_count(w) * TILE_KEYS / max_i32(MAX_GROUP, KEY_STEP);
+    return (Lookahead){rows, count, size * width, (int32_t)ceil_div(count, calls)};
+}
+
+static void attend_key_tile(Work *w, int32_t keys_after) {
+    const Problem *p = w->problem;
+    bool staged = false;
+    for (Panel *panel = w->panels; panel < w->panels + panel_count(w); panel++) {
+        const Range keys = keys_of_panel(w, panel);
+        if (!keys.end) continue;
+        const Overlay overlay = read_overlay(w, panel);
+        if (overlay == OVERLAY_HIDES_ALL) continue;
+        if (!staged) {
+            const int32_t next = clamp_to_i32(keys_after, 0, TILE_KEYS);
+            stage_keys(w);
+            w->next_k = plan_lookahead(w, &p->k, p->qk_width, next, w->next_rows[0]);
+            w->next_v = plan_lookahead(w, &p->v, p->v_width, next, w->next_rows[1]);
+            staged = true;
+        }
+        Line decay;
+        score_panel(w, panel, keys);
+        shape_scores(w, panel, keys, overlay);
+        weigh_scores(w, panel, keys, decay);
+        add_values(w, panel, keys, decay);
+    }
+}
+
+static void attend_keys(Work *w, int64_t begin, int64_t end) {
+    for (Panel *panel = w->panels; panel < w->panels + panel_count(w); panel++) {
+        pack_queries(w, panel);
+        memset(panel->values, 0, round_up(w->problem->v_width + 1, 32) * sizeof(Line));
+        for (int32_t v = 0; v < PANEL_VECTORS; v++) {
+            panel->maximum[v] = splat(-INFINITY);
+            panel->sum[v] = splat(0);
+        }
+    }
+    for (int64_t key = begin / TILE_KEYS * TILE_KEYS; key < end; key += TILE_KEYS) {
+        w->first_key = (int32_t)key;
+        w->key_count = (int32_t)min_i64(TILE_KEYS, end - key);
+        attend_key_tile(w, (int32_t)(end - key - TILE_KEYS));
+    }
+}
+
+/* `values` has room for whole vectors. `maximum` is in the units of the scores. */
+static void store_row(const Work *w, int32_t row, float *values, float maximum, float sum) {
+    const Problem *p = w->problem;
+    const double top = w->general ? maximum : maximum * p->scale;
+    double lse = sum == 0 ? -INFINITY : top + logf(sum), factor = sum == 0 ? 0 : 1 / (double)sum;
+    if (p->sinks.dtype) {
+        const double sink = load_float(&p->sinks, head_of(w, row) * p->sinks.stride[HEAD]);
+        if (sink != -INFINITY) {
+            factor /= 1 + exp(sink - lse);
+            lse = fmax(lse, sink) + log1p(exp(-fabs(lse - sink)));
+        }
+    }
+    for (int32_t i = 0; i < p->v_width; i += LANES)
+        store(values + i, sum == 0 ? splat(0) : load(values + i) * (float)factor);
+    write_row(&p->out, row_index(w, &p->out, row, 0), values, p->v_width);
+    if (p->lse.dtype) store_double(&p->lse, row_index(w, &p->lse, row, 0), lse);
+}
+
+static float *partial_row(const Job *job, int64_t item, int32_t row) {
+    const int64_t tile_rows = (int64_t)job->tiling.positions * job->tiling.pack;
+    return job->partials + (item * tile_rows + row) * (job->problem->v_width + 2);
+}
+
+static void finish_panel(Work *w, const Panel *panel, const Job *job, int64_t item) {
+    const int32_t width = w->problem->v_width;
+    if (!is_narrow(w))
+        transpose(w->dense_rows, w->dense_pitch, (const float *)panel->values, PANEL, width,
+                  panel->rows);
+    for (int32_t i = 0; i < panel->rows; i++) {
+        float *values = is_narrow(w) ? (float *)panel->values + i * w->v_pitch
+                                     : w->dense_rows + i * w->dense_pitch;
+        const float totals[] = {panel->maximum[i / LANES][i % LANES],
+                                panel->sum[i / LANES][i % LANES]};
+        if (job->partials) {
+            float *partial = partial_row(job, item, panel->first_row + i);
+            memcpy(partial, values, width * sizeof *values);
+            memcpy(partial + width, totals, sizeof totals);
+        } else {
+            store_row(w, panel->first_row + i, values, totals[0], totals[1]);
+        }
+    }
+}
+
+static void merge_row(Work *w, const Job *job, int64_t first_item, int32_t row) {
+    const int32_t width = w->problem->v_width;
+    float maximum = -INFINITY, sum = 0, *values = memset(w->dense_rows, 0, width * sizeof *values);
+    for (int32_t i = 0; i < job->tiling.splits; i++)
+        maximum = fmaxf(maximum, partial_row(job, first_item + i, row)[width]);
+    for (int32_t i = 0; i < job->tiling.splits; i++) {
+        const float *partial = partial_row(job, first_item + i, row);
+        if (partial[width + 1] == 0) continue;
+        const float share = exp2f((partial[width] - maximum) * w->log2_unit);
+        sum += share * partial[width + 1];
+        for (int32_t column = 0; column < width; column++)
+            values[column] += share * partial[column];
+    }
+    store_row(w, row, values, maximum, sum);
+}
+
+static void attend_item(Work *w, Job *job, int64_t item) {
+    const Tiling *tiling = &job->tiling;
+    const int64_t tile = item / tiling->splits, first = item % tiling->splits * tiling->split_keys;
+    if (!open_tile(w, tiling, tile)) return;
+    const Range keys = keys_of_tile(w);
+    attend_keys(w, max_i64(keys.begin, first), min_i64(keys.end, first + tiling->split_keys));
+    for (int32_t i = 0; i < panel_count(w); i++)
+        finish_panel(w, &w->panels[i], job, item);
+    if (!job->partials || ++job->finished_splits[tile] < tiling->splits) return;
+    for (int32_t row = 0; row < w->rows; row++)
+        merge_row(w, job, tile * tiling->splits, row);
+}
+
+static void attend(void *argument, int32_t worker) {
+    Job *job = argument;
+    Work work;
+    Arena arena = {job->scratch + worker * job->scratch_bytes, 0};
+    lay_out_work(&work, job->problem, job->tiling.positions * job->tiling.pack, &arena);
+    const uint32_t mode = flush_subnormals();
+    open_products();
+    for (int64_t item; (item = job->next_item++) < job->tiling.tiles * job->tiling.splits;)
+        attend_item(&work, job, item);
+    close_products();
+    restore_float_mode(mode);
+}
+
+static int64_t scratch_bytes(const Problem *p, int32_t tile_rows) {
+    Work work;
+    Arena arena = {0};
+    lay_out_work(&work, p, tile_rows, &arena);
+    return (int64_t)arena.used;
+}
+
+const CpuKernels KERNELS = {KERNELS_NAME, BF16_ONLY, TILE_KEYS, scratch_bytes, attend};

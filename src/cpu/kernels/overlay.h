@@ -1,0 +1,70 @@
+/* The mask and the bias of a panel, as one overlay: what to add to each score, or -inf. */
+#ifndef RAPT_CPU_KERNELS_OVERLAY_H
+#define RAPT_CPU_KERNELS_OVERLAY_H
+
+#include "cpu/kernels/work.h"
+
+typedef enum Overlay { OVERLAY_NONE, OVERLAY_HIDES_ALL, OVERLAY_MIXED } Overlay;
+
+static inline void read_overlay_row(const Work *w, int32_t row, float *to) {
+    const View *mask = &w->problem->mask, *bias = &w->problem->bias;
+    const int32_t count = w->key_count, column = w->sequence.k_start + w->first_key;
+    if (bias->dtype)
+        read_row(to, bias, row_index(w, bias, row, column), count);
+    else
+        memset(to, 0, count * sizeof *to);
+    if (mask->dtype) {
+        const uint8_t *bytes = (const uint8_t *)mask->data + row_index(w, mask, row, column);
+        int32_t i = 0;
+        for (; mask->stride[COLUMN] == 1 && i + LANES <= count; i += LANES)
+            store(to + i, choose(widen_bytes(bytes + i) == 0, splat(-INFINITY), load(to + i)));
+        for (; i < count; i++)
+            if (!bytes[i * mask->stride[COLUMN]]) to[i] = -INFINITY;
+    }
+    for (int32_t i = count; i % LANES; i++) /* so that whole vectors classify alike */
+        to[i] = to[0];
+}
+
+static inline bool is_same_for_all_rows(const Work *w, const View *view) {
+    return !view->stride[ROW] && (!view->stride[HEAD] || w->heads == 1);
+}
+
+/* Fills w->overlay if the result is OVERLAY_MIXED. */
+static inline Overlay read_overlay(Work *w, const Panel *panel) {
+    const Problem *p = w->problem;
+    if (!p->mask.dtype && !p->bias.dtype) return OVERLAY_NONE;
+    const bool shared = is_same_for_all_rows(w, &p->mask) && is_same_for_all_rows(w, &p->bias);
+    const int32_t rows = shared ? 1 : panel->rows;
+    Ints visible = {0}, nonzero = {0};
+    for (int32_t i = 0; i < rows; i++) {
+        float *row = w->dense_rows + i * w->dense_pitch;
+        read_overlay_row(w, panel->first_row + i, row);
+        for (int32_t key = 0; key < w->key_count; key += LANES) {
+            visible |= load(row + key) != -INFINITY;
+            nonzero |= load(row + key) != 0;
+        }
+    }
+    if (!any_lane(visible)) return OVERLAY_HIDES_ALL;
+    if (!any_lane(nonzero)) return OVERLAY_NONE;
+    transpose((float *)w->overlay, PANEL, w->dense_rows, shared ? 0 : w->dense_pitch, panel->rows,
+              w->key_count);
+    return OVERLAY_MIXED;
+}
+
+/* Whether a mask or bias that all queries share hides the tile's key from all the tile's heads. */
+static inline bool is_padding(const Work *w, int32_t key) {
+    const View *mask = &w->problem->mask, *bias = &w->problem->bias;
+    const bool by_mask = mask->dtype && !mask->stride[ROW],
+               by_bias = bias->dtype && !bias->stride[ROW];
+    if (!by_mask && !by_bias) return false;
+    const int32_t column = w->sequence.k_start + w->first_key + key;
+    for (int32_t i = 0; i < (mask->stride[HEAD] || bias->stride[HEAD] ? w->heads : 1); i++) {
+        const int32_t batch = w->sequence.q_batch, head = w->first_head + i;
+        if (by_mask && !load_bool(mask, view_index(mask, batch, head, 0, column))) continue;
+        if (!by_bias || load_float(bias, view_index(bias, batch, head, 0, column)) != -INFINITY)
+            return false;
+    }
+    return true;
+}
+
+#endif

@@ -1,0 +1,15 @@
+/* Runs tasks on the caller's threads, or else on the library's own. */
+#ifndef RAPT_CPU_POOL_H
+#define RAPT_CPU_POOL_H
+
+#include "core/backend.h"
+
+/* The CPUs in the process's affinity, or its cgroup's quota if that is less. */
+int32_t rapt_available_threads(void);
+
+void rapt_run_tasks(const Resources *resources, int32_t count, rapt_task task, void *argument);
+
+/* Starts the library's threads ahead of their first use. */
+void rapt_start_threads(int32_t count);
+
+#endif

@@ -100,8 +100,9 @@ static void store_row(const Work *w, int32_t row, float *values, float maximum, 
             lse = fmax(lse, sink) + log1p(exp(-fabs(lse - sink)));
         }
     }
+    if (sum == 0) memset(values, 0, p->v_width * sizeof *values);
     for (int32_t i = 0; i < p->v_width; i += LANES)
-        store(values + i, sum == 0 ? splat(0) : load(values + i) * (float)factor);
+        store(values + i, load(values + i) * (float)factor);
     write_row(&p->out, row_index(w, &p->out, row, 0), values, p->v_width);
     if (p->lse.dtype) store_double(&p->lse, row_index(w, &p->lse, row, 0), lse);
 }

@@ -1,0 +1,72 @@
+#include "fields.h"
+
+#define FIELD(name, kind) \
+    { #name, kind, offsetof(STRUCT, name), 0 }
+#define OPTIONAL(name, kind) \
+    { #name, kind, offsetof(STRUCT, name), offsetof(STRUCT, has_##name) }
+
+#define STRUCT rapt_attention_args
+FieldTable attention_fields = {(const Field[]){
+    FIELD(backend, INT32),        FIELD(q, HEADS_TENSOR),
+    FIELD(k, HEADS_TENSOR),       FIELD(v, HEADS_TENSOR),
+    FIELD(out, HEADS_TENSOR),     FIELD(lse, TENSOR),
+    FIELD(mask, TENSOR),          FIELD(bias, TENSOR),
+    FIELD(alibi, TENSOR),         FIELD(sinks, TENSOR),
+    FIELD(q_offsets, TENSOR),     FIELD(k_offsets, TENSOR),
+    FIELD(k_lengths, TENSOR),     FIELD(pages, TENSOR),
+    OPTIONAL(scale, DOUBLE),      FIELD(softcap, DOUBLE),
+    OPTIONAL(window_left, INT64), OPTIONAL(window_right, INT64),
+    FIELD(causal, BYTE),          {0},
+}};
+#undef STRUCT
+
+static const Field *find_field(FieldTable *table, PyObject *name) {
+    if (!table->numbers) {
+        table->numbers = PyDict_New();
+        for (long i = 0; table->numbers && table->fields[i].name; i++) {
+            PyObject *number = PyLong_FromLong(i); /* small, so it cannot fail */
+            PyDict_SetItemString(table->numbers, table->fields[i].name, number);
+            Py_DECREF(number);
+        }
+    }
+    PyObject *number = table->numbers ? PyDict_GetItem(table->numbers, name) : NULL;
+    if (!number) PyErr_SetObject(PyExc_KeyError, name);
+    return number ? &table->fields[PyLong_AsLong(number)] : NULL;
+}
+
+static void swap(int64_t *pair) {
+    const int64_t first = pair[0];
+    pair[0] = pair[1];
+    pair[1] = first;
+}
+
+static bool fill_number(const Field *field, PyObject *value, void *slot) {
+    if (field->kind == DOUBLE) *(double *)slot = PyFloat_AsDouble(value);
+    if (field->kind == INT64) *(int64_t *)slot = PyLong_AsLongLong(value);
+    if (field->kind == INT32) *(int32_t *)slot = (int32_t)PyLong_AsLong(value);
+    if (field->kind == BYTE) *(uint8_t *)slot = (uint8_t)PyLong_AsLong(value);
+    if (!PyErr_Occurred()) return true;
+    PyErr_Clear();
+    PyErr_Format(PyExc_TypeError, "%s is %R; expected %s", field->name, value,
+                 field->kind == DOUBLE ? "a number" : "an integer below 2^63");
+    return false;
+}
+
+bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *place, void *args) {
+    PyObject *name, *value;
+    for (Py_ssize_t cursor = 0; PyDict_Next(values, &cursor, &name, &value);) {
+        if (value == Py_None) continue;
+        const Field *field = find_field(table, name);
+        if (!field) return false;
+        void *slot = (char *)args + field->offset;
+        if (field->kind > HEADS_TENSOR ? !fill_number(field, value, slot)
+                                       : !read_tensor(value, field->name, place, slot))
+            return false;
+        if (field->kind == HEADS_TENSOR && token_major) {
+            swap(((rapt_tensor *)slot)->shape + 1);
+            swap(((rapt_tensor *)slot)->stride + 1);
+        }
+        if (field->presence_offset) ((uint8_t *)args)[field->presence_offset] = 1;
+    }
+    return true;
+}

@@ -1,0 +1,32 @@
+/* Fills rapt's argument structs from dictionaries whose keys are the names of their fields. */
+#ifndef RAPT_BINDING_FIELDS_H
+#define RAPT_BINDING_FIELDS_H
+
+#include "tensors.h"
+
+typedef enum FieldKind {
+    TENSOR,
+    HEADS_TENSOR, /* its dimensions 1 and 2 are swapped if the call is token-major */
+    INT32,
+    INT64,
+    DOUBLE,
+    BYTE,
+} FieldKind;
+
+typedef struct Field {
+    const char *name;
+    FieldKind kind;
+    size_t offset, presence_offset; /* of a flag to set, or 0 */
+} Field;
+
+typedef struct FieldTable {
+    const Field *fields; /* ended by one without a name */
+    PyObject *numbers;   /* by name; made on first use */
+} FieldTable;
+
+/* Fields that are None stay zero. Returns false with an exception set. */
+bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *place, void *args);
+
+extern FieldTable attention_fields;
+
+#endif

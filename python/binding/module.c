@@ -1,0 +1,132 @@
+/* rapt._binding: the C interface for Python. _binding.pyi has the signatures. */
+#include "fields.h"
+#include "torch_threads.h"
+
+static PyObject *unsupported_error;
+
+static bool check(rapt_status status) {
+    if (status == RAPT_OK) return true;
+    PyErr_SetString(status == RAPT_INVALID_ARGUMENT ? PyExc_ValueError
+                    : status == RAPT_UNSUPPORTED    ? unsupported_error
+                    : status == RAPT_OUT_OF_MEMORY  ? PyExc_MemoryError
+                                                    : PyExc_RuntimeError,
+                    rapt_last_error());
+    return false;
+}
+
+/* Expects `expected` arguments, of which the first is a dictionary. */
+static bool check_arguments(PyObject *const *arguments, Py_ssize_t count, Py_ssize_t expected) {
+    if (count == expected && PyDict_Check(arguments[0])) return true;
+    PyErr_Format(PyExc_TypeError, "expected %zd arguments, starting with a dict", expected);
+    return false;
+}
+
+#define SET_PLACE(args, place)                                              \
+    ((args)->device = (place).device, (args)->device_index = (place).index, \
+     (args)->stream = (place).stream)
+
+static bool read_attention(PyObject *fields, PyObject *token_major, Place *place,
+                           rapt_attention_args *args) {
+    *args = (rapt_attention_args){.size = sizeof *args};
+    if (!fill_fields(&attention_fields, fields, token_major == Py_True, place, args)) return false;
+    SET_PLACE(args, *place);
+    if (args->device == RAPT_CPU && !PyTuple_CheckExact(PyDict_GetItemString(fields, "q")))
+        borrow_torch_threads(&args->threads, &args->parallel_for);
+    return true;
+}
+
+/* On a GPU the framework allocates, so that the memory is safe to reuse in stream order. */
+typedef struct Workspace {
+    void *memory;
+    PyObject *owner;
+} Workspace;
+
+static bool take_workspace(uint64_t bytes, Place *place, PyObject *allocate, Workspace *workspace) {
+    if (!bytes) return true;
+    if (place->device == RAPT_CPU) {
+        workspace->memory = malloc(bytes);
+        return workspace->memory || PyErr_NoMemory();
+    }
+    workspace->owner =
+        PyObject_CallFunction(allocate, "Ki", (unsigned long long)bytes, place->index);
+    PyObject *address = workspace->owner ? PyTuple_GetItem(workspace->owner, 0) : NULL;
+    workspace->memory = address ? PyLong_AsVoidPtr(address) : NULL;
+    return !PyErr_Occurred();
+}
+
+static PyObject *finish(rapt_status status, Workspace *workspace) {
+    if (!workspace->owner) free(workspace->memory);
+    Py_XDECREF(workspace->owner);
+    return check(status) ? Py_NewRef(Py_None) : NULL;
+}
+
+#define WITHOUT_GIL(statement)                      \
+    do {                                            \
+        PyThreadState *state = PyEval_SaveThread(); \
+        statement;                                  \
+        PyEval_RestoreThread(state);                \
+    } while (0)
+
+static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    rapt_attention_args args;
+    Place place = {0};
+    Workspace workspace = {0};
+    if (!check_arguments(arguments, count, 3) ||
+        !read_attention(arguments[0], arguments[1], &place, &args) ||
+        !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
+        !take_workspace(args.workspace_bytes, &place, arguments[2], &workspace))
+        return NULL;
+    args.workspace = workspace.memory;
+    rapt_status status;
+    WITHOUT_GIL(status = rapt_attention(&args));
+    return finish(status, &workspace);
+}
+
+static PyObject *explain(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    rapt_attention_args args;
+    rapt_explanation plan = {.size = sizeof plan};
+    if (!check_arguments(arguments, count, 2) ||
+        !read_attention(arguments[0], arguments[1], &(Place){0}, &args) ||
+        !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
+        !check(rapt_attention_explain(&args, &plan)))
+        return NULL;
+    return Py_BuildValue("ssKs", rapt_backend_name(plan.backend), plan.kernel,
+                         (unsigned long long)args.workspace_bytes, plan.text);
+}
+
+static PyObject *describe_device(PyObject *self, PyObject *arguments) {
+    int32_t device, index;
+    char text[256];
+    if (!PyArg_ParseTuple(arguments, "ii", &device, &index) ||
+        !check(rapt_describe_device(device, index, text, sizeof text)))
+        return NULL;
+    return PyUnicode_FromString(text);
+}
+
+static PyObject *backend_name(PyObject *self, PyObject *number) {
+    const long backend = PyLong_AsLong(number);
+    return PyErr_Occurred() ? NULL : Py_BuildValue("z", rapt_backend_name((int32_t)backend));
+}
+
+#define FAST(function) \
+    { #function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL }
+
+static PyMethodDef functions[] = {
+    FAST(attention),
+    FAST(explain),
+    {"describe_device", describe_device, METH_VARARGS},
+    {"backend_name", backend_name, METH_O},
+    {0},
+};
+
+PyMODINIT_FUNC PyInit__binding(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "rapt._binding", NULL, -1, functions};
+    PyObject *module = PyModule_Create(&definition);
+    unsupported_error = PyErr_NewExceptionWithDoc(
+        "rapt.UnsupportedError", "The call is valid, but the forced backend cannot serve it.",
+        PyExc_RuntimeError, NULL);
+    if (module && (PyModule_AddObjectRef(module, "UnsupportedError", unsupported_error) ||
+                   PyModule_AddIntConstant(module, "version", rapt_version())))
+        Py_CLEAR(module);
+    return module;
+}

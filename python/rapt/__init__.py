@@ -1,0 +1,23 @@
+"""Exact attention for PyTorch, NumPy and CuPy arrays, on CPUs and NVIDIA GPUs."""
+
+from importlib import import_module
+from types import ModuleType
+
+from . import _binding
+from ._attention import Explanation, attention, explain
+from ._binding import UnsupportedError
+from ._options import options, set_options
+
+__version__ = (
+    f"{_binding.version // 10000}.{_binding.version // 100 % 100}.{_binding.version % 100}"
+)
+__all__ = ["Explanation", "UnsupportedError", "attention", "explain", "options", "set_options"]
+
+_ADAPTERS = ("torch",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import an adapter, and with it its framework, only when it is first used."""
+    if name in _ADAPTERS:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

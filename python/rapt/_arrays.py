@@ -1,0 +1,78 @@
+"""NumPy and CuPy arrays."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from . import _binding
+from ._frameworks import TENSOR_FIELDS, Array, Fields, lse_shape, memory_order
+from ._options import with_current_options
+
+_DTYPES = {
+    "float16": 1,
+    "bfloat16": 2,
+    "float32": 3,
+    "float64": 4,
+    "bool": 5,
+    "int32": 6,
+    "int64": 7,
+}
+_WRITTEN = ("out",)
+
+
+def _is_on_gpu(array: Array) -> bool:
+    return type(array).__module__.startswith("cupy")
+
+
+def _describe(array: Array, name: str) -> tuple[Any, ...]:
+    if not hasattr(array, "flags"):
+        raise TypeError(f"{name} is of {type(array)}; expected a NumPy or CuPy array, like q")
+    dtype = _DTYPES.get(array.dtype.name) if array.dtype.isnative else None
+    if dtype is None:
+        raise ValueError(f"{name} has dtype {array.dtype}; expected one of {', '.join(_DTYPES)}")
+    if any(stride % array.itemsize for stride in array.strides):
+        raise ValueError(f"{name} has strides {array.strides}; expected whole elements")
+    layout = (dtype, array.shape, tuple(stride // array.itemsize for stride in array.strides))
+    if _is_on_gpu(array):
+        with array.device:
+            stream = sys.modules["cupy"].cuda.get_current_stream().ptr
+        return (array.data.ptr, *layout, 1, array.device.id, stream)
+    if name in _WRITTEN and not array.flags.writeable:
+        raise ValueError(f"{name} is read-only; expected an array that can be written")
+    return (array.__array_interface__["data"][0], *layout, 0, 0, 0)
+
+
+def exported(fields: Fields) -> Fields:
+    return {
+        name: _describe(value, name) if name in TENSOR_FIELDS and value is not None else value
+        for name, value in fields.items()
+    }
+
+
+def new_array(like: Array, shape: Sequence[int], dtype: Any) -> Array:
+    if not _is_on_gpu(like):
+        return sys.modules["numpy"].empty(shape, dtype)
+    with like.device:
+        return sys.modules["cupy"].empty(shape, dtype)
+
+
+def new_output(q: Array, v: Array) -> Array:
+    shape, order = (*q.shape[:-1], v.shape[-1]), memory_order(q.strides)
+    dense = new_array(q, [shape[i] for i in order], q.dtype)
+    return dense.transpose([order.index(i) for i in range(q.ndim)])
+
+
+def allocate(size: int, index: int) -> tuple[int, Any]:
+    cuda = sys.modules["cupy"].cuda
+    with cuda.Device(index):
+        memory = cuda.alloc(size)
+    return memory.ptr, memory
+
+
+def attend(fields: Fields, token_major: bool, return_lse: bool) -> tuple[Array, Array]:
+    q = fields["q"]
+    if fields.get("out") is None:
+        fields["out"] = new_output(q, fields["v"])
+    fields["lse"] = new_array(q, lse_shape(q, token_major), "float32") if return_lse else None
+    _binding.attention(exported(with_current_options(fields)), token_major, allocate)
+    return fields["out"], fields["lse"]

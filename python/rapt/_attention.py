@@ -1,0 +1,146 @@
+"""The native call."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from . import _binding
+from ._frameworks import Array, Fields, framework_of
+from ._options import option_fields, with_current_options
+
+TOP_LEFT, BOTTOM_RIGHT = 1, 2
+_ALIGNMENTS = {False: 0, "top_left": TOP_LEFT, "bottom_right": BOTTOM_RIGHT}
+
+
+def is_token_major(layout: str) -> bool:
+    if layout not in ("bhld", "blhd"):
+        raise ValueError(f"layout is {layout!r}; expected 'bhld' or 'blhd'")
+    return layout == "blhd"
+
+
+def _alignment(causal: bool | str, fields: Fields, token_major: bool) -> int:
+    if causal is not True:
+        if causal not in _ALIGNMENTS:
+            raise ValueError(f"causal is {causal!r}; expected 'top_left', 'bottom_right' or a bool")
+        return _ALIGNMENTS[causal]
+    axis = 1 if token_major else 2
+    if "k_lengths" in fields or "pages" in fields:
+        doubt = "a cache"
+    elif fields.get("q_offsets") is not fields.get("k_offsets"):
+        doubt = "q_offsets that are not k_offsets"
+    elif fields["q"].shape[axis] != fields["k"].shape[axis]:
+        doubt = f"{fields['q'].shape[axis]} queries and {fields['k'].shape[axis]} keys"
+    else:
+        return TOP_LEFT
+    raise ValueError(f"causal is True, with {doubt}; expected 'top_left' or 'bottom_right'")
+
+
+def _check_rank(name: str, array: Array) -> None:
+    if getattr(array, "ndim", None) != 4:
+        framework_of(array, name)
+        raise ValueError(f"{name} has shape {tuple(array.shape)}; expected rank 4")
+
+
+def _fields(
+    token_major: bool,
+    causal: bool | str = False,
+    window: tuple[int | None, int | None] | None = None,
+    backend: str | None = None,
+    **given: Any,
+) -> Fields:
+    fields = {name: value for name, value in given.items() if value is not None}
+    for name in ("q", "k", "v"):
+        _check_rank(name, given[name])
+    for name in ("mask", "bias"):
+        if name in fields:
+            _check_rank(name, fields[name])
+    if causal is not False:
+        fields["causal"] = _alignment(causal, fields, token_major)
+    if window is not None:
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise ValueError(f"window is {window!r}; expected (left, right)")
+        fields["window_left"], fields["window_right"] = window
+    fields.update(option_fields(backend))
+    return fields
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    layout: Literal["bhld", "blhd"] = "bhld",
+    mask: Array | None = None,
+    bias: Array | None = None,
+    causal: bool | Literal["top_left", "bottom_right"] = False,
+    window: tuple[int | None, int | None] | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi: Array | None = None,
+    sinks: Array | None = None,
+    q_offsets: Array | None = None,
+    k_offsets: Array | None = None,
+    k_lengths: Array | None = None,
+    pages: Array | None = None,
+    return_lse: bool = False,
+    out: Array | None = None,
+    backend: str | None = None,
+) -> Any:
+    """Compute softmax(scale * q @ k.T + bias) @ v for arrays of rank 4 with any strides.
+
+    Args:
+        q, k, v: PyTorch, NumPy or CuPy arrays. Consecutive heads of q share a head of k and v.
+        layout: what the dimensions mean: batch, heads, length and width in this order.
+        mask: bool, broadcast to (batch, heads, queries, keys). True attends.
+        bias: added to the scores, and broadcast likewise. -inf hides a key.
+        causal: which corner the diagonal touches. True is allowed where the two agree.
+        window: how many keys a query sees before and after its own; None for all.
+        scale: 1 / sqrt(width) by default.
+        softcap: scores become softcap * tanh(scores / softcap), before the bias.
+        alibi: slopes, (heads) or (sequences, heads).
+        sinks: a logit for each head, which joins the softmax's denominator.
+        q_offsets, k_offsets: the bounds of sequences that are packed into a batch of 1.
+        k_lengths: how many keys each sequence uses.
+        pages: each sequence's page numbers. The batch dimension of k and v then counts pages.
+        return_lse: also return each row's log-sum-exp, as float32 (batch, heads, queries).
+        out: where to write, in q's dtype or float32.
+        backend: as in `options`, for this call alone.
+
+    Returns:
+        The output, dense and in q's memory order; or (output, lse).
+    """
+    token_major = is_token_major(layout)
+    framework = framework_of(q, "q")
+    fields = _fields(
+        token_major, causal, window, backend, q=q, k=k, v=v, mask=mask, bias=bias, scale=scale,
+        softcap=softcap, alibi=alibi, sinks=sinks, q_offsets=q_offsets, k_offsets=k_offsets,
+        k_lengths=k_lengths, pages=pages, out=out,
+    )  # fmt: skip
+    result = framework.attend(fields, token_major, return_lse)
+    return result if return_lse else result[0]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How a call would run. Printing it also shows any copies, and why other backends lost."""
+
+    backend: str
+    kernel: str
+    workspace_bytes: int
+    text: str
+
+    def __str__(self) -> str:
+        return self.text.rstrip()
+
+
+def explain(
+    q: Array, k: Array, v: Array, *, layout: str = "bhld", return_lse: bool = False, **keywords: Any
+) -> Explanation:
+    """Say how `attention` would run with the same arguments, without running it."""
+    token_major = is_token_major(layout)
+    framework = framework_of(q, "q")
+    if unknown := keywords.keys() - (attention.__kwdefaults__ or {}).keys():
+        raise TypeError(f"explain() got an unexpected keyword argument {unknown.pop()!r}")
+    fields = with_current_options(_fields(token_major, q=q, k=k, v=v, **keywords))
+    if "out" not in fields:
+        fields["out"] = framework.new_output(q, v)
+    return Explanation(*_binding.explain(framework.exported(fields), token_major))

@@ -1,0 +1,133 @@
+"""PyTorch's scaled_dot_product_attention."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
+
+from .._attention import BOTTOM_RIGHT, TOP_LEFT
+from .._frameworks import Fields
+from .._tensors import attend
+
+
+def autocast(device_type: str, *tensors: Tensor | None) -> list[Tensor | None]:
+    dtype = torch.get_autocast_dtype(device_type)
+    return [
+        x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x
+        for x in tensors
+    ]
+
+
+def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Give key and value one head count. Only counts that differ and exceed 1 need a copy."""
+    if min(query.ndim, key.ndim, value.ndim) < 3:
+        raise ValueError("enable_gqa is True; expected query, key and value of rank 3 or more")
+    for name, x in (("key", key), ("value", value)):
+        if not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+            raise ValueError(
+                f"{name} has {x.shape[-3]} heads; expected a divisor of query's {query.shape[-3]}"
+            )
+    if key.shape[-3] == value.shape[-3]:
+        return key, value
+    heads = math.lcm(key.shape[-3], value.shape[-3])
+    key, value = (
+        x if x.shape[-3] in (1, heads) else x.repeat_interleave(heads // x.shape[-3], -3)
+        for x in (key, value)
+    )
+    return key, value
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, gqa: bool) -> list[Tensor]:
+    """Expand all three to the same dimensions before the heads, and key and value in those too."""
+    shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ValueError(f"query, key and value have shapes {shapes}; expected rank 2 or more")
+    if gqa:
+        key, value = _share_heads(query, key, value)
+    try:
+        kv_lead = torch.broadcast_shapes(key.shape[:-2], value.shape[:-2], (1, 1))
+        lead = torch.broadcast_shapes(query.shape[:-2], (*kv_lead[:-1], 1) if gqa else kv_lead)
+    except RuntimeError:
+        raise ValueError(
+            f"query, key and value have shapes {shapes}; expected leading dimensions that "
+            "broadcast, or enable_gqa=True for shared heads"
+        ) from None
+    return [
+        query.expand(*lead, -1, -1),
+        *(x.expand(*lead[:-1], kv_lead[-1], -1, -1) for x in (key, value)),
+    ]
+
+
+def _batch_dimensions_merge(x: Tensor) -> bool:
+    return bool(x.shape[0] <= 1 or x.shape[1] <= 1 or x.stride(0) == x.stride(1) * x.shape[1])
+
+
+def _attend_any_rank(tensors: dict[str, Tensor], settings: Fields) -> Tensor:
+    """Ranks above 4 lose their first dimension, by a view if they can and else by a loop."""
+    q = tensors["q"]
+    if q.ndim == 4:
+        return attend({**tensors, **settings}, False, False)[0]
+    tensors = {
+        name: x[(None,) * (q.ndim - x.ndim)].expand(*q.shape[:2], *[-1] * (q.ndim - 2))
+        for name, x in tensors.items()
+    }
+    if all(map(_batch_dimensions_merge, tensors.values())):
+        merged = {name: x.flatten(0, 1) for name, x in tensors.items()}
+        return _attend_any_rank(merged, settings).unflatten(0, q.shape[:2])
+    axis = int(q.shape[1] < q.shape[0])
+    parts = ({name: x.select(axis, i) for name, x in tensors.items()} for i in range(q.shape[axis]))
+    return torch.stack([_attend_any_rank(part, settings) for part in parts], axis)
+
+
+def _alignment_of(bias: CausalBias, query: Tensor, key: Tensor, is_causal: bool) -> int:
+    if is_causal:
+        raise ValueError("attn_mask is a CausalBias and is_causal is True; expected one of them")
+    lengths, given = (query.shape[-2], key.shape[-2]), (bias.seq_len_q, bias.seq_len_kv)
+    if given != lengths:
+        raise ValueError(f"attn_mask is a CausalBias for lengths {given}; expected {lengths}")
+    return TOP_LEFT if bias.variant == CausalVariant.UPPER_LEFT else BOTTOM_RIGHT
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A replacement for `torch.nn.functional.scaled_dot_product_attention`.
+
+    A mask and `is_causal` may be given together. `sdpa_kernel` has no effect on it.
+    """
+    if dropout_p:
+        raise NotImplementedError("rapt has no dropout")
+    settings: Fields = {"causal": TOP_LEFT if is_causal else None, "scale": scale}
+    if attn_mask is not None and isinstance(attn_mask, CausalBias):
+        settings["causal"], attn_mask = _alignment_of(attn_mask, query, key, is_causal), None
+    device_type = "cuda" if query.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device_type):
+        query, key, value, attn_mask = autocast(device_type, query, key, value, attn_mask)
+    if key.dtype != query.dtype:
+        raise ValueError(f"key has dtype {key.dtype}; expected query's, {query.dtype}")
+    tensors = {"q": query, "k": key, "v": value}
+    q, k, v = query.shape, key.shape, value.shape
+    if attn_mask is not None:
+        tensors["bias" if attn_mask.is_floating_point() else "mask"] = attn_mask
+    if (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or q[1] == k[1])
+    ):
+        return attend({**tensors, **settings}, False, False)[0]
+    rank = max(len(q), len(k), len(v))
+    if attn_mask is not None and attn_mask.ndim > rank:
+        raise ValueError(f"attn_mask has rank {attn_mask.ndim}; expected at most {rank}")
+    tensors["q"], tensors["k"], tensors["v"] = _broadcast(query, key, value, enable_gqa)
+    out = _attend_any_rank(tensors, settings)
+    return out.view(out.shape[-rank:])

@@ -51,7 +51,9 @@ typedef enum rapt_backend {
     RAPT_BACKEND_AUTO = 0,
     RAPT_BACKEND_REFERENCE = 1, /* any valid call on either device: plain loops in double */
     RAPT_BACKEND_CPU = 2,       /* fp32, fp16 and bf16 on the CPU */
-    RAPT_BACKEND_HOPPER = 3     /* fp16 and bf16 on sm_90 */
+    RAPT_BACKEND_HOPPER = 3,    /* fp16 and bf16 on sm_90 */
+    RAPT_BACKEND_DECODE = 4,    /* few queries over many keys, on sm_80 and later */
+    RAPT_BACKEND_MMA = 5        /* fp32, fp16 and bf16 on sm_80 and later */
 } rapt_backend;
 
 /* Where query i of Lq stands among Lk keys: at key i, or at key i + Lk - Lq. */
@@ -125,6 +127,21 @@ typedef struct rapt_attention_args {
     int32_t threads;                /* the most CPU threads to use; 0 for all that are available */
     rapt_parallel_for parallel_for; /* optional; without it rapt uses threads of its own */
     void *pool;                     /* parallel_for's first argument */
+
+    /* Keeps the softmax weights of a 16-bit call at twice their usual precision. */
+    uint8_t precise;
+    /* Makes a sequence's bits independent of its batch, its padding and the cache's capacity. */
+    uint8_t batch_invariant;
+
+    /* Each weight is zeroed with this probability, and the rest are scaled up to match. Which ones
+     * depends on the seed and their (batch, head, query, key) alone, on every backend. */
+    double dropout;
+    uint64_t seed;
+    rapt_tensor seed_offset; /* optional (1) int64, added to the seed when the call runs */
+
+    /* Optional, like lse: what rounding lse to fp32 left out. The backward pass needs it only where
+     * all of a row's logits are huge, as under a bias of -1e9. */
+    rapt_tensor lse_rest;
 } rapt_attention_args;
 
 typedef struct rapt_explanation {

@@ -1,6 +1,7 @@
 /* rapt._binding: the C interface for Python. _binding.pyi has the signatures. */
 #include "fields.h"
 #include "torch_threads.h"
+#include <stdlib.h>
 
 static PyObject *unsupported_error;
 

@@ -49,6 +49,8 @@ static rapt_status plan_call(const rapt_attention_args *given, Call *call) {
     TRY(rapt_open_device(args->device, args->device_index, &call->device, &call->platform));
     if (args->device == RAPT_CPU && args->threads) call->device.processors = args->threads;
     TRY(choose_backend(call));
+    if (call->platform->check_problem && args->backend != RAPT_BACKEND_REFERENCE)
+        TRY(call->platform->check_problem(&call->problem));
     call->plan = (Plan){.kernel = "none"};
     if (has_rows(&call->problem)) call->backend->plan(&call->problem, &call->device, &call->plan);
     return RAPT_OK;
@@ -73,7 +75,9 @@ static rapt_status check_memory(const Call *call) {
         {"v", &a->v, false},
         {"out", &a->out, true},
         {"lse", &a->lse, true},
-        {"mask", &a->mask, false},
+        {"lse_rest", &a->lse_rest, true},
+{"seed_offset", &a->seed_offset, false},
+{"mask", &a->mask, false},
         {"bias", &a->bias, false},
         {"alibi", &a->alibi, false},
         {"sinks", &a->sinks, false},

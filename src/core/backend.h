@@ -57,6 +57,8 @@ typedef struct Platform {
     /* Optional. These bracket all work on the device; `leave` gets what `enter` left in `state`. */
     rapt_status (*enter)(const Device *, bool *state);
     void (*leave)(bool state);
+    /* Optional. Fails for a valid problem that no backend but the reference should be given. */
+    rapt_status (*check_problem)(const Problem *);
     /* Optional. Fails if memory that `name` points to is known not to be on the device. */
     rapt_status (*check_pointer)(const Device *, void *stream, const char *name, const void *);
 } Platform;

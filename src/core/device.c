@@ -4,7 +4,7 @@
 int32_t rapt_version(void) { return RAPT_VERSION; }
 
 const char *rapt_backend_name(int32_t backend) {
-    static const char *const names[] = {"auto", "reference", "cpu", "hopper"};
+    static const char *const names[] = {"auto", "reference", "cpu", "hopper", "decode", "mma"};
     return (size_t)backend < sizeof names / sizeof *names ? names[backend] : NULL;
 }
 

@@ -10,7 +10,7 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
  *
  *   q, out        (batch, heads, q_len, width)
  *   k, v          (k_batch, kv_heads, k_rows, width)
- *   lse           (batch, heads, q_len)
+ *   lse, lse_rest (batch, heads, q_len)
  *   mask, bias    (batch, heads, q_len, k_len)
  *   alibi, sinks  (sequences, heads)
  *   offsets       (sequences + 1)
@@ -18,6 +18,7 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
  *   pages         (sequences, k_len / k_rows) */
 typedef struct Problem {
     View q, k, v, out, lse, mask, bias, alibi, sinks, q_offsets, k_offsets, k_lengths, pages;
+ View lse_rest, seed_offset;
     int32_t batch, heads, kv_heads, q_len, k_len, qk_width, v_width;
     int32_t group;     /* heads / kv_heads */
     int32_t sequences; /* batch, unless queries are packed */
@@ -26,13 +27,16 @@ typedef struct Problem {
     /* Query i stands at key i + shift (see Sequence), and sees `left` keys before that one and
      * `right` after it. Either may be UNBOUNDED. */
     int32_t left, right;
-    bool bottom_right;
+    bool bottom_right, precise, batch_invariant;
     double scale, softcap;
+    uint64_t seed;
+    uint32_t dropout_threshold; /* the probability, out of 2^31 */
+    float kept_scale;           /* 1 / (1 - the probability), or 0 if nothing is kept */
 } Problem;
 
 /* Whether scores need more than a positive scale, bounds and a boolean mask. */
 SHARED_INLINE bool needs_general_scores(const Problem *p) {
-    return p->bias.dtype || p->alibi.dtype || p->softcap != 0 ||
+    return p->bias.dtype || p->alibi.dtype || p->softcap != 0 || p->dropout_threshold ||
            !(p->scale > 0x1p-60 && p->scale < 0x1p60);
 }
 
@@ -107,6 +111,33 @@ SHARED_INLINE KeyPlace locate_key(const Problem *p, const Sequence *s, int32_t k
         place.row = key % p->k_rows;
     }
     return place;
+}
+
+/* Whether a mask or bias that all queries share hides a key from all of `heads` heads. Its rows of
+ * K and V are then padding, and may hold NaN. */
+SHARED_INLINE bool hides_from_heads(const Problem *p, const Sequence *s, int32_t first_head,
+                                    int32_t heads, int32_t key) {
+    const View *mask = &p->mask, *bias = &p->bias;
+    const bool by_mask = mask->dtype && !mask->stride[ROW], by_bias = bias->dtype && !bias->stride[ROW];
+    if (!by_mask && !by_bias) return false;
+    if (!mask->stride[HEAD] && !bias->stride[HEAD]) heads = 1;
+    const int32_t batch = s->q_batch, column = s->k_start + key;
+    for (int32_t head = first_head; head < first_head + heads; head++) {
+        if (by_mask && !load_bool(mask, view_index(mask, batch, head, 0, column))) continue;
+        if (!by_bias || load_float(bias, view_index(bias, batch, head, 0, column)) != -INFINITY)
+            return false;
+    }
+    return true;
+}
+
+/* Stores the LSE `top + log_sum`, where it is asked for. */
+SHARED_INLINE void store_row_lse(const Problem *p, int32_t batch, int32_t head, int32_t row,
+                                 double top, double log_sum) {
+    const float lse = (float)(top + log_sum);
+    if (p->lse.dtype) ((float *)p->lse.data)[view_index(&p->lse, batch, head, row, 0)] = lse;
+    if (p->lse_rest.dtype)
+        ((float *)p->lse_rest.data)[view_index(&p->lse_rest, batch, head, row, 0)] =
+            isfinite(lse) ? (float)(top - lse + log_sum) : 0;
 }
 
 /* Query tiles are numbered by slots, which can be counted without reading any offset. Each batch

@@ -17,7 +17,7 @@ static const char *refusal(const Problem *p, const Device *device) {
 static int64_t rows_per_kv_head(const Problem *p) { return (int64_t)p->q_len * p->group; }
 
 static const CpuKernels *kernels_for(const Problem *p, const Device *device) {
-    return rapt_cpu_kernels(device, p->q.dtype == RAPT_BFLOAT16 && rows_per_kv_head(p) > 4);
+    return rapt_cpu_kernels(device, p->q.dtype == RAPT_BFLOAT16 && !p->precise && (rows_per_kv_head(p) > 4 || p->batch_invariant));
 }
 
 static Tiling tile_with(const Problem *p, int32_t tile_rows) {
@@ -36,7 +36,7 @@ static Tiling choose_tiling(const Problem *p, const Device *device) {
         rows -= MAX_SPLIT_ROWS;
     Tiling tiling = tile_with(p, rows);
     if (rows_per_kv_head(p) > MAX_SPLIT_ROWS || tiling.tiles > SPLIT_ITEMS / 2 ||
-        p->k_len <= SPLIT_UNIT)
+        p->k_len <= SPLIT_UNIT || p->batch_invariant)
         return tiling;
     tiling.split_keys =
         (int32_t)round_up(ceil_div(p->k_len, SPLIT_ITEMS / tiling.tiles), SPLIT_UNIT);

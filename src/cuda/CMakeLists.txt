@@ -40,31 +40,37 @@ function(add_kernel name source targets)
   endif()
 endfunction()
 
-macro(add_UTILITY name)
-  add_kernel(${name} ${name} every_gpu)
-endmacro()
-
-macro(add_HOPPER qk_width v_width rows keys scores)
-  foreach(element f16 bf16)
-    add_kernel(hopper_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} hopper
-               hopper_only ELEMENT=${element} QK_WIDTH=${qk_width} V_WIDTH=${v_width}
-               TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores})
+set(halves f16 bf16)
+set(floats f32)
+macro(add_variant family elements qk_width v_width rows keys scores key_warps)
+  string(TOLOWER ${family} source)
+  set(targets every_gpu)
+  if(source MATCHES "^hopper")
+    set(targets hopper_only)
+  endif()
+  foreach(element IN LISTS ${elements})
+    add_kernel(${source}_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} ${source}
+               ${targets} ELEMENT=${element} QK_WIDTH=${qk_width} V_WIDTH=${v_width}
+               TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores} KEY_WARPS=${key_warps})
   endforeach()
 endmacro()
 
 file(MAKE_DIRECTORY ${RAPT_KERNEL_FOLDER})
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernel_list.h)
-file(STRINGS kernel_list.h lines REGEX "^[A-Z]+\\(")
+file(STRINGS kernel_list.h lines REGEX "^[A-Z_]+\\(")
 foreach(line IN LISTS lines)
   string(REGEX MATCHALL "[A-Za-z0-9_]+" words "${line}")
-  list(POP_FRONT words family)
-  cmake_language(CALL add_${family} ${words})
+  if(line MATCHES "^UTILITY\\((.*)\\)")
+    add_kernel(${CMAKE_MATCH_1} ${CMAKE_MATCH_1} every_gpu)
+  else()
+    add_variant(${words})
+  endif()
 endforeach()
 
 add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
 target_sources(rapt_objects PRIVATE
-  driver.c hopper.c launch.c platform.c reference.c repack.c tensor_map.c tiled.c)
+  decode.c driver.c hopper.c launch.c mma.c platform.c reference.c repack.c tensor_map.c tiled.c)
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
 set_source_files_properties(launch.c TARGET_DIRECTORY rapt_objects PROPERTIES
   OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS KERNEL_FOLDER="${RAPT_KERNEL_FOLDER}")

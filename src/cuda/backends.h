@@ -4,7 +4,7 @@
 
 #include "core/backend.h"
 
-extern const Backend rapt_hopper_backend;
+extern const Backend rapt_decode_backend, rapt_hopper_backend, rapt_mma_backend;
 extern const Backend rapt_gpu_reference;
 
 #endif

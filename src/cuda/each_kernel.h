@@ -1,7 +1,10 @@
 /* Expands EACH_KERNEL(name, architecture) for every kernel, and then undefines it. An architecture
  * of 0 stands for all that rapt supports. */
+#define ON_HOPPER(...) EACH_KERNEL(VARIANT_NAME(__VA_ARGS__), 90)
+#define ANYWHERE(...) EACH_KERNEL(VARIANT_NAME(__VA_ARGS__), 0)
 #define UTILITY(name) EACH_KERNEL(name, 0)
-#define HOPPER(...) \
-    EACH_KERNEL(HOPPER_NAME(f16, __VA_ARGS__), 90) EACH_KERNEL(HOPPER_NAME(bf16, __VA_ARGS__), 90)
+#define HOPPER(elements, ...) EACH_OF_##elements(ON_HOPPER, hopper, __VA_ARGS__)
+#define DECODE(elements, ...) EACH_OF_##elements(ANYWHERE, decode, __VA_ARGS__)
+#define MMA(elements, ...) EACH_OF_##elements(ANYWHERE, mma, __VA_ARGS__)
 #include "cuda/kernel_list.h"
 #undef EACH_KERNEL

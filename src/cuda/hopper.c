@@ -1,37 +1,28 @@
 /* Plans and launches the Hopper backend. */
 #include "cuda/backends.h"
-#include "cuda/launch.h"
 #include "cuda/repack.h"
 #include "cuda/tensor_map.h"
 #include "cuda/tiled.h"
-
-typedef struct Variant {
-    KernelId f16_kernel;
-    int32_t qk_width, v_width, rows, keys;
-    bool general;
-} Variant;
+#include "cuda/variants.h"
 
 static const Variant variants[] = {
-#define HOPPER(qk_width, v_width, rows, keys, scores)                    \
-    {KERNEL_ID(HOPPER_NAME(f16, qk_width, v_width, rows, keys, scores)), \
-     qk_width,                                                           \
-     v_width,                                                            \
-     rows,                                                               \
-     keys,                                                               \
-     IS_GENERAL(scores)},
+#define HOPPER(...) VARIANT_ENTRIES(hopper, __VA_ARGS__)
 #include "cuda/kernel_list.h"
 };
 
 enum { VARIANT_COUNT = sizeof variants / sizeof *variants };
 
-static const char *refusal(const Problem *p, const Device *device) {
-    if (device->architecture != 90) return "the GPU is not a Hopper (sm_90)";
-    return rapt_tensor_core_refusal(p);
+static bool fits(const Variant *variant, const Problem *p) {
+    return can_serve(variant, p) && variant->scores == scores_needed(p);
 }
 
-static bool fits(const Variant *variant, const Problem *p) {
-    return variant->qk_width >= p->qk_width && variant->v_width >= p->v_width &&
-           variant->general == needs_general_scores(p);
+static const char *refusal(const Problem *p, const Device *device) {
+    if (device->architecture != 90) return "the GPU is not a Hopper (sm_90)";
+    if (dtype_bytes(p->q.dtype) != 2) return "q is not float16 or bfloat16";
+    if (!p->qk_width || !p->v_width) return "a head has width 0";
+    if (max_i32(p->qk_width, p->v_width) > (p->precise ? 128 : 256))
+        return "a head is wider than 256, or than 128 with precise";
+    return rapt_size_refusal(p);
 }
 
 /* In clocks. A step's products and its softmax overlap, but not fully, and a third consumer hides
@@ -49,21 +40,17 @@ static double estimate_time(const Variant *variant, const Problem *p, const Devi
 }
 
 static Plan plan_variant(int32_t index, const Problem *p, const Device *device) {
-    const Variant *variant = &variants[index];
-    return (Plan){.kernel = rapt_kernel_name(kernel_for(variant->f16_kernel, p)),
-                  .variant = index,
-                  .tile_rows = variant->rows,
-                  .tile_keys = variant->keys,
-                  .key_splits = 1,
-                  .workers =
-                      (int32_t)min_i64(rapt_count_items(p, variant->rows), device->processors)};
+    Plan plan = plan_for(variants, &variants[index]);
+    plan.workers = (int32_t)min_i64(rapt_count_items(p, plan.tile_rows), device->processors);
+    return plan;
 }
 
 static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan, void *workspace,
                         TiledParams *params) {
     Arena arena = {workspace, 0};
     params->problem = *p;
-    rapt_place_copies(&params->problem, false, &arena);
+    rapt_place_copies(&params->problem, COPY_ALL, &arena);
+ params->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
     rapt_lay_out_tiles(params, device, plan, true, &arena);
     return arena.used;
 }
@@ -87,7 +74,7 @@ static void plan(const Problem *p, const Device *device, Plan *chosen) {
 static uint64_t workspace_bound(const Problem *p, const Device *device) {
     uint64_t most = 0;
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
-        if (device->architecture != 90 || dtype_bytes(p->q.dtype) != 2 || !fits(&variants[i], p))
+        if (device->architecture != 90 || !fits(&variants[i], p))
             continue;
         const Plan candidate = plan_variant(i, p, device);
         TiledParams params;
@@ -99,7 +86,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
 
 static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
     rapt_describe_tiles(p, plan, text);
-    rapt_describe_copies(p, false, text);
+    rapt_describe_copies(p, COPY_ALL, text);
 }
 
 static int32_t greatest_common_divisor(int32_t a, int32_t b) {
@@ -143,7 +130,7 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     TRY(encode_maps(&params, plan));
     TRY(rapt_fill_copies(p, &params.tiled.problem, device, resources->stream));
     TRY(rapt_prepare_tiles(&params.tiled, device, plan, resources->stream));
-    const Launch launch = {kernel_for(variants[plan->variant].f16_kernel, p), plan->workers,
+    const Launch launch = {variants[plan->variant].kernel, plan->workers,
                            2 * plan->tile_rows + WARPGROUP, HOPPER_SHARED_BYTES, &params};
     return rapt_launch(device, resources->stream, &launch);
 }

@@ -1,30 +1,67 @@
-/* Every kernel that is built, one to a line. CMakeLists.txt reads this file too, and has the same
- * rules for names as launch.h. The including file defines the families that it wants. */
+/* Every kernel that is built, one line to a variant. CMakeLists.txt reads this file too, and has the
+ * same rule for names as launch.h. The including file defines the families that it wants.
+ *
+ *   FAMILY(elements, Q and K width, V width, tile rows, keys of a warp's tile, scores, key warps)
+ *
+ * Elements are `halves`, which is one kernel for fp16 and one for bf16, or `floats`. Lean kernels
+ * apply bounds and boolean masks. General ones also take a bias, ALiBi, a softcap, dropout and any
+ * scale. Precise ones can also split the weights in two. */
 #ifndef UTILITY
-#define UTILITY(...)
+#define UTILITY(name)
 #endif
 #ifndef HOPPER
 #define HOPPER(...)
 #endif
+#ifndef DECODE
+#define DECODE(...)
+#endif
+#ifndef MMA
+#define MMA(...)
+#endif
 
-/* UTILITY(source file) */
+UTILITY(join_splits)
 UTILITY(reference)
 UTILITY(repack)
 UTILITY(summarise)
 
-/* HOPPER(Q and K width, V width, tile rows, tile keys, scores). Lean kernels apply bounds and
- * boolean masks. General ones also add a bias or ALiBi, cap scores, and take any scale. */
-HOPPER(64, 64, 128, 128, lean)
-HOPPER(64, 64, 192, 128, lean)
-HOPPER(96, 96, 128, 128, lean)
-HOPPER(128, 128, 128, 128, lean)
-HOPPER(128, 128, 128, 160, lean)
-HOPPER(192, 128, 128, 128, lean)
-HOPPER(192, 192, 128, 96, lean)
-HOPPER(256, 256, 128, 64, lean)
-HOPPER(64, 64, 128, 128, general)
-HOPPER(128, 128, 128, 128, general)
-HOPPER(256, 256, 128, 64, general)
+HOPPER(halves, 64, 64, 128, 128, lean, 1)
+HOPPER(halves, 64, 64, 192, 128, lean, 1)
+HOPPER(halves, 96, 96, 128, 128, lean, 1)
+HOPPER(halves, 128, 128, 128, 128, lean, 1)
+HOPPER(halves, 128, 128, 128, 160, lean, 1)
+HOPPER(halves, 192, 128, 128, 128, lean, 1)
+HOPPER(halves, 192, 192, 128, 96, lean, 1)
+HOPPER(halves, 256, 256, 128, 64, lean, 1)
+HOPPER(halves, 256, 256, 128, 80, lean, 1)
+HOPPER(halves, 64, 64, 128, 128, general, 1)
+HOPPER(halves, 128, 128, 128, 128, general, 1)
+HOPPER(halves, 256, 256, 128, 64, general, 1)
+HOPPER(halves, 64, 64, 128, 128, precise, 1)
+HOPPER(halves, 128, 128, 128, 96, precise, 1)
+
+/* In these two families the first variant that can serve a call does. */
+DECODE(halves, 64, 64, 16, 32, precise, 4)
+DECODE(halves, 128, 128, 16, 16, precise, 4)
+DECODE(halves, 256, 256, 16, 16, precise, 2)
+DECODE(halves, 64, 64, 64, 64, precise, 1)
+DECODE(halves, 128, 128, 64, 64, precise, 1)
+DECODE(halves, 256, 256, 64, 32, precise, 1)
+DECODE(floats, 64, 64, 16, 16, general, 4)
+DECODE(floats, 128, 128, 16, 16, general, 2)
+
+MMA(halves, 64, 64, 128, 64, lean, 1)
+MMA(halves, 64, 64, 64, 64, precise, 1)
+MMA(halves, 128, 128, 128, 64, lean, 1)
+MMA(halves, 128, 128, 64, 64, precise, 1)
+MMA(halves, 256, 256, 64, 64, lean, 1)
+MMA(halves, 256, 256, 64, 32, precise, 1)
+MMA(halves, 512, 256, 64, 16, precise, 1)
+MMA(floats, 32, 32, 64, 32, general, 1)
+MMA(floats, 64, 64, 128, 32, general, 1)
+MMA(floats, 128, 128, 64, 32, general, 1)
+MMA(floats, 256, 256, 64, 16, general, 1)
 
 #undef UTILITY
 #undef HOPPER
+#undef DECODE
+#undef MMA

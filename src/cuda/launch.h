@@ -4,8 +4,10 @@
 
 #include "core/backend.h"
 
-#define HOPPER_NAME(element, qk_width, v_width, rows, keys, scores) \
-    hopper_##element##_d##qk_width##v##v_width##_##rows##x##keys##_##scores
+#define VARIANT_NAME(family, element, qk_width, v_width, rows, keys, scores, key_warps) \
+    family##_##element##_d##qk_width##v##v_width##_##rows##x##keys##_##scores
+#define EACH_OF_halves(X, family, ...) X(family, f16, __VA_ARGS__) X(family, bf16, __VA_ARGS__)
+#define EACH_OF_floats(X, family, ...) X(family, f32, __VA_ARGS__)
 #define KERNEL_ID_(name) KERNEL_##name
 #define KERNEL_ID(name) KERNEL_ID_(name)
 
@@ -14,11 +16,6 @@ typedef enum KernelId {
 #include "cuda/each_kernel.h"
     KERNEL_COUNT
 } KernelId;
-
-/* A bf16 kernel follows its f16 twin. */
-static inline KernelId kernel_for(KernelId f16_kernel, const Problem *problem) {
-    return f16_kernel + (problem->k.dtype == RAPT_BFLOAT16);
-}
 
 typedef struct Launch {
     KernelId kernel;

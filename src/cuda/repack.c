@@ -3,14 +3,16 @@
 #include "cuda/kernels/params.h"
 #include "cuda/launch.h"
 
-enum { INPUTS = 3, VECTOR_ELEMENTS = 8 };
+enum { INPUTS = 3 };
+
+static int32_t vector_elements(const RepackParams *copy) { return copy->to_floats ? 4 : 8; }
 
 bool rapt_is_addressable(const View *view, int32_t rows, int32_t width) {
     if ((uintptr_t)view->data % sizeof(Vector)) return false;
     if (width > 1 && view->stride[COLUMN] != 1) return false;
     if (rows > 1 && view->stride[ROW] == 0) return false;
     for (int32_t i = BATCH; i <= ROW; i++)
-        if (view->stride[i] % VECTOR_ELEMENTS || (uint64_t)view->stride[i] >> 39) return false;
+        if (view->stride[i] % (16 / dtype_bytes(view->dtype)) || (uint64_t)view->stride[i] >> 39) return false;
     return true;
 }
 
@@ -25,29 +27,46 @@ static RepackParams copy_of(const Problem *p, int32_t index) {
                           NULL,
                           {view->stride[BATCH] ? batch : min_i32(batch, 1),
                            view->stride[HEAD] ? heads : 1, index ? p->k_rows : p->q_len,
-                           index == 2 ? p->v_width : p->qk_width}};
+                           index == 2 ? p->v_width : p->qk_width}, p->q.dtype == RAPT_FLOAT32};
 }
 
 static int64_t vectors_in(const RepackParams *copy) {
     const int32_t *extent = copy->extent;
     return (int64_t)extent[BATCH] * extent[HEAD] * extent[ROW] *
-           ceil_div(extent[COLUMN], VECTOR_ELEMENTS);
+           ceil_div(extent[COLUMN], vector_elements(copy));
 }
 
-static bool is_needed(const RepackParams *copy, bool whole_vectors) {
-    return vectors_in(copy) &&
-           (!rapt_is_addressable(&copy->source, copy->extent[ROW], copy->extent[COLUMN]) ||
-            (whole_vectors && copy->extent[COLUMN] % VECTOR_ELEMENTS));
+static bool is_needed(const Problem *p, int32_t index, uint32_t needs) {
+    const RepackParams copy = copy_of(p, index);
+    if (!(needs & (index ? COPY_KEYS : COPY_QUERIES)) || !vectors_in(&copy)) return false;
+    return copy.source.dtype != p->q.dtype ||
+           !rapt_is_addressable(&copy.source, copy.extent[ROW], copy.extent[COLUMN]) ||
+           (needs & WHOLE_VECTORS && copy.extent[COLUMN] % vector_elements(&copy));
 }
 
-void rapt_place_copies(Problem *problem, bool whole_vectors, Arena *arena) {
+rapt_status rapt_check_cache_layout(const Problem *p) {
+    for (int32_t i = 1; i < INPUTS && (p->k_lengths.dtype || p->pages.dtype); i++) {
+        const RepackParams copy = copy_of(p, i);
+        const int64_t *stride = copy.source.stride;
+        if (p->q.dtype == RAPT_FLOAT64 || !vectors_in(&copy) ||
+            rapt_is_addressable(&copy.source, copy.extent[ROW], copy.extent[COLUMN]))
+            continue;
+        return INVALID("%c is a cache at %p with strides (%ld, %ld, %ld, %ld); expected dense rows "
+                       "that each start on a multiple of 16 bytes",
+                       "qkv"[i], copy.source.data, stride[0], stride[1], stride[2], stride[3]);
+    }
+    return RAPT_OK;
+}
+
+void rapt_place_copies(Problem *problem, uint32_t needs, Arena *arena) {
     View *views[INPUTS] = {&problem->q, &problem->k, &problem->v};
     for (int32_t i = 0; i < INPUTS; i++) {
         const RepackParams copy = copy_of(problem, i);
-        if (!is_needed(&copy, whole_vectors)) continue;
+        if (!is_needed(problem, i, needs)) continue;
+ views[i]->dtype = problem->q.dtype;
         views[i]->data = arena_take(arena, vectors_in(&copy) * (int64_t)sizeof(Vector));
         views[i]->stride[COLUMN] = 1;
-        int64_t stride = round_up(copy.extent[COLUMN], VECTOR_ELEMENTS);
+        int64_t stride = round_up(copy.extent[COLUMN], vector_elements(&copy));
         for (int32_t dimension = ROW; dimension >= BATCH; dimension--) {
             views[i]->stride[dimension] = copy.extent[dimension] > 1 ? stride : 0;
             stride *= copy.extent[dimension];
@@ -69,11 +88,8 @@ rapt_status rapt_fill_copies(const Problem *given, const Problem *placed, const 
     return RAPT_OK;
 }
 
-void rapt_describe_copies(const Problem *problem, bool whole_vectors, Text *text) {
-    for (int32_t i = 0; i < INPUTS; i++) {
-        const RepackParams copy = copy_of(problem, i);
-        if (is_needed(&copy, whole_vectors))
-            rapt_append(text, "copied: %c, whose rows are not dense and aligned to 16 bytes\n",
-                        "qkv"[i]);
-    }
+void rapt_describe_copies(const Problem *problem, uint32_t needs, Text *text) {
+    for (int32_t i = 0; i < INPUTS; i++)
+        if (is_needed(problem, i, needs))
+            rapt_append(text, "copied: %c, into dense rows of q's dtype that are aligned to 16 bytes\n", "qkv"[i]);
 }

@@ -1,4 +1,4 @@
-/* Brings 16-bit q, k and v into a layout that moves in aligned 16-byte vectors. */
+/* Brings q, k and v into a layout that moves in aligned 16-byte vectors. */
 #ifndef RAPT_CUDA_REPACK_H
 #define RAPT_CUDA_REPACK_H
 
@@ -7,14 +7,20 @@
 /* Whether TMA and cp.async can read the view, which has `rows` rows of `width` elements. */
 bool rapt_is_addressable(const View *view, int32_t rows, int32_t width);
 
-/* Points each input that is not addressable at a copy in the arena. Broadcast batches and heads
- * stay so. With `whole_vectors`, rows must also end on a vector. */
-void rapt_place_copies(Problem *problem, bool whole_vectors, Arena *arena);
+/* What a kernel asks of its inputs. With WHOLE_VECTORS, rows must also end on a vector. */
+enum { COPY_QUERIES = 1, COPY_KEYS = 2, COPY_ALL = 3, WHOLE_VECTORS = 4 };
+
+/* Points each input that the kernel cannot read at a copy in the arena, in q's dtype. Broadcast
+ * batches and heads stay so. */
+void rapt_place_copies(Problem *problem, uint32_t needs, Arena *arena);
+
+/* A copy of a whole cache for each token would be a slow path, so it is an error instead. */
+rapt_status rapt_check_cache_layout(const Problem *problem);
 
 /* Fills the copies that rapt_place_copies made `placed` point at. */
 rapt_status rapt_fill_copies(const Problem *given, const Problem *placed, const Device *device,
                              void *stream);
 
-void rapt_describe_copies(const Problem *problem, bool whole_vectors, Text *text);
+void rapt_describe_copies(const Problem *problem, uint32_t needs, Text *text);
 
 #endif

@@ -8,12 +8,8 @@ Scaling rapt_scaling(const Problem *p, bool general) {
                      (float)p->softcap};
 }
 
-const char *rapt_tensor_core_refusal(const Problem *p) {
-    if (dtype_bytes(p->q.dtype) != 2) return "q is not float16 or bfloat16";
-    if (p->qk_width > 256 || p->v_width > 256) return "a head is wider than 256";
-    if (!p->qk_width || !p->v_width) return "a head has width 0";
-    if (rapt_count_items(p, 16) > INT32_MAX / 4) return "there are more than 2^29 query tiles";
-    return NULL;
+const char *rapt_size_refusal(const Problem *p) {
+    return rapt_count_items(p, 16) > INT32_MAX / 8 ? "there are more than 2^28 query tiles" : NULL;
 }
 
 int64_t rapt_count_items(const Problem *p, int32_t tile_rows) {
@@ -89,7 +85,6 @@ void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *p
     schedule->missing_pairs = (pairs - p->batch * p->heads % pairs) % pairs;
     if (persistent && wants_counter(p, schedule->items, plan->workers))
         schedule->counter = arena_take(arena, sizeof *schedule->counter);
-    params->scaling = rapt_scaling(p, needs_general_scores(p));
     params->mask = lay_out_summary(p, &p->mask, plan, arena);
     params->bias = lay_out_summary(p, &p->bias, plan, arena);
 }

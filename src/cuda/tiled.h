@@ -7,8 +7,8 @@
 
 Scaling rapt_scaling(const Problem *problem, bool general);
 
-/* NULL if 16-bit tensor-core kernels can take the problem's dtypes, widths and scale. */
-const char *rapt_tensor_core_refusal(const Problem *problem);
+/* NULL if tiles can be counted in 32 bits. */
+const char *rapt_size_refusal(const Problem *problem);
 
 int64_t rapt_count_items(const Problem *problem, int32_t tile_rows);
 
@@ -19,7 +19,7 @@ typedef struct Load {
 
 Load rapt_estimate_load(const Problem *problem, int32_t tile_rows, int32_t tile_keys);
 
-/* Fills in all of `params` but its problem. With `persistent`, the plan's workers share the items
+/* Fills in all of `params` but its problem and scaling. With `persistent`, the plan's workers share the items
  * out; without, there is a block for each. */
 void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *plan,
                         bool persistent, Arena *arena);

@@ -3,7 +3,7 @@
 #ifndef RAPT_REFERENCE_DEFINITION_H
 #define RAPT_REFERENCE_DEFINITION_H
 
-#include "core/problem.h"
+#include "core/dropout.h"
 
 typedef struct QueryRow {
     Sequence sequence;
@@ -87,6 +87,14 @@ SHARED_INLINE double add_score(RowTotal *total, double score, double *decay) {
     return weight;
 }
 
+/* What dropout multiplies a key's weight by. */
+SHARED_INLINE double dropout_factor(const Problem *p, const QueryRow *row, int32_t key) {
+    const Sequence *s = &row->sequence;
+    if (!p->dropout_threshold) return 1;
+    const uint32_t stream = dropout_stream(p, s->q_batch, row->head, s->q_start + row->query);
+    return is_dropped(p, stream, s->k_start + key) ? 0 : p->kept_scale;
+}
+
 SHARED_INLINE void store_output(const Problem *p, const QueryRow *row, RowTotal total,
                                 int32_t column, double weighted_values) {
     store_double(&p->out, index_in_row(&p->out, row, column),
@@ -94,8 +102,8 @@ SHARED_INLINE void store_output(const Problem *p, const QueryRow *row, RowTotal 
 }
 
 SHARED_INLINE void store_lse(const Problem *p, const QueryRow *row, RowTotal total) {
-    if (p->lse.dtype)
-        store_double(&p->lse, index_in_row(&p->lse, row, 0), total.top + log(total.sum));
+    const Sequence *s = &row->sequence;
+    store_row_lse(p, s->q_batch, row->head, s->q_start + row->query, total.top, log(total.sum));
 }
 
 #endif

@@ -23,7 +23,7 @@ static void attend_row(const Problem *p, const QueryRow *row) {
     for (int32_t key = row->keys.begin; key < row->keys.end; key++) {
         double score = score_of(p, row, key), decay;
         if (score == -INFINITY) continue;
-        double weight = add_score(&total, score, &decay);
+        double weight = add_score(&total, score, &decay) * dropout_factor(p, row, key);
         KeyPlace place = locate_key(p, &row->sequence, key);
         for (int32_t i = 0; i < p->v_width; i++)
             values[i] = values[i] * decay + weight * cache_element(p, &p->v, row, place, i);

@@ -38,7 +38,8 @@ typedef struct Case {
     int32_t causal;
     int32_t left_span, right_span; /* the window's side plus 1; 0 for none */
     bool has_scale;
-    double scale, softcap;
+    double scale, softcap, dropout;
+ bool precise;
     bool alibi, sinks, fp32_out, expand_heads;
     Overlay mask, bias;
     Layout q_layout, k_layout, v_layout, out_layout;

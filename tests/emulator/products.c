@@ -34,11 +34,25 @@ typedef struct Mma {
     const uint32_t *a, *b;
 } Mma;
 
+/* Only every other step of the depth is used. */
+static void read_tf32_registers(Operands *operands, int32_t lane, const Mma *mma) {
+    for (int32_t i = 0; i < 4; i++) {
+        const int32_t k = lane % 4 * 2 + i / 2 * 8, row = lane / 4 + i % 2 * 8;
+        operands->a[row][k] = float_from_bits(mma->a[i] & ~0x1fffU);
+        operands->b[k][lane / 4] = float_from_bits(mma->b[i / 2] & ~0x1fffU);
+        operands->a[row][k + 1] = operands->b[k + 1][lane / 4] = 0;
+    }
+}
+
 static void run_mma(Thread *lanes) {
     static Operands operands;
     for (int32_t lane = 0; lane < WARP; lane++) {
         const Mma *mma = lanes[lane].operands;
         operands.sums[lane] = mma->sums;
+        if (mma->dtype == RAPT_FLOAT32) {
+            read_tf32_registers(&operands, lane, mma);
+            continue;
+        }
         read_a_registers(&operands, lane, mma->dtype, mma->a);
         for (int32_t i = 0; i < 4; i++)
             operands.b[lane % 4 * 2 + i / 2 * 8 + i % 2][lane / 4] =

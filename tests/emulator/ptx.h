@@ -50,6 +50,8 @@ DEVICE float rounded_product(float a, float b) { return a * b; }
 DEVICE float fast_exp2(float x) { return flush_to_zero(exp2f(x)); }
 DEVICE float fast_log2(float x) { return log2f(flush_to_zero(x)); }
 DEVICE float fast_reciprocal(float x) { return flush_to_zero(1 / flush_to_zero(x)); }
+DEVICE uint16_t round_to_f16(float x) { return f16_from_float(x); }
+DEVICE uint16_t round_to_bf16(float x) { return bf16_from_float(x); }
 DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) {
     return (uint32_t)(((uint64_t)high << 32 | low) >> count % 32);
 }
@@ -65,6 +67,7 @@ DEVICE uint32_t narrow(int32_t dtype, float x) {
 void emulate_mma(int32_t dtype, float *sums, const uint32_t *a, const uint32_t *b);
 #define pack_elements(low, high) (narrow(ELEMENT_DTYPE, low) | narrow(ELEMENT_DTYPE, high) << 16)
 #define unpack_element(pair, half) widen(ELEMENT_DTYPE, (uint16_t)((pair) >> 16 * (half)))
+#define mma_16x8x8(sums, a, b) emulate_mma(RAPT_FLOAT32, sums, a, b)
 #define mma_16x8x16(sums, a, b) emulate_mma(ELEMENT_DTYPE, sums, a, b)
 
 DEVICE void release_registers(int32_t count) {}

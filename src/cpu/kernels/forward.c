@@ -10,7 +10,7 @@
 #endif
 
 /* A row keeps its maximum until a score beats it by 2^8, so that most tiles rescale nothing. */
-static void weigh_scores(Work *w, Panel *panel, Range keys, Floats *decay) {
+SIMD void weigh_scores(Work *w, Panel *panel, Range keys, bool drops, Floats *decay) {
     Line *scores = w->scores, *packed = w->packed_weights;
     const float unit = w->log2_unit;
     for (int32_t v = 0; v < panel->vectors; v++) {
@@ -31,7 +31,7 @@ static void weigh_scores(Work *w, Panel *panel, Range keys, Floats *decay) {
             const Floats even = power_of_two((scores[key][v] - base) * unit);
             const Floats odd = power_of_two((scores[key + 1][v] - base) * unit);
             sum += even + odd;
-            keep_weights(scores, packed, key, v, even, odd);
+            keep_weights(scores, packed, key, v, drops ? drop_weights(w, panel, key, v, even) : even, drops ? drop_weights(w, panel, key + 1, v, odd) : odd);
         }
         panel->sum[v] = multiply_add(panel->sum[v], decay[v], sum);
     }
@@ -67,7 +67,7 @@ static void attend_key_tile(Work *w, int32_t keys_after) {
         Line decay;
         score_panel(w, panel, keys);
         shape_scores(w, panel, keys, overlay);
-        weigh_scores(w, panel, keys, decay);
+        if (p->dropout_threshold) weigh_scores(w, panel, keys, true, decay); else weigh_scores(w, panel, keys, false, decay);
         add_values(w, panel, keys, decay);
     }
 }
@@ -91,20 +91,19 @@ static void attend_keys(Work *w, int64_t begin, int64_t end) {
 /* `values` has room for whole vectors. `maximum` is in the units of the scores. */
 static void store_row(const Work *w, int32_t row, float *values, float maximum, float sum) {
     const Problem *p = w->problem;
-    const double top = w->general ? maximum : maximum * p->scale;
-    double lse = sum == 0 ? -INFINITY : top + logf(sum), factor = sum == 0 ? 0 : 1 / (double)sum;
-    if (p->sinks.dtype) {
-        const double sink = load_float(&p->sinks, head_of(w, row) * p->sinks.stride[HEAD]);
-        if (sink != -INFINITY) {
-            factor /= 1 + exp(sink - lse);
-            lse = fmax(lse, sink) + log1p(exp(-fabs(lse - sink)));
-        }
+    double top = w->general ? maximum : maximum * (float)p->scale, total = sum, share = 1;
+    const double sink = p->sinks.dtype ? load_float(&p->sinks, head_of(w, row) * p->sinks.stride[HEAD]) : -INFINITY;
+    if (sink != -INFINITY) {
+        share = exp(top - fmax(top, sink));
+        top = fmax(top, sink);
+        total = total * share + exp(sink - top);
     }
+    const double factor = sum == 0 ? 0 : share * p->kept_scale / total;
     if (sum == 0) memset(values, 0, p->v_width * sizeof *values);
     for (int32_t i = 0; i < p->v_width; i += LANES)
         store(values + i, load(values + i) * (float)factor);
     write_row(&p->out, row_index(w, &p->out, row, 0), values, p->v_width);
-    if (p->lse.dtype) store_double(&p->lse, row_index(w, &p->lse, row, 0), lse);
+    if (p->lse.dtype || p->lse_rest.dtype) store_row_lse(p, w->sequence.q_batch, head_of(w, row), w->sequence.q_start + position_of(w, row), top, log(total));
 }
 
 static float *partial_row(const Job *job, int64_t item, int32_t row) {

@@ -51,20 +51,8 @@ static inline Overlay read_overlay(Work *w, const Panel *panel) {
     return OVERLAY_MIXED;
 }
 
-/* Whether a mask or bias that all queries share hides the tile's key from all the tile's heads. */
 static inline bool is_padding(const Work *w, int32_t key) {
-    const View *mask = &w->problem->mask, *bias = &w->problem->bias;
-    const bool by_mask = mask->dtype && !mask->stride[ROW],
-               by_bias = bias->dtype && !bias->stride[ROW];
-    if (!by_mask && !by_bias) return false;
-    const int32_t column = w->sequence.k_start + w->first_key + key;
-    for (int32_t i = 0; i < (mask->stride[HEAD] || bias->stride[HEAD] ? w->heads : 1); i++) {
-        const int32_t batch = w->sequence.q_batch, head = w->first_head + i;
-        if (by_mask && !load_bool(mask, view_index(mask, batch, head, 0, column))) continue;
-        if (!by_bias || load_float(bias, view_index(bias, batch, head, 0, column)) != -INFINITY)
-            return false;
-    }
-    return true;
+    return hides_from_heads(w->problem, &w->sequence, w->first_head, w->heads, w->first_key + key);
 }
 
 #endif

@@ -13,7 +13,7 @@ enum {
 
 typedef struct Consumer {
     float scores[SCORE_COUNT], values[VALUE_COUNT];
-    uint32_t weights[SCORE_COUNT / 2];
+    uint32_t weights[SCORE_COUNT / 2], remainders[SCORE_COUNT / 2];
     Totals totals;
     int32_t index;
     uint32_t item_number, step_number;
@@ -51,6 +51,9 @@ DEVICE void start_values(Consumer *c, Shared *shared, bool accumulate) {
     for (int32_t i = 0; i < TILE_KEYS / 16; i++)
         wgmma_registers(V_WIDTH, c->values, c->weights + 4 * i,
                         descriptor(v + i * 16 * ROW_VECTORS), i > 0 || accumulate);
+    UNROLL
+    for (int32_t i = 0; PRECISE && i < TILE_KEYS / 16; i++)
+        wgmma_registers(V_WIDTH, c->values, c->remainders + 4 * i, descriptor(v + i * 16 * ROW_VECTORS), true);
     wgmma_commit();
 }
 
@@ -89,24 +92,15 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     if (!staged) release(&shared->k, c->step_number, STAGES);
     if (step.flags & STEP_LAST) release(&shared->q, c->item_number, Q_STAGES);
     if (GENERAL) {
-        float factor = tiled->scaling.scale;
-        if (tiled->scaling.softcap != 0) {
-            squash_scores(c->scores, factor);
-            factor = tiled->scaling.softcap;
-        }
+const float factor = cap_scores(c->scores, &tiled->scaling);
         if (staged) {
             add_staged_bias(c->scores, factor,
                             shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector));
             release(&shared->k, c->step_number, STAGES);
-        } else if (step.flags & STEP_BIASED) {
-            UNROLL
-            for (int32_t row = 0; row < 2; row++)
-                add_bias(c->scores, row, factor, &tiled->problem, &item->sequence,
-                         item_row(item, thread_row() + 8 * row), step.first_key);
-        } else {
-            scale_scores(c->scores, factor);
-        }
-    }
+} else {
+scale_and_bias(c->scores, factor, &tiled->problem, item, step, thread_row());
+}
+}
     finish_scores(c->scores, tiled, item, step.flags, thread_row(), step.first_key);
 }
 
@@ -122,13 +116,12 @@ DEVICE void store_item(const Consumer *c, const TiledParams *params, const Item 
                        const Totals *totals) {
     UNROLL
     for (int32_t row = 0; row < 2; row++)
-        store_row(&params->problem, &item->sequence, item_row(item, thread_row() + 8 * row),
-                  c->values, row, totals, params->scaling.unit);
+        store_row(&params->problem, &item->sequence, item_row(item, thread_row() + 8 * row), 0, c->values, row, totals, params->scaling.unit);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     const float log2_unit = params->tiled.scaling.log2_unit;
-    Consumer c = {{0}, {0}, {0}, no_totals(), index, UINT32_MAX, 0};
+    Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, UINT32_MAX, 0};
     float decay[2] = {1, 1};
     Step step = await_step(&c, shared);
     if (step.flags & STEP_STOP) return;
@@ -140,7 +133,9 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
 
     bool accumulate;
     for (;;) {
-        pack_weights(c.weights, c.scores);
+        apply_dropout(c.scores, &params->tiled.problem, &shared->items[c.item_number % RING], step, thread_row());
+pack_floats(c.weights, c.scores, SCORE_COUNT);
+if (PRECISE) pack_remainders(c.remainders, c.weights, c.scores, SCORE_COUNT);
         accumulate = !(step.flags & STEP_FIRST);
         c.step_number++;
         step = await_step(&c, shared);

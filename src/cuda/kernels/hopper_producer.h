@@ -4,8 +4,6 @@
 
 #include "cuda/kernels/hopper_shared.h"
 
-DEVICE int32_t lane_index(void) { return thread_index() % WARP; }
-
 DEVICE void load_slabs(Vector *tile, int32_t slabs, int32_t slab_rows, const TensorMap *map,
                        const View *view, Barrier *barrier, int32_t column, int32_t row,
                        int32_t head, int32_t batch) {
@@ -77,31 +75,19 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
     if (Q_STAGES == 1 && step.flags & STEP_FIRST) load_queries(params, shared, progress->items);
 }
 
-/* Walks the key tiles backwards, classifying 32 at a time. Each step is held back until the next
- * is known, so that the last can be marked. An item that sees nothing gets one dead step. */
+/* Looks a step ahead, so as to mark the last. An item that sees nothing gets one dead step. */
 DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *progress) {
     const Item *item = &shared->items[progress->items % RING];
-    const Range keys =
-        visible_keys(&params->tiled.problem, &item->sequence, item->first_row, last_row_of(item));
     if (Q_STAGES > 1) load_queries(params, shared, progress->items);
-    Step held = {item->sequence.k_len, STEP_FIRST | STEP_EDGE};
-    const int32_t lowest = keys.begin / TILE_KEYS;
-    int32_t top = keys.begin < keys.end ? (keys.end - 1) / TILE_KEYS : -1;
-    for (; top >= lowest; top -= WARP) {
-        const int32_t base = top - (WARP - 1), own = base + lane_index();
-        const uint32_t flags =
-            own >= lowest ? classify_tile(&params->tiled, item, own * TILE_KEYS) : 0;
-        for (uint32_t live = warp_ballot(flags); live;) {
-            const int32_t lane = highest_bit(live);
-            live ^= 1U << lane;
-            const bool holding = held.flags & STEP_LIVE;
-            if (holding) issue_step(params, shared, progress, held);
-            held.first_key = (base + lane) * TILE_KEYS;
-            held.flags = shuffle(flags, lane) | (holding ? 0 : STEP_FIRST);
-        }
-    }
-    held.flags |= STEP_LAST;
-    issue_step(params, shared, progress, held);
+    Walk walk = start_walk(&params->tiled.problem, item);
+    Step step = next_step(&walk, &params->tiled, item);
+    step.flags |= STEP_FIRST;
+    do {
+        const Step next = next_step(&walk, &params->tiled, item);
+        if (!(next.flags & STEP_LIVE)) step.flags |= STEP_LAST;
+        issue_step(params, shared, progress, step);
+        step = next;
+    } while (step.flags & STEP_LIVE);
     progress->items++;
 }
 

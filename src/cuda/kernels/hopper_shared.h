@@ -30,11 +30,6 @@ enum {
     RING = 8,
 };
 
-typedef struct Step {
-    alignas(8) int32_t first_key;
-    uint32_t flags;
-} Step;
-
 typedef struct Pipe {
     Barrier full[4], empty[4];
 } Pipe;

@@ -5,65 +5,77 @@
 #include "cuda/kernels/row_total.h"
 #include "cuda/kernels/softmax.h"
 
+/* Where a thread's row goes. Its values are multiplied by `factor`, or are zeros if it is `empty`:
+ * they may then hold anything, even NaN. */
+typedef struct Destination {
+    const View *view;
+    int64_t index;
+    int32_t width; /* 0 if the row is not real */
+    float factor;
+    bool empty;
+} Destination;
+
+#if ELEMENT_BYTES == 2
 typedef struct FourElements {
     alignas(8) uint32_t pair[2];
 } FourElements;
 
-DEVICE bool takes_four_elements(const Problem *p) {
-    const int64_t *stride = p->out.stride;
-    return p->out.dtype == ELEMENT_DTYPE && stride[COLUMN] == 1 &&
-           ((uintptr_t)p->out.data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | p->v_width) %
-                   4 ==
-               0;
+DEVICE bool takes_four_elements(const View *view, int32_t width) {
+    const int64_t *stride = view->stride;
+    return view->dtype == ELEMENT_DTYPE && stride[COLUMN] == 1 &&
+           ((uintptr_t)view->data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 4 == 0;
 }
 
 /* Neighbouring lanes swap pairs, so that a quad's stores fill a 32-byte sector. */
-DEVICE void store_row_in_fours(uint16_t *out, int32_t width, const float *values, int32_t row,
-                               float factor, bool empty) {
+DEVICE void store_in_fours(Destination to, const float *values, int32_t count, int32_t row) {
     const bool odd = thread_index() % 2;
     const int32_t first = odd * 8 + (thread_index() & 2) * 2;
+    Element *out = (Element *)to.view->data + to.index + first;
     UNROLL
-    for (int32_t column = 0; column < V_WIDTH; column += 16) {
+    for (int32_t column = 0; column < 2 * count; column += 16) {
         const float *own = values + column / 2 + 2 * row;
-        const uint32_t left = empty ? 0 : pack_elements(own[0] * factor, own[1] * factor);
-        const uint32_t right = empty ? 0 : pack_elements(own[4] * factor, own[5] * factor);
+        const uint32_t left = to.empty ? 0 : pack_elements(own[0] * to.factor, own[1] * to.factor);
+        const uint32_t right = to.empty ? 0 : pack_elements(own[4] * to.factor, own[5] * to.factor);
         const uint32_t swapped = shuffle_xor(odd ? left : right, 1);
         const FourElements four = {{odd ? swapped : left, odd ? right : swapped}};
-        if (column < width - first) *(FourElements *)(out + first + column) = four;
+        if (column < to.width - first) *(FourElements *)(out + column) = four;
     }
 }
+#endif
 
-DEVICE void store_row_anyhow(const View *out, int64_t index, int32_t width, const float *values,
-                             int32_t row, float factor, bool empty) {
-    index += quad_column() * out->stride[COLUMN];
+/* `width` is the same for the whole warp. */
+DEVICE void store_values(Destination to, int32_t width, const float *values, int32_t count, int32_t row) {
+#if ELEMENT_BYTES == 2
+    if (takes_four_elements(to.view, width)) {
+        store_in_fours(to, values, count, row);
+        return;
+    }
+#endif
+    const int64_t stride = to.view->stride[COLUMN];
+    int64_t index = to.index + quad_column() * stride;
     UNROLL
-    for (int32_t i = 2 * row; i < VALUE_COUNT; i += i % 2 * 2 + 1) {
-        if (column_of(i) >= width - quad_column()) break;
-        const float x = empty ? 0 : values[i] * factor;
-        if (out->dtype == RAPT_FLOAT32)
-            ((float *)out->data)[index] = x;
+    for (int32_t i = 2 * row; i < count; i += i % 2 * 2 + 1) {
+        if (column_of(i) >= to.width - quad_column()) break;
+        const float x = to.empty ? 0 : values[i] * to.factor;
+        if (to.view->dtype == RAPT_FLOAT32)
+            ((float *)to.view->data)[index] = x;
         else
-            ((uint16_t *)out->data)[index] = (uint16_t)pack_elements(x, 0);
-        index += (i % 2 ? 7 : 1) * out->stride[COLUMN];
+            ((Element *)to.view->data)[index] = element_from_float(x);
+        index += (i % 2 ? 7 : 1) * stride;
     }
 }
 
-/* An empty row's values may hold anything, even NaN. */
-DEVICE void store_row(const Problem *p, const Sequence *sequence, Row query, const float *values,
-                      int32_t row, const Totals *totals, float unit) {
+/* The values are the row's from `first_column` on. */
+DEVICE void store_row(const Problem *p, const Sequence *sequence, Row query, int32_t first_column,
+                      const float *values, int32_t row, const Totals *totals, float unit) {
     const float sum = quad_sum(totals->sum[row]);
-    const Normaliser normaliser = normalise(p, query.head, totals->maximum[row] * unit, sum);
-    const int32_t batch = sequence->q_batch, position = sequence->q_start + query.position;
-    const int64_t index = view_index(&p->out, batch, query.head, position, 0);
-    const int32_t width = query.real ? p->v_width : 0;
-    if (takes_four_elements(p))
-        store_row_in_fours((uint16_t *)p->out.data + index, width, values, row, normaliser.factor,
-                           sum == 0);
-    else
-        store_row_anyhow(&p->out, index, width, values, row, normaliser.factor, sum == 0);
-    if (p->lse.dtype && query.real && quad_column() == 0)
-        ((float *)p->lse.data)[view_index(&p->lse, batch, query.head, position, 0)] =
-            normaliser.lse;
+    const Normaliser total = normalise(p, query.head, rounded_product(totals->maximum[row], unit), sum);
+    const int64_t index = view_index(&p->out, sequence->q_batch, query.head,
+                                     sequence->q_start + query.position, first_column);
+    const Destination to = {&p->out, index, query.real ? p->v_width - first_column : 0, total.factor, sum == 0};
+    store_values(to, p->v_width, values, VALUE_COUNT, row);
+    if (query.real && quad_column() == 0 && first_column == 0)
+        store_lse(p, sequence, query.head, query.position, total);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The arguments and block sizes of the utility kernels. */
+/* Arguments that several kernels share, and those of the utility kernels. */
 #ifndef RAPT_KERNELS_PARAMS_H
 #define RAPT_KERNELS_PARAMS_H
 
@@ -7,11 +7,19 @@
 
 enum { REFERENCE_THREADS = 128, REPACK_THREADS = 256, SUMMARISE_THREADS = 256 };
 
-/* Copies a 16-bit tensor into dense rows, padded with zeros to whole vectors. */
+/* Scores become weights as 2^((score - maximum) * log2_unit). Lean kernels leave them unscaled. */
+typedef struct Scaling {
+    float unit, log2_unit;
+    float scale; /* for general kernels: divided by the softcap, if there is one */
+    float softcap;
+} Scaling;
+
+/* Copies a tensor into dense rows, padded with zeros to whole vectors. */
 typedef struct RepackParams {
     View source;
     Vector *destination;
     int32_t extent[4];
+ bool to_floats; /* else the elements have 16 bits, and keep them */
 } RepackParams;
 
 /* What a cell, the part of a mask or bias that one tile covers, may hold. */

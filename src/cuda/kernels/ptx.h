@@ -109,6 +109,16 @@ DEVICE float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE uint16_t round_to_f16(float x) {
+    uint16_t rounded;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
+    return rounded;
+}
+DEVICE uint16_t round_to_bf16(float x) {
+    uint16_t rounded;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
+    return rounded;
+}
 /* The low word of (high:low) >> (count % 32). */
 DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) {
     return __funnelshift_r(low, high, count);
@@ -118,8 +128,18 @@ DEVICE uint32_t low_bits(uint32_t count) { return __funnelshift_lc(~0U, 0, count
 /* The position of the highest set bit; x is not 0. */
 DEVICE int32_t highest_bit(uint32_t x) { return 31 - __clz((int32_t)x); }
 
+/* A warp's sums += A B in TF32, which ignores each float's low 13 bits. A is 16 x 8 and B is 8 x 8.
+ * With r = lane / 4 and c = lane % 4: a[i] is (r + 8 (i % 2), c + 4 (i / 2)); b[i] is
+ * (c + 4 i, r); sums are as in mma_16x8x16. */
+DEVICE void mma_16x8x8(float *sums, const uint32_t *a, const uint32_t *b) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 /* A kernel file is compiled with ELEMENT as f16 or bf16 if it uses the wrappers below. */
-#ifdef ELEMENT
+#if ELEMENT_BYTES == 2
 /* Rounds two floats to nearest and packs them, `low` into the low half. */
 DEVICE uint32_t pack_elements(float low, float high) {
     uint32_t pair;

@@ -89,7 +89,7 @@ DEVICE void pin_registers(float *values, int32_t count) {
         asm volatile("" : "+f"(values[i])::"memory");
 }
 
-#ifdef ELEMENT
+#if ELEMENT_BYTES == 2
 /* sums = A B, plus sums if `accumulate`. A and B are descriptors of K-major tiles. */
 #define wgmma_shared(n, sums, a, b, accumulate) JOIN(wgmma_shared_, n)(sums, a, b, accumulate)
 /* The same with A in four registers and an N-major B. */

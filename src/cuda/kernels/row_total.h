@@ -6,7 +6,8 @@
 #include "cuda/kernels/types.h"
 
 typedef struct Normaliser {
-    float factor, lse;
+    float factor;
+ float top, sum; /* the LSE is top + log(sum) */
 } Normaliser;
 
 /* `maximum` is a logit, and `sum` the sum of exp(logit - maximum); 0 if the row sees no key. */
@@ -21,8 +22,23 @@ DEVICE Normaliser normalise(const Problem *p, int32_t head, float maximum, float
             maximum = top;
         }
     }
-    const Normaliser result = {share * fast_reciprocal(sum), fmaf(fast_log2(sum), LN_2, maximum)};
+    const Normaliser result = {share * p->kept_scale * fast_reciprocal(sum), maximum, sum};
     return result;
+}
+
+/* A faster store_float, for any dtype but fp64. */
+DEVICE void store_rounded(const View *view, int64_t index, float x) {
+    if (view->dtype == RAPT_FLOAT32)
+        ((float *)view->data)[index] = x;
+    else
+        ((uint16_t *)view->data)[index] = view->dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x);
+}
+
+DEVICE void store_lse(const Problem *p, const Sequence *sequence, int32_t head, int32_t position,
+                      Normaliser total) {
+    if (p->lse.dtype || p->lse_rest.dtype)
+        store_row_lse(p, sequence->q_batch, head, sequence->q_start + position, total.top,
+                      fast_log2(total.sum) * LN_2);
 }
 
 #endif

@@ -3,10 +3,11 @@
 #ifndef RAPT_KERNELS_ROWS_H
 #define RAPT_KERNELS_ROWS_H
 
-#include "core/problem.h"
-#include "cuda/kernels/types.h"
+#include "core/dropout.h"
+#include "cuda/kernels/lanes.h"
 
-#define GENERAL IS_GENERAL(SCORES)
+#define GENERAL (JOIN(SCORES_, SCORES) >= SCORES_general)
+#define PRECISE (JOIN(SCORES_, SCORES) == SCORES_precise)
 
 enum { SCORE_COUNT = TILE_KEYS / 2, VALUE_COUNT = V_WIDTH / 2 };
 
@@ -15,15 +16,36 @@ DEVICE int32_t row_of(int32_t i) { return i / 2 % 2; }
 DEVICE int32_t column_of(int32_t i) { return i / 4 * 8 + i % 2; }
 DEVICE int32_t quad_column(void) { return thread_index() % 4 * 2; }
 
+#if ELEMENT_BYTES == 2
+typedef uint16_t Element;
+DEVICE float float_from_element(Element x) { return unpack_element(x, 0); }
+DEVICE Element element_from_float(float x) { return (Element)pack_elements(x, 0); }
+
+/* Four packed words are the A operand of 16 columns. */
+DEVICE void pack_floats(uint32_t *packed, const float *x, int32_t count) {
+    UNROLL
+    for (int32_t i = 0; i < count; i += 2)
+        packed[i / 2] = pack_elements(x[i], x[i + 1]);
+}
+
+/* Packs what that rounding left out. */
+DEVICE void pack_remainders(uint32_t *remainders, const uint32_t *packed, const float *x, int32_t count) {
+    UNROLL
+    for (int32_t i = 0; i < count; i += 2)
+        remainders[i / 2] = pack_elements(x[i] - unpack_element(packed[i / 2], 0),
+                                          x[i + 1] - unpack_element(packed[i / 2], 1));
+}
+#else
+typedef float Element;
+DEVICE float float_from_element(Element x) { return x; }
+DEVICE Element element_from_float(float x) { return x; }
+#endif
+
 /* A row that is not `real` lies past the sequence's end, and repeats its last position. */
 typedef struct Row {
     int32_t position, head;
     bool real;
 } Row;
-
-DEVICE float shuffle_xor_float(float x, int32_t mask) {
-    return float_from_bits(shuffle_xor(bits_of_float(x), mask));
-}
 
 DEVICE float quad_maximum(float x) {
     x = fmaxf(x, shuffle_xor_float(x, 1));

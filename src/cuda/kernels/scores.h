@@ -3,6 +3,7 @@
 #ifndef RAPT_KERNELS_SCORES_H
 #define RAPT_KERNELS_SCORES_H
 
+#include "cuda/kernels/params.h"
 #include "cuda/kernels/rows.h"
 
 /* Bit n of a row's words says whether it sees the tile's key quad_column() + n. */
@@ -71,7 +72,7 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
         view_index(bias, sequence->q_batch, query.head, sequence->q_start + query.position,
                    (int64_t)sequence->k_start + first_key + quad_column());
     const float *floats = (const float *)bias->data + start;
-    const uint16_t *halves = (const uint16_t *)bias->data + start;
+    const Element *elements = (const Element *)bias->data + start;
 #define ADD_EACH(element)                                          \
     UNROLL                                                         \
     for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1) \
@@ -79,13 +80,30 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
     if (stride == 1 && bias->dtype == RAPT_FLOAT32) {
         ADD_EACH(floats[column_of(i)]);
     } else if (stride == 1) {
-        ADD_EACH(unpack_element(halves[column_of(i)], 0));
+        ADD_EACH(float_from_element(elements[column_of(i)]));
     } else if (bias->dtype == RAPT_FLOAT32) {
         ADD_EACH(floats[column_of(i) * stride]);
     } else {
-        ADD_EACH(unpack_element(halves[column_of(i) * stride], 0));
+        ADD_EACH(float_from_element(elements[column_of(i) * stride]));
     }
 #undef ADD_EACH
+}
+
+/* Applies any softcap, and returns what the scores are still to be multiplied by. */
+DEVICE float cap_scores(float *scores, const Scaling *scaling) {
+    if (scaling->softcap == 0) return scaling->scale;
+    squash_scores(scores, scaling->scale);
+    return scaling->softcap;
+}
+
+DEVICE void drop_weights(float *weights, int32_t row, const Problem *p, const Sequence *sequence,
+                         Row query, int32_t first_key) {
+    const uint32_t stream =
+        dropout_stream(p, sequence->q_batch, query.head, sequence->q_start + query.position);
+    const uint32_t first = (uint32_t)sequence->k_start + first_key + quad_column();
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (row_of(i) == row && is_dropped(p, stream, first + column_of(i))) weights[i] = 0;
 }
 
 DEVICE void scale_scores(float *scores, float factor) {

@@ -67,13 +67,6 @@ DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *
     return rare;
 }
 
-/* Four packed words are the A operand for 16 keys. */
-DEVICE void pack_weights(uint32_t *packed, const float *weights) {
-    UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i += 2)
-        packed[i / 2] = pack_elements(weights[i], weights[i + 1]);
-}
-
 DEVICE void decay_values(float *values, const float *decay) {
     UNROLL
     for (int32_t i = 0; i < VALUE_COUNT; i++)

@@ -14,19 +14,17 @@ typedef struct Schedule {
     int32_t *counter;      /* hands out items if not NULL; else blocks take them in turns */
 } Schedule;
 
-/* Scores become weights as 2^((score - maximum) * log2_unit). Lean kernels leave them unscaled. */
-typedef struct Scaling {
-    float unit, log2_unit;
-    float scale; /* for general kernels: divided by the softcap, if there is one */
-    float softcap;
-} Scaling;
-
 typedef struct TiledParams {
     Problem problem;
     Scaling scaling;
     Schedule schedule;
     Summary mask, bias;
 } TiledParams;
+
+/* Three tiles and an item. */
+#define MMA_SHARED_BYTES(element_bytes, qk_width, v_width, rows, keys) \
+    ((element_bytes) * (((rows) + (keys)) * (qk_width) + (keys) * (v_width)) + 48)
+enum { MMA_THREADS = 128, MMA_WIDEST_ROW_BYTES = 1024 };
 
 enum { HOPPER_SHARED_BYTES = 227 * 1024 };
 

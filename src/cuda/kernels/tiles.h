@@ -105,6 +105,39 @@ DEVICE uint32_t classify_tile(const TiledParams *params, const Item *item, int32
     return flags;
 }
 
+typedef struct Step {
+    alignas(8) int32_t first_key;
+    uint32_t flags;
+} Step;
+
+/* A warp's walk over an item's live key tiles, from the last. It classifies 32 at a time. */
+typedef struct Walk {
+    int32_t base, lowest; /* lane l has classified tile base + l */
+    uint32_t flags, unvisited;
+} Walk;
+
+DEVICE Walk start_walk(const Problem *p, const Item *item) {
+    const Range keys = visible_keys(p, &item->sequence, item->first_row, last_row_of(item));
+    const Walk walk = {keys.begin < keys.end ? (keys.end - 1) / TILE_KEYS + 1 : 0, keys.begin / TILE_KEYS, 0, 0};
+    return walk;
+}
+
+/* At the end it gives a step that is not live, and that lies past the last key. */
+DEVICE Step next_step(Walk *walk, const TiledParams *params, const Item *item) {
+    while (!walk->unvisited) {
+        const Step dead = {item->sequence.k_len, STEP_EDGE};
+        if (walk->base <= walk->lowest) return dead;
+        walk->base -= WARP;
+        const int32_t own = walk->base + lane_index();
+        walk->flags = own >= walk->lowest ? classify_tile(params, item, own * TILE_KEYS) : 0;
+        walk->unvisited = warp_ballot(walk->flags);
+    }
+    const int32_t lane = highest_bit(walk->unvisited);
+    walk->unvisited ^= 1U << lane;
+    const Step step = {(walk->base + lane) * TILE_KEYS, shuffle(walk->flags, lane)};
+    return step;
+}
+
 DEVICE bool summary_hides(const Summary *s, const Item *item, int32_t key) {
     const int32_t column = item->sequence.k_start + key;
     return s->extent[ROW] == 1 &&
@@ -132,6 +165,24 @@ DEVICE void restrict_visibility(uint32_t *words, const Summary *s, const Item *i
         words[i] &= funnel_shift_right(low, high, column);
         low = high;
     }
+}
+
+DEVICE void scale_and_bias(float *scores, float factor, const Problem *p, const Item *item, Step step,
+                           int32_t first_row) {
+    if (!(step.flags & STEP_BIASED)) {
+        scale_scores(scores, factor);
+        return;
+    }
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        add_bias(scores, row, factor, p, &item->sequence, item_row(item, first_row + 8 * row), step.first_key);
+}
+
+DEVICE void apply_dropout(float *weights, const Problem *p, const Item *item, Step step, int32_t first_row) {
+    if (!GENERAL || !p->dropout_threshold) return;
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        drop_weights(weights, row, p, &item->sequence, item_row(item, first_row + 8 * row), step.first_key);
 }
 
 /* Applies all that follows the bias: ALiBi, bounds and masks. `first_row` is the thread's. */

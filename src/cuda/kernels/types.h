@@ -13,11 +13,15 @@
 
 #define DTYPE_OF_f16 RAPT_FLOAT16
 #define DTYPE_OF_bf16 RAPT_BFLOAT16
+#define DTYPE_OF_f32 RAPT_FLOAT32
+#define BYTES_OF_f16 2
+#define BYTES_OF_bf16 2
+#define BYTES_OF_f32 4
+#define ELEMENT_BYTES JOIN(BYTES_OF_, ELEMENT)
 #define ELEMENT_DTYPE JOIN(DTYPE_OF_, ELEMENT)
 
-#define IS_GENERAL_lean false
-#define IS_GENERAL_general true
-#define IS_GENERAL(scores) JOIN(IS_GENERAL_, scores)
+/* What a kernel can do to scores. Each kind does all that those before it do. */
+enum { SCORES_lean, SCORES_general, SCORES_precise };
 
 #define LOG2_E 1.44269504F
 #define LN_2 0.693147181F
@@ -32,6 +36,10 @@ typedef struct Vector {
 typedef struct FloatPair {
     alignas(8) float value[2];
 } FloatPair;
+
+typedef struct FloatQuad {
+    alignas(16) float value[4];
+} FloatQuad;
 
 /* An mbarrier, in shared memory. */
 typedef struct Barrier {

@@ -1,0 +1,122 @@
+/* Finds a block's unit, and stores a finished part of one of its rows. */
+#ifndef RAPT_KERNELS_DECODE_UNITS_H
+#define RAPT_KERNELS_DECODE_UNITS_H
+
+#include "cuda/kernels/decode_params.h"
+#include "cuda/kernels/lanes.h"
+#include "cuda/kernels/row_total.h"
+
+DEVICE Unit unit_of_sequence(const DecodeParams *params, int32_t index, uint32_t number, int32_t split_grains) {
+    const Problem *p = &params->problem;
+    Unit unit;
+    unit.sequence = sequence_at(p, index);
+    unit.sequence_index = index;
+    const Demand demand = demand_of(params, &unit.sequence);
+    unit.splits = count_splits(demand, split_grains);
+    unit.split_stride = demand.tiles * p->kv_heads;
+    unit.split = (int32_t)(number / unit.split_stride);
+    unit.kv_head = (int32_t)(number % unit.split_stride / demand.tiles);
+    unit.first_row = (int32_t)(number % demand.tiles) * params->tile_rows;
+    unit.rows = min_i32(params->tile_rows, unit.sequence.q_len * p->group - unit.first_row);
+    const uint32_t grains = (uint32_t)(demand.grains + unit.splits - 1) / unit.splits;
+    const uint32_t begin = (demand.first_grain + unit.split * grains) * KEY_GRAIN;
+    unit.keys.begin = (int32_t)min_i64(begin, demand.end);
+    unit.keys.end = (int32_t)min_i64((int64_t)begin + grains * KEY_GRAIN, demand.end);
+    return unit;
+}
+
+/* Every sequence has as many units as one of full length. Reads no memory if there are no lengths. */
+DEVICE Unit find_even_unit(const DecodeParams *params) {
+    const uint32_t each = (uint32_t)block_count() / params->problem.sequences;
+    Unit unit = unit_of_sequence(params, (int32_t)(block_index() / each), block_index() % each, params->split_grains);
+    if (unit.split >= unit.splits) unit.splits = 0;
+    return unit;
+}
+
+DEVICE Demand lane_demand(const DecodeParams *params, int32_t first, int32_t end) {
+    const Demand none = {0, 0, 0, 0};
+    if (first + lane_index() >= end) return none;
+    const Sequence s = sequence_at(&params->problem, first + lane_index());
+    return demand_of(params, &s);
+}
+
+/* Each warp adds up the lengths, and then counts units up to its block's. */
+DEVICE Unit find_ragged_unit(const DecodeParams *params) {
+    const Problem *p = &params->problem;
+    const int32_t begin = p->q_offsets.dtype ? -1 : 0, end = p->sequences - begin;
+    float total = 0;
+    for (int32_t first = begin; first < end; first += WARP) {
+        const Demand demand = lane_demand(params, first, end);
+        total += (float)demand.tiles * (float)demand.grains;
+    }
+    UNROLL
+    for (int32_t mask = 1; mask < WARP; mask *= 2)
+        total += shuffle_xor_float(total, mask);
+    const int32_t split_grains = choose_split_grains(total * (float)p->kv_heads, params->processors);
+
+    uint32_t number = block_index();
+    for (int32_t first = begin; first < end; first += WARP) {
+        const Demand demand = lane_demand(params, first, end);
+        const uint32_t own = demand.tiles * p->kv_heads * count_splits(demand, split_grains);
+        uint32_t through = own;
+        UNROLL
+        for (int32_t distance = 1; distance < WARP; distance *= 2) {
+            const uint32_t earlier = shuffle(through, lane_index() - distance);
+            if (lane_index() >= distance) through += earlier;
+        }
+        const uint32_t holder = warp_ballot(number - (through - own) < own);
+        if (holder) {
+            const int32_t lane = highest_bit(holder);
+            return unit_of_sequence(params, first + lane, number - shuffle(through - own, lane), split_grains);
+        }
+        number -= shuffle(through, WARP - 1);
+    }
+    const Unit spare = {{0}};
+    return spare;
+}
+
+DEVICE int32_t position_of(const Problem *p, const Unit *unit, int32_t row) {
+    return (int32_t)((uint32_t)(unit->first_row + row) / p->group);
+}
+
+DEVICE int32_t head_of(const Problem *p, const Unit *unit, int32_t row) {
+    return unit->kv_head * p->group + (int32_t)((uint32_t)(unit->first_row + row) % p->group);
+}
+
+DEVICE int32_t quads_in_row(const Problem *p) { return (p->v_width + 3) / 4; }
+
+/* Four columns of a row, summed over some of its keys. */
+typedef struct Partial {
+    float maximum, sum;
+    FloatQuad values;
+} Partial;
+
+DEVICE Partial no_partial(void) {
+    const Partial partial = {-INFINITY, 0, {{0}}};
+    return partial;
+}
+
+/* A side that has seen no key has a sum of 0, and finite values. */
+DEVICE Partial join_partials(Partial a, Partial b) {
+    const float maximum = fmaxf(a.maximum, b.maximum), base = maximum == -INFINITY ? 0 : maximum;
+    const float a_share = fast_exp2((a.maximum - base) * LOG2_E), b_share = fast_exp2((b.maximum - base) * LOG2_E);
+    Partial joined = {maximum, fmaf(a.sum, a_share, rounded_product(b.sum, b_share))};
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        joined.values.value[i] = fmaf(a.values.value[i], a_share, rounded_product(b.values.value[i], b_share));
+    return joined;
+}
+
+DEVICE void store_result(const Problem *p, const Unit *unit, int32_t row, int32_t quad, Partial whole) {
+    const int32_t head = head_of(p, unit, row), position = position_of(p, unit, row);
+    const Normaliser total = normalise(p, head, whole.maximum, whole.sum);
+    const int64_t index = view_index(&p->out, unit->sequence.q_batch, head, unit->sequence.q_start + position, 4 * quad);
+    UNROLL
+    for (int32_t i = 0; i < 4; i++) {
+        const float x = whole.sum == 0 ? 0 : whole.values.value[i] * total.factor;
+        if (4 * quad + i < p->v_width) store_rounded(&p->out, index + i * p->out.stride[COLUMN], x);
+    }
+    if (quad == 0) store_lse(p, &unit->sequence, head, position, total);
+}
+
+#endif

@@ -16,7 +16,10 @@ FieldTable attention_fields = {(const Field[]){
     FIELD(k_lengths, TENSOR),     FIELD(pages, TENSOR),
     OPTIONAL(scale, DOUBLE),      FIELD(softcap, DOUBLE),
     OPTIONAL(window_left, INT64), OPTIONAL(window_right, INT64),
-    FIELD(causal, BYTE),          {0},
+    FIELD(causal, BYTE),          FIELD(precise, BYTE),
+    FIELD(batch_invariant, BYTE), FIELD(dropout, DOUBLE),
+    FIELD(seed, INT64),           FIELD(seed_offset, TENSOR),
+    FIELD(lse_rest, TENSOR),      {0},
 }};
 #undef STRUCT
 

@@ -18,7 +18,7 @@ SHARED_INLINE uint32_t dropout_stream(const Problem *p, int32_t batch, int32_t h
 }
 
 /* Leaves 31 random bits in `x`, which is a uint32_t or a vector of them. */
-#define DRAW(x, stream, column)                  \
+#define DRAW(x, stream, column)                                                    \
     ((x) = (stream) ^ (column)*0x9e3779b9U, (x) = ((x) ^ (x) >> 16) * 0x21f0aaadU, \
      (x) = ((x) ^ (x) >> 15) * 0x735a2d97U >> 1)
 

@@ -18,7 +18,7 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
  *   pages         (sequences, k_len / k_rows) */
 typedef struct Problem {
     View q, k, v, out, lse, mask, bias, alibi, sinks, q_offsets, k_offsets, k_lengths, pages;
- View lse_rest, seed_offset;
+    View lse_rest, seed_offset;
     int32_t batch, heads, kv_heads, q_len, k_len, qk_width, v_width;
     int32_t group;     /* heads / kv_heads */
     int32_t sequences; /* batch, unless queries are packed */
@@ -118,7 +118,8 @@ SHARED_INLINE KeyPlace locate_key(const Problem *p, const Sequence *s, int32_t k
 SHARED_INLINE bool hides_from_heads(const Problem *p, const Sequence *s, int32_t first_head,
                                     int32_t heads, int32_t key) {
     const View *mask = &p->mask, *bias = &p->bias;
-    const bool by_mask = mask->dtype && !mask->stride[ROW], by_bias = bias->dtype && !bias->stride[ROW];
+    const bool by_mask = mask->dtype && !mask->stride[ROW],
+               by_bias = bias->dtype && !bias->stride[ROW];
     if (!by_mask && !by_bias) return false;
     if (!mask->stride[HEAD] && !bias->stride[HEAD]) heads = 1;
     const int32_t batch = s->q_batch, column = s->k_start + key;

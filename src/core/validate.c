@@ -16,7 +16,7 @@ static rapt_status check_tensors(const rapt_attention_args *a) {
     TRY(rapt_check_tensor("out", &a->out, like_q | fp32, 4));
     TRY(check_optional("lse", &a->lse, fp32, 3));
     TRY(check_optional("lse_rest", &a->lse_rest, fp32, 3));
- TRY(check_optional("seed_offset", &a->seed_offset, DTYPE_BIT(RAPT_INT64), 1));
+    TRY(check_optional("seed_offset", &a->seed_offset, DTYPE_BIT(RAPT_INT64), 1));
     TRY(check_optional("mask", &a->mask, DTYPE_BIT(RAPT_BOOL), ANY_RANK));
     TRY(check_optional("bias", &a->bias, like_q | fp32, ANY_RANK));
     TRY(check_optional("alibi", &a->alibi, FLOAT_DTYPES, ANY_RANK));
@@ -90,8 +90,10 @@ static rapt_status check_shapes(const rapt_attention_args *a, const Problem *p) 
     TRY(rapt_check_shape("v", &a->v, v, "(batch, k's heads, k's length, width)"));
     TRY(rapt_check_shape("out", &a->out, out, "(batch, heads, queries, v's width)"));
     if (a->lse.dtype) TRY(rapt_check_shape("lse", &a->lse, out, "(batch, heads, queries)"));
-    if (a->lse_rest.dtype) TRY(rapt_check_shape("lse_rest", &a->lse_rest, out, "(batch, heads, queries)"));
-    if (a->seed_offset.dtype) TRY(rapt_check_shape("seed_offset", &a->seed_offset, (int64_t[]){1}, "(1)"));
+    if (a->lse_rest.dtype)
+        TRY(rapt_check_shape("lse_rest", &a->lse_rest, out, "(batch, heads, queries)"));
+    if (a->seed_offset.dtype)
+        TRY(rapt_check_shape("seed_offset", &a->seed_offset, (int64_t[]){1}, "(1)"));
     if (a->mask.dtype) TRY(rapt_check_broadcast("mask", &a->mask, 4, scores, scores_meaning));
     if (a->bias.dtype) TRY(rapt_check_broadcast("bias", &a->bias, 4, scores, scores_meaning));
     if (a->alibi.dtype)
@@ -122,7 +124,8 @@ static rapt_status read_options(const rapt_attention_args *a, Problem *p) {
     p->softcap = a->softcap;
     p->precise = a->precise && dtype_bytes(a->q.dtype) == 2;
     p->batch_invariant = a->batch_invariant;
-    if (!(a->dropout >= 0 && a->dropout <= 1)) return INVALID("dropout is %g; expected 0 to 1", a->dropout);
+    if (!(a->dropout >= 0 && a->dropout <= 1))
+        return INVALID("dropout is %g; expected 0 to 1", a->dropout);
     p->seed = a->seed;
     p->dropout_threshold = (uint32_t)(a->dropout * 0x1p31);
     p->kept_scale = a->dropout < 1 ? (float)(1 / (1 - a->dropout)) : 0;
@@ -136,7 +139,7 @@ static void read_views(const rapt_attention_args *a, Problem *p) {
     p->out = rapt_view_of(&a->out, 4);
     p->lse = rapt_view_of(&a->lse, 3);
     p->lse_rest = rapt_view_of(&a->lse_rest, 3);
- p->seed_offset = rapt_view_of(&a->seed_offset, 1);
+    p->seed_offset = rapt_view_of(&a->seed_offset, 1);
     p->mask = rapt_view_of(&a->mask, 4);
     p->bias = rapt_view_of(&a->bias, 4);
     p->alibi = rapt_view_of(&a->alibi, 2);

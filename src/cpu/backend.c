@@ -17,7 +17,8 @@ static const char *refusal(const Problem *p, const Device *device) {
 static int64_t rows_per_kv_head(const Problem *p) { return (int64_t)p->q_len * p->group; }
 
 static const CpuKernels *kernels_for(const Problem *p, const Device *device) {
-    return rapt_cpu_kernels(device, p->q.dtype == RAPT_BFLOAT16 && !p->precise && (rows_per_kv_head(p) > 4 || p->batch_invariant));
+    return rapt_cpu_kernels(device, p->q.dtype == RAPT_BFLOAT16 && !p->precise &&
+                                        (rows_per_kv_head(p) > 4 || p->batch_invariant));
 }
 
 static Tiling tile_with(const Problem *p, int32_t tile_rows) {

@@ -26,7 +26,8 @@ static const Variant *choose_variant(const Problem *p) {
     const bool many_rows = mean_queries(p) * p->group > 32;
     const Variant *chosen = NULL;
     for (size_t i = 0; i < sizeof variants / sizeof *variants; i++)
-        if (can_serve(&variants[i], p) && (!chosen || (many_rows && variants[i].rows > chosen->rows)))
+        if (can_serve(&variants[i], p) &&
+            (!chosen || (many_rows && variants[i].rows > chosen->rows)))
             chosen = &variants[i];
     return chosen;
 }
@@ -34,8 +35,10 @@ static const Variant *choose_variant(const Problem *p) {
 static const char *refusal(const Problem *p, const Device *device) {
     if (!choose_variant(p)) return "it takes widths up to 256 in 16 bits, and up to 128 in float32";
     if (!p->v_width) return "v has width 0";
-    if (p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES) return "more than 1,024 sequences are packed";
-    const bool idles_others = p->k_len >= 2048 && 4 * rapt_count_items(p, 128) <= device->processors;
+    if (p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES)
+        return "more than 1,024 sequences are packed";
+    const bool idles_others =
+        p->k_len >= 2048 && 4 * rapt_count_items(p, 128) <= device->processors;
     if (mean_queries(p) > MOST_QUERIES && mean_queries(p) * p->group > MOST_ROWS && !idles_others)
         return "there are more than 16 queries to a sequence";
     if ((int64_t)p->q_len * p->group > INT32_MAX / 2) return "a K/V head has more than 2^30 rows";
@@ -48,19 +51,22 @@ static bool is_ragged(const Problem *p) {
 
 static int64_t most_tiles(const Problem *p, int32_t tile_rows) {
     const int64_t rows = (int64_t)p->q_len * p->group;
-    return p->kv_heads * (p->q_offsets.dtype ? rows / tile_rows + p->sequences + 2 : p->batch * ceil_div(rows, tile_rows));
+    return p->kv_heads * (p->q_offsets.dtype ? rows / tile_rows + p->sequences + 2
+                                             : p->batch * ceil_div(rows, tile_rows));
 }
 
 /* No tile's last split counts towards the units that choose_split_grains aims for. */
 static int64_t most_units(const Problem *p, const Device *device, int32_t tile_rows) {
     const int64_t tiles = most_tiles(p, tile_rows);
-    return tiles + min_i64(MOST_UNITS_PER_PROCESSOR * device->processors + 1, tiles * (max_i32(p->k_len - 1, 0) / KEY_GRAIN));
+    return tiles + min_i64(MOST_UNITS_PER_PROCESSOR * device->processors + 1,
+                           tiles * (max_i32(p->k_len - 1, 0) / KEY_GRAIN));
 }
 
 static void take_partials(DecodeParams *params, int64_t units, Arena *arena) {
     const int64_t rows = units * params->tile_rows;
     params->totals = arena_take(arena, rows * (int64_t)sizeof(FloatPair));
-    params->partials = arena_take(arena, rows * ceil_div(params->problem.v_width, 4) * (int64_t)sizeof(FloatQuad));
+    params->partials =
+        arena_take(arena, rows * ceil_div(params->problem.v_width, 4) * (int64_t)sizeof(FloatQuad));
 }
 
 /* Sets the plan's workers and splits; 0 splits if only the device knows. */
@@ -73,15 +79,19 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
     if (!is_ragged(p)) {
         const Sequence first = sequence_at(p, 0);
         const Demand demand = demand_of(params, &first);
-        params->split_grains = choose_split_grains((float)tiles * (float)demand.grains, device->processors);
+        params->split_grains =
+            choose_split_grains((float)tiles * (float)demand.grains, device->processors);
         plan->key_splits = count_splits(demand, params->split_grains);
-    } else if (p->sequences > MOST_RAGGED_SEQUENCES || (p->k_len <= KEY_GRAIN && !p->q_offsets.dtype)) {
+    } else if (p->sequences > MOST_RAGGED_SEQUENCES ||
+               (p->k_len <= KEY_GRAIN && !p->q_offsets.dtype)) {
         params->split_grains = INT32_MAX / KEY_GRAIN + 1;
     } else {
         plan->key_splits = 0;
     }
-    plan->workers = (int32_t)(plan->key_splits ? tiles * plan->key_splits : most_units(p, device, plan->tile_rows));
-    if (!plan->key_splits) params->units = arena_take(&arena, plan->workers * (int64_t)sizeof(Unit));
+    plan->workers = (int32_t)(plan->key_splits ? tiles * plan->key_splits
+                                               : most_units(p, device, plan->tile_rows));
+    if (!plan->key_splits)
+        params->units = arena_take(&arena, plan->workers * (int64_t)sizeof(Unit));
     if (plan->key_splits != 1) take_partials(params, plan->workers, &arena);
     return arena.used;
 }
@@ -102,7 +112,8 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
         Arena arena = {0};
         DecodeParams params = {*p, .tile_rows = rows};
         int64_t units = most_units(&largest, device, rows);
-        if (!is_ragged(p)) units = min_i64(units, 2L * (MOST_UNITS_PER_PROCESSOR * device->processors + 1));
+        if (!is_ragged(p))
+            units = min_i64(units, 2L * (MOST_UNITS_PER_PROCESSOR * device->processors + 1));
         rapt_place_copies(&params.problem, COPIES, &arena);
         arena_take(&arena, units * (int64_t)sizeof(Unit));
         take_partials(&params, units, &arena);
@@ -128,7 +139,8 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     Plan same = *plan;
     lay_out(p, device, &same, resources->workspace, &params);
     TRY(rapt_fill_copies(p, &params.problem, device, resources->stream));
-    const Launch decode = {variant->kernel, plan->workers, WARP * variant->key_warps * variant->rows / 16,
+    const Launch decode = {variant->kernel, plan->workers,
+                           WARP * variant->key_warps * variant->rows / 16,
                            DECODE_STAGES * DECODE_STAGE_BYTES, &params};
     TRY(rapt_launch(device, resources->stream, &decode));
     if (plan->key_splits == 1) return RAPT_OK;
@@ -136,4 +148,5 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     return rapt_launch(device, resources->stream, &join);
 }
 
-const Backend rapt_decode_backend = {RAPT_BACKEND_DECODE, refusal, plan, workspace_bound, describe, run};
+const Backend rapt_decode_backend = {RAPT_BACKEND_DECODE, refusal,  plan,
+                                     workspace_bound,     describe, run};

@@ -50,7 +50,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
     Arena arena = {workspace, 0};
     params->problem = *p;
     rapt_place_copies(&params->problem, COPY_ALL, &arena);
- params->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
+    params->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
     rapt_lay_out_tiles(params, device, plan, true, &arena);
     return arena.used;
 }
@@ -74,8 +74,7 @@ static void plan(const Problem *p, const Device *device, Plan *chosen) {
 static uint64_t workspace_bound(const Problem *p, const Device *device) {
     uint64_t most = 0;
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
-        if (device->architecture != 90 || !fits(&variants[i], p))
-            continue;
+        if (device->architecture != 90 || !fits(&variants[i], p)) continue;
         const Plan candidate = plan_variant(i, p, device);
         TiledParams params;
         const uint64_t bytes = lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT;

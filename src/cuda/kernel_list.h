@@ -1,5 +1,5 @@
-/* Every kernel that is built, one line to a variant. CMakeLists.txt reads this file too, and has the
- * same rule for names as launch.h. The including file defines the families that it wants.
+/* Every kernel that is built, one line to a variant. CMakeLists.txt reads this file too, and has
+ * the same rule for names as launch.h. The including file defines the families that it wants.
  *
  *   FAMILY(elements, Q and K width, V width, tile rows, keys of a warp's tile, scores, key warps)
  *

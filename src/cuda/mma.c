@@ -37,7 +37,8 @@ static void plan(const Problem *p, const Device *device, Plan *chosen) {
     const Variant *variant = choose_variant(p);
     TiledParams params;
     *chosen = plan_for(variants, variant);
-    chosen->workers = (int32_t)(rapt_count_items(p, variant->rows) * ceil_div(max_i32(p->v_width, 1), variant->v_width));
+    chosen->workers = (int32_t)(rapt_count_items(p, variant->rows) *
+                                ceil_div(max_i32(p->v_width, 1), variant->v_width));
     chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
 }
 
@@ -59,8 +60,10 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     lay_out(p, device, plan, resources->workspace, &params);
     TRY(rapt_fill_copies(p, &params.problem, device, resources->stream));
     TRY(rapt_prepare_tiles(&params, device, plan, resources->stream));
-    const Launch launch = {v->kernel, plan->workers, MMA_THREADS,
-                           MMA_SHARED_BYTES(dtype_bytes(v->dtype), v->qk_width, v->v_width, v->rows, v->keys), &params};
+    const Launch launch = {
+        v->kernel, plan->workers, MMA_THREADS,
+        MMA_SHARED_BYTES(dtype_bytes(v->dtype), v->qk_width, v->v_width, v->rows, v->keys),
+        &params};
     return rapt_launch(device, resources->stream, &launch);
 }
 

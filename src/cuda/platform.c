@@ -44,7 +44,9 @@ static rapt_status check_pointer(const Device *device, void *stream, const char 
     return RAPT_OK;
 }
 
-static const Backend *const backends[] = {&rapt_decode_backend, &rapt_hopper_backend, &rapt_mma_backend, &rapt_gpu_reference, NULL};
+static const Backend *const backends[] = {&rapt_decode_backend, &rapt_hopper_backend,
+                                          &rapt_mma_backend, &rapt_gpu_reference, NULL};
 
-const Platform rapt_cuda_platform = {backends,       open_gpu,       rapt_load_kernels, describe,
-                                     rapt_enter_gpu, rapt_leave_gpu, rapt_check_cache_layout, check_pointer};
+const Platform rapt_cuda_platform = {
+    backends,       open_gpu,       rapt_load_kernels,       describe,
+    rapt_enter_gpu, rapt_leave_gpu, rapt_check_cache_layout, check_pointer};

@@ -12,7 +12,8 @@ bool rapt_is_addressable(const View *view, int32_t rows, int32_t width) {
     if (width > 1 && view->stride[COLUMN] != 1) return false;
     if (rows > 1 && view->stride[ROW] == 0) return false;
     for (int32_t i = BATCH; i <= ROW; i++)
-        if (view->stride[i] % (16 / dtype_bytes(view->dtype)) || (uint64_t)view->stride[i] >> 39) return false;
+        if (view->stride[i] % (16 / dtype_bytes(view->dtype)) || (uint64_t)view->stride[i] >> 39)
+            return false;
     return true;
 }
 
@@ -27,7 +28,8 @@ static RepackParams copy_of(const Problem *p, int32_t index) {
                           NULL,
                           {view->stride[BATCH] ? batch : min_i32(batch, 1),
                            view->stride[HEAD] ? heads : 1, index ? p->k_rows : p->q_len,
-                           index == 2 ? p->v_width : p->qk_width}, p->q.dtype == RAPT_FLOAT32};
+                           index == 2 ? p->v_width : p->qk_width},
+                          p->q.dtype == RAPT_FLOAT32};
 }
 
 static int64_t vectors_in(const RepackParams *copy) {
@@ -63,7 +65,7 @@ void rapt_place_copies(Problem *problem, uint32_t needs, Arena *arena) {
     for (int32_t i = 0; i < INPUTS; i++) {
         const RepackParams copy = copy_of(problem, i);
         if (!is_needed(problem, i, needs)) continue;
- views[i]->dtype = problem->q.dtype;
+        views[i]->dtype = problem->q.dtype;
         views[i]->data = arena_take(arena, vectors_in(&copy) * (int64_t)sizeof(Vector));
         views[i]->stride[COLUMN] = 1;
         int64_t stride = round_up(copy.extent[COLUMN], vector_elements(&copy));
@@ -91,5 +93,7 @@ rapt_status rapt_fill_copies(const Problem *given, const Problem *placed, const 
 void rapt_describe_copies(const Problem *problem, uint32_t needs, Text *text) {
     for (int32_t i = 0; i < INPUTS; i++)
         if (is_needed(problem, i, needs))
-            rapt_append(text, "copied: %c, into dense rows of q's dtype that are aligned to 16 bytes\n", "qkv"[i]);
+            rapt_append(text,
+                        "copied: %c, into dense rows of q's dtype that are aligned to 16 bytes\n",
+                        "qkv"[i]);
 }

@@ -19,8 +19,8 @@ typedef struct Load {
 
 Load rapt_estimate_load(const Problem *problem, int32_t tile_rows, int32_t tile_keys);
 
-/* Fills in all of `params` but its problem and scaling. With `persistent`, the plan's workers share the items
- * out; without, there is a block for each. */
+/* Fills in all of `params` but its problem and scaling. With `persistent`, the plan's workers share
+ * the items out; without, there is a block for each. */
 void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *plan,
                         bool persistent, Arena *arena);
 

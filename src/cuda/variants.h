@@ -12,10 +12,17 @@ typedef struct Variant {
 } Variant;
 
 /* Expands a line of kernel_list.h to entries of a table. */
-#define VARIANT_ENTRY(family, element, qk_width, v_width, rows, keys, scores, key_warps)        \
+#define VARIANT_ENTRY(family, element, qk_width, v_width, rows, keys, scores, key_warps)         \
     {KERNEL_ID(VARIANT_NAME(family, element, qk_width, v_width, rows, keys, scores, key_warps)), \
-     DTYPE_OF_##element, qk_width, v_width, rows, keys, SCORES_##scores, key_warps},
-#define VARIANT_ENTRIES(family, elements, ...) EACH_OF_##elements(VARIANT_ENTRY, family, __VA_ARGS__)
+     DTYPE_OF_##element,                                                                         \
+     qk_width,                                                                                   \
+     v_width,                                                                                    \
+     rows,                                                                                       \
+     keys,                                                                                       \
+     SCORES_##scores,                                                                            \
+     key_warps},
+#define VARIANT_ENTRIES(family, elements, ...) \
+    EACH_OF_##elements(VARIANT_ENTRY, family, __VA_ARGS__)
 
 static inline int32_t scores_needed(const Problem *p) {
     return p->precise ? SCORES_precise : needs_general_scores(p) ? SCORES_general : SCORES_lean;

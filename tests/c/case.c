@@ -142,8 +142,10 @@ Call make_call(const Case *c, bool plain) {
                           .has_window_left = c->left_span > 0,
                           .has_window_right = c->right_span > 0,
                           .causal = (uint8_t)c->causal,
-                          .precise = c->precise, .dropout = c->dropout, .seed = c->seed,
-.threads = plain ? 1 : 3},
+                          .precise = c->precise,
+                          .dropout = c->dropout,
+                          .seed = c->seed,
+                          .threads = plain ? 1 : 3},
                  .expand_heads = c->expand_heads && !plain};
     allocate_tensors(c, plain, call.tensors);
     for (int32_t i = 0; i < TENSORS; i++) {

@@ -78,7 +78,8 @@ static void compare_with_reference(const Case *c, const Call *call) {
     const double unit = c->dtype == RAPT_FLOAT16    ? 0x1p-11
                         : c->dtype == RAPT_BFLOAT16 ? 0x1p-8
                                                     : 4e-6;
-    compare(c, "out", &call->tensors[OUT], &oracle.tensors[OUT], c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit, 3);
+    compare(c, "out", &call->tensors[OUT], &oracle.tensors[OUT],
+            c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit, 3);
     compare(c, "lse", &call->tensors[LSE], &oracle.tensors[LSE], 4e-6, 4);
     free_call(&oracle);
 }

@@ -83,7 +83,7 @@ static Case random_case(uint32_t seed, int32_t longest) {
     c.fp32_out = one_in(6);
     c.expand_heads = c.kv_heads == 1 && one_in(3);
     c.precise = one_in(6);
- c.dropout = one_in(8) ? 0.25 : 0;
+    c.dropout = one_in(8) ? 0.25 : 0;
     c.mask = any_overlay();
     c.bias = any_overlay();
     c.q_layout = any_layout();

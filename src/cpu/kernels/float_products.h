@@ -10,7 +10,8 @@ static inline void close_products(void) {}
 /* So few rows would leave most lanes idle, so their vectors run along the width instead, and their
  * queries and values are not transposed. Only a whole sequence is narrow, never its last tile. */
 static inline bool is_narrow(const Work *w) {
-    return (int64_t)w->sequence.q_len * w->problem->group <= LANES / 4 && !w->problem->batch_invariant;
+    return (int64_t)w->sequence.q_len * w->problem->group <= LANES / 4 &&
+           !w->problem->batch_invariant;
 }
 
 static inline void pack_queries(Work *w, Panel *panel) {

@@ -31,7 +31,9 @@ SIMD void weigh_scores(Work *w, Panel *panel, Range keys, bool drops, Floats *de
             const Floats even = power_of_two((scores[key][v] - base) * unit);
             const Floats odd = power_of_two((scores[key + 1][v] - base) * unit);
             sum += even + odd;
-            keep_weights(scores, packed, key, v, drops ? drop_weights(w, panel, key, v, even) : even, drops ? drop_weights(w, panel, key + 1, v, odd) : odd);
+            keep_weights(scores, packed, key, v,
+                         drops ? drop_weights(w, panel, key, v, even) : even,
+                         drops ? drop_weights(w, panel, key + 1, v, odd) : odd);
         }
         panel->sum[v] = multiply_add(panel->sum[v], decay[v], sum);
     }
@@ -67,7 +69,10 @@ static void attend_key_tile(Work *w, int32_t keys_after) {
         Line decay;
         score_panel(w, panel, keys);
         shape_scores(w, panel, keys, overlay);
-        if (p->dropout_threshold) weigh_scores(w, panel, keys, true, decay); else weigh_scores(w, panel, keys, false, decay);
+        if (p->dropout_threshold)
+            weigh_scores(w, panel, keys, true, decay);
+        else
+            weigh_scores(w, panel, keys, false, decay);
         add_values(w, panel, keys, decay);
     }
 }
@@ -92,7 +97,8 @@ static void attend_keys(Work *w, int64_t begin, int64_t end) {
 static void store_row(const Work *w, int32_t row, float *values, float maximum, float sum) {
     const Problem *p = w->problem;
     double top = w->general ? maximum : maximum * (float)p->scale, total = sum, share = 1;
-    const double sink = p->sinks.dtype ? load_float(&p->sinks, head_of(w, row) * p->sinks.stride[HEAD]) : -INFINITY;
+    const double sink =
+        p->sinks.dtype ? load_float(&p->sinks, head_of(w, row) * p->sinks.stride[HEAD]) : -INFINITY;
     if (sink != -INFINITY) {
         share = exp(top - fmax(top, sink));
         top = fmax(top, sink);
@@ -103,7 +109,9 @@ static void store_row(const Work *w, int32_t row, float *values, float maximum, 
     for (int32_t i = 0; i < p->v_width; i += LANES)
         store(values + i, load(values + i) * (float)factor);
     write_row(&p->out, row_index(w, &p->out, row, 0), values, p->v_width);
-    if (p->lse.dtype || p->lse_rest.dtype) store_row_lse(p, w->sequence.q_batch, head_of(w, row), w->sequence.q_start + position_of(w, row), top, log(total));
+    if (p->lse.dtype || p->lse_rest.dtype)
+        store_row_lse(p, w->sequence.q_batch, head_of(w, row),
+                      w->sequence.q_start + position_of(w, row), top, log(total));
 }
 
 static float *partial_row(const Job *job, int64_t item, int32_t row) {

@@ -58,7 +58,8 @@ static inline void shape_scores(Work *w, const Panel *panel, Range keys, Overlay
     }
 }
 
-SIMD Floats drop_weights(const Work *w, const Panel *panel, int32_t key, int32_t v, Floats weights) {
+SIMD Floats drop_weights(const Work *w, const Panel *panel, int32_t key, int32_t v,
+                         Floats weights) {
     Words x;
     DRAW(x, panel->streams[v], (uint32_t)w->sequence.k_start + w->first_key + key);
     return choose(x < w->problem->dropout_threshold, splat(0), weights);

@@ -16,7 +16,9 @@ static inline void bound_panel(const Work *w, Panel *panel, int32_t first_row) {
         panel->begin[i / LANES][i % LANES] = keys.begin;
         panel->end[i / LANES][i % LANES] = keys.end;
         if (w->problem->dropout_threshold)
-            panel->streams[i / LANES][i % LANES] = dropout_stream(w->problem, w->sequence.q_batch, head_of(w, first_row + i), w->sequence.q_start + position);
+            panel->streams[i / LANES][i % LANES] =
+                dropout_stream(w->problem, w->sequence.q_batch, head_of(w, first_row + i),
+                               w->sequence.q_start + position);
     }
     const int32_t first = position_of(w, first_row),
                   last = position_of(w, first_row + panel->rows - 1);

@@ -18,7 +18,7 @@ enum { TILE_KEYS = 96, KEY_STEP = 2, BF16_ONLY = false };
 typedef struct Panel {
     Line maximum, sum;
     Ints begin[PANEL_VECTORS], end[PANEL_VECTORS]; /* each row's visible keys */
-    Words streams[PANEL_VECTORS]; /* for dropout */
+    Words streams[PANEL_VECTORS];                  /* for dropout */
     Range some, all;                               /* the keys that some and that all rows see */
     int32_t first_row, rows, vectors;
     Line *queries, *values;

@@ -25,7 +25,8 @@ typedef union Shared {
     } results;
 } Shared;
 
-static_assert(sizeof(Shared) <= DECODE_STAGES * DECODE_STAGE_BYTES && KEY_GRAIN % STAGE_KEYS == 0, "");
+static_assert(sizeof(Shared) <= DECODE_STAGES * DECODE_STAGE_BYTES && KEY_GRAIN % STAGE_KEYS == 0,
+              "");
 
 DEVICE int32_t key_warp(void) { return warp_index() % KEY_WARPS; }
 DEVICE int32_t thread_row(void) { return warp_index() / KEY_WARPS * 16 + lane_index() / 4; }
@@ -52,7 +53,8 @@ DEVICE void copy_stage(const Problem *p, const Unit *unit, Stage *stage, int32_t
     }
     const int32_t row = placed_row(STAGE_KEYS);
     KeyPlace place = {-1, 0};
-    if (row < present && !hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row))
+    if (row < present &&
+        !hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row))
         place = locate_key(p, s, first_key + row);
     copy_placed_rows(k, place);
     copy_placed_rows(v, place);
@@ -67,8 +69,11 @@ DEVICE void load_queries(Queries *queries, const Problem *p, const Unit *unit, c
     enum { PER_WORD = 4 / ELEMENT_BYTES };
     const int64_t stride = p->q.stride[COLUMN];
     const int32_t first = lane_index() % 4 * PER_WORD;
-    const bool in_words = stride == 1 && ((uintptr_t)p->q.data / ELEMENT_BYTES | p->qk_width | p->q.stride[BATCH] |
-                                          p->q.stride[HEAD] | p->q.stride[ROW]) % PER_WORD == 0;
+    const bool in_words =
+        stride == 1 && ((uintptr_t)p->q.data / ELEMENT_BYTES | p->qk_width | p->q.stride[BATCH] |
+                        p->q.stride[HEAD] | p->q.stride[ROW]) %
+                               PER_WORD ==
+                           0;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         const Element *q = (const Element *)p->q.data +
@@ -78,7 +83,8 @@ DEVICE void load_queries(Queries *queries, const Problem *p, const Unit *unit, c
         if (in_words) {
             UNROLL
             for (int32_t i = 0; i < PITCH; i++)
-                if (first + i * VECTOR_ELEMENTS < p->qk_width) words[i] = ((const uint32_t *)q)[4 * i];
+                if (first + i * VECTOR_ELEMENTS < p->qk_width)
+                    words[i] = ((const uint32_t *)q)[4 * i];
         } else {
             UNROLL
             for (int32_t i = 0; i < PITCH * PER_WORD; i++) {
@@ -106,7 +112,8 @@ DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
     }
 }
 
-DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Sequence *s, Row query, int32_t first_key) {
+DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Sequence *s, Row query,
+                       int32_t first_key) {
     const int32_t keys = s->k_len - first_key - quad_column();
     const int64_t start = view_index(&p->mask, s->q_batch, query.head, s->q_start + query.position,
                                      (int64_t)s->k_start + first_key + quad_column());
@@ -117,8 +124,8 @@ DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Seque
             scores[i] = -INFINITY;
 }
 
-DEVICE void shape_scores(float *scores, const DecodeParams *params, const Unit *unit, const Row *rows,
-                         int32_t first_key) {
+DEVICE void shape_scores(float *scores, const DecodeParams *params, const Unit *unit,
+                         const Row *rows, int32_t first_key) {
     const Problem *p = &params->problem;
     const Sequence *s = &unit->sequence;
     const float factor = cap_scores(scores, &params->scaling);
@@ -127,7 +134,8 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const Unit *
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         if (p->bias.dtype) add_bias(scores, row, factor, p, s, rows[row], first_key);
-        if (p->alibi.dtype) add_alibi(scores, row, p, unit->sequence_index, s, rows[row], first_key);
+        if (p->alibi.dtype)
+            add_alibi(scores, row, p, unit->sequence_index, s, rows[row], first_key);
         if (p->mask.dtype) apply_mask(scores, row, p, s, rows[row], first_key);
         if (first_key >= common.begin && common.end - first_key >= TILE_KEYS) continue;
         uint32_t words[VISIBILITY_WORDS];
@@ -160,7 +168,8 @@ DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Sh
         UNROLL
         for (int32_t warp = 0; warp < KEY_WARPS; warp++) {
             const FloatPair total = shared->results.totals[warp][row];
-            const Partial part = {total.value[0], total.value[1], shared->results.values[warp][row][quad]};
+            const Partial part = {total.value[0], total.value[1],
+                                  shared->results.values[warp][row][quad]};
             whole = warp ? join_partials(whole, part) : part;
         }
         if (unit->splits == 1) {
@@ -183,7 +192,8 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     if (params.units && thread_index() == 0) params.units[block_index()] = unit;
     if (!unit.splits) return;
 
-    const int32_t steps = (int32_t)((uint32_t)(unit.keys.end - unit.keys.begin + STAGE_KEYS - 1) / STAGE_KEYS);
+    const int32_t steps =
+        (int32_t)((uint32_t)(unit.keys.end - unit.keys.begin + STAGE_KEYS - 1) / STAGE_KEYS);
     const Row rows[2] = {unit_row(p, &unit, thread_row()), unit_row(p, &unit, thread_row() + 8)};
     Queries queries;
     load_queries(&queries, p, &unit, rows);
@@ -197,7 +207,8 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
             sync_block();
         }
         if (ahead < steps)
-            copy_stage(p, &unit, &shared->stages[ahead % DECODE_STAGES], unit.keys.begin + ahead * STAGE_KEYS);
+            copy_stage(p, &unit, &shared->stages[ahead % DECODE_STAGES],
+                       unit.keys.begin + ahead * STAGE_KEYS);
         copy_async_commit();
         const int32_t offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
         if (step < 0 || offset >= unit.keys.end - unit.keys.begin) continue;
@@ -210,8 +221,10 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
         if (weigh_scores(scores, &totals, LOG2_E, decay)) decay_values(values, decay);
         UNROLL
         for (int32_t row = 0; row < 2; row++)
-            if (p->dropout_threshold) drop_weights(scores, row, p, &unit.sequence, rows[row], first_key);
-        add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH, PITCH, p->precise);
+            if (p->dropout_threshold)
+                drop_weights(scores, row, p, &unit.sequence, rows[row], first_key);
+        add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
+                          PITCH, p->precise);
     }
     sync_block();
     share_results(shared, values, &totals);

@@ -1,8 +1,8 @@
 /* How decoding is cut into units, and the arguments of its two kernels.
  *
- * The rows of a K/V head are its (position, head in the group) pairs, heads innermost. A unit is one
- * split of the keys of one tile of those rows, and is one block's work. A sequence's units are in
- * the order (split, K/V head, tile). */
+ * The rows of a K/V head are its (position, head in the group) pairs, heads innermost. A unit is
+ * one split of the keys of one tile of those rows, and is one block's work. A sequence's units are
+ * in the order (split, K/V head, tile). */
 #ifndef RAPT_KERNELS_DECODE_PARAMS_H
 #define RAPT_KERNELS_DECODE_PARAMS_H
 
@@ -31,16 +31,18 @@ typedef struct DecodeParams {
 } DecodeParams;
 
 typedef struct Demand {
-    int32_t tiles;              /* of each K/V head */
+    int32_t tiles;               /* of each K/V head */
     int32_t first_grain, grains; /* of keys */
     int32_t end;
 } Demand;
 
 SHARED_INLINE Demand demand_of(const DecodeParams *params, const Sequence *s) {
     const Range keys = visible_keys(&params->problem, s, 0, s->q_len - 1);
-    const uint32_t rows = s->q_len * params->problem.group, first = (uint32_t)keys.begin / KEY_GRAIN;
-    const Demand demand = {(int32_t)((rows + params->tile_rows - 1) / params->tile_rows), (int32_t)first,
-                           (int32_t)(((uint32_t)keys.end + KEY_GRAIN - 1) / KEY_GRAIN - first), keys.end};
+    const uint32_t rows = s->q_len * params->problem.group,
+                   first = (uint32_t)keys.begin / KEY_GRAIN;
+    const Demand demand = {
+        (int32_t)((rows + params->tile_rows - 1) / params->tile_rows), (int32_t)first,
+        (int32_t)(((uint32_t)keys.end + KEY_GRAIN - 1) / KEY_GRAIN - first), keys.end};
     return demand;
 }
 

@@ -6,7 +6,8 @@
 #include "cuda/kernels/lanes.h"
 #include "cuda/kernels/row_total.h"
 
-DEVICE Unit unit_of_sequence(const DecodeParams *params, int32_t index, uint32_t number, int32_t split_grains) {
+DEVICE Unit unit_of_sequence(const DecodeParams *params, int32_t index, uint32_t number,
+                             int32_t split_grains) {
     const Problem *p = &params->problem;
     Unit unit;
     unit.sequence = sequence_at(p, index);
@@ -25,10 +26,12 @@ DEVICE Unit unit_of_sequence(const DecodeParams *params, int32_t index, uint32_t
     return unit;
 }
 
-/* Every sequence has as many units as one of full length. Reads no memory if there are no lengths. */
+/* Every sequence has as many units as one of full length. Reads no memory if there are no lengths.
+ */
 DEVICE Unit find_even_unit(const DecodeParams *params) {
     const uint32_t each = (uint32_t)block_count() / params->problem.sequences;
-    Unit unit = unit_of_sequence(params, (int32_t)(block_index() / each), block_index() % each, params->split_grains);
+    Unit unit = unit_of_sequence(params, (int32_t)(block_index() / each), block_index() % each,
+                                 params->split_grains);
     if (unit.split >= unit.splits) unit.splits = 0;
     return unit;
 }
@@ -52,7 +55,8 @@ DEVICE Unit find_ragged_unit(const DecodeParams *params) {
     UNROLL
     for (int32_t mask = 1; mask < WARP; mask *= 2)
         total += shuffle_xor_float(total, mask);
-    const int32_t split_grains = choose_split_grains(total * (float)p->kv_heads, params->processors);
+    const int32_t split_grains =
+        choose_split_grains(total * (float)p->kv_heads, params->processors);
 
     uint32_t number = block_index();
     for (int32_t first = begin; first < end; first += WARP) {
@@ -67,7 +71,8 @@ DEVICE Unit find_ragged_unit(const DecodeParams *params) {
         const uint32_t holder = warp_ballot(number - (through - own) < own);
         if (holder) {
             const int32_t lane = highest_bit(holder);
-            return unit_of_sequence(params, first + lane, number - shuffle(through - own, lane), split_grains);
+            return unit_of_sequence(params, first + lane, number - shuffle(through - own, lane),
+                                    split_grains);
         }
         number -= shuffle(through, WARP - 1);
     }
@@ -99,18 +104,22 @@ DEVICE Partial no_partial(void) {
 /* A side that has seen no key has a sum of 0, and finite values. */
 DEVICE Partial join_partials(Partial a, Partial b) {
     const float maximum = fmaxf(a.maximum, b.maximum), base = maximum == -INFINITY ? 0 : maximum;
-    const float a_share = fast_exp2((a.maximum - base) * LOG2_E), b_share = fast_exp2((b.maximum - base) * LOG2_E);
+    const float a_share = fast_exp2((a.maximum - base) * LOG2_E),
+                b_share = fast_exp2((b.maximum - base) * LOG2_E);
     Partial joined = {maximum, fmaf(a.sum, a_share, rounded_product(b.sum, b_share))};
     UNROLL
     for (int32_t i = 0; i < 4; i++)
-        joined.values.value[i] = fmaf(a.values.value[i], a_share, rounded_product(b.values.value[i], b_share));
+        joined.values.value[i] =
+            fmaf(a.values.value[i], a_share, rounded_product(b.values.value[i], b_share));
     return joined;
 }
 
-DEVICE void store_result(const Problem *p, const Unit *unit, int32_t row, int32_t quad, Partial whole) {
+DEVICE void store_result(const Problem *p, const Unit *unit, int32_t row, int32_t quad,
+                         Partial whole) {
     const int32_t head = head_of(p, unit, row), position = position_of(p, unit, row);
     const Normaliser total = normalise(p, head, whole.maximum, whole.sum);
-    const int64_t index = view_index(&p->out, unit->sequence.q_batch, head, unit->sequence.q_start + position, 4 * quad);
+    const int64_t index = view_index(&p->out, unit->sequence.q_batch, head,
+                                     unit->sequence.q_start + position, 4 * quad);
     UNROLL
     for (int32_t i = 0; i < 4; i++) {
         const float x = whole.sum == 0 ? 0 : whole.values.value[i] * total.factor;

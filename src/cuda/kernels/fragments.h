@@ -43,13 +43,15 @@ DEVICE Fragment load_left(const Vector *tile, int32_t pitch, int32_t first_row, 
     return a;
 }
 
-DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block) {
+DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row,
+                                int32_t block) {
     Fragment b;
     load_matrices(b.word, matrix_row(tile, pitch, first_row, 2 * block, false));
     return b;
 }
 
-DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block) {
+DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                   int32_t block) {
     Fragment b;
     load_matrices_transposed(b.word, matrix_row(tile, pitch, first_row, 2 * block, true));
     return b;
@@ -85,7 +87,8 @@ DEVICE Fragment split_floats(const uint32_t *bits) {
 
 DEVICE Fragment left_from_words(const uint32_t *words) { return split_floats(words); }
 
-DEVICE Fragment load_rows(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block, bool left) {
+DEVICE Fragment load_rows(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block,
+                          bool left) {
     uint32_t bits[8];
     load_matrices(bits, matrix_row(tile, pitch, first_row, 4 * block, left));
     load_matrices(bits + 4, matrix_row(tile, pitch, first_row, 4 * block + 2, left));
@@ -96,17 +99,20 @@ DEVICE Fragment load_left(const Vector *tile, int32_t pitch, int32_t first_row, 
     return load_rows(tile, pitch, first_row, block, true);
 }
 
-DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block) {
+DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row,
+                                int32_t block) {
     return load_rows(tile, pitch, first_row, block, false);
 }
 
 /* These two take the depth in the order 0, 2, 4, 6, 1, 3, 5, 7, in which a thread has its sums. */
-DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block) {
+DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                   int32_t block) {
     const uint32_t column = lane_index() / 4;
     uint32_t bits[8];
     UNROLL
     for (int32_t i = 0; i < 8; i++) {
-        const uint32_t own = swizzled(pitch, quad_column() + i % 2, block % 2 * 4 + i / 2 % 2 * 2 + column / 4);
+        const uint32_t own =
+            swizzled(pitch, quad_column() + i % 2, block % 2 * 4 + i / 2 % 2 * 2 + column / 4);
         bits[i] = tile[own + ((first_row + i / 4 * 8) * pitch + block / 2 * 8)].word[column % 4];
     }
     return split_floats(bits);
@@ -138,8 +144,8 @@ DEVICE void multiply(float *sums, const Fragment *a, const Fragment *b) {
 
 /* values += weights V, for `row_blocks` runs of 16 rows, each with `count` values a thread and
  * SCORE_COUNT weights. With `precise`, a second product adds what rounding the weights left out. */
-DEVICE void add_weighted_rows(float *values, int32_t count, const float *weights, int32_t row_blocks,
-                              const Vector *tile, int32_t pitch, bool precise) {
+DEVICE void add_weighted_rows(float *values, int32_t count, const float *weights,
+                              int32_t row_blocks, const Vector *tile, int32_t pitch, bool precise) {
     UNROLL
     for (int32_t pass = 0; pass < (ELEMENT_BYTES == 2 && PRECISE ? 2 : 1); pass++) {
         if (pass && !precise) break;

@@ -53,7 +53,8 @@ DEVICE void start_values(Consumer *c, Shared *shared, bool accumulate) {
                         descriptor(v + i * 16 * ROW_VECTORS), i > 0 || accumulate);
     UNROLL
     for (int32_t i = 0; PRECISE && i < TILE_KEYS / 16; i++)
-        wgmma_registers(V_WIDTH, c->values, c->remainders + 4 * i, descriptor(v + i * 16 * ROW_VECTORS), true);
+        wgmma_registers(V_WIDTH, c->values, c->remainders + 4 * i,
+                        descriptor(v + i * 16 * ROW_VECTORS), true);
     wgmma_commit();
 }
 
@@ -92,15 +93,15 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     if (!staged) release(&shared->k, c->step_number, STAGES);
     if (step.flags & STEP_LAST) release(&shared->q, c->item_number, Q_STAGES);
     if (GENERAL) {
-const float factor = cap_scores(c->scores, &tiled->scaling);
+        const float factor = cap_scores(c->scores, &tiled->scaling);
         if (staged) {
             add_staged_bias(c->scores, factor,
                             shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector));
             release(&shared->k, c->step_number, STAGES);
-} else {
-scale_and_bias(c->scores, factor, &tiled->problem, item, step, thread_row());
-}
-}
+        } else {
+            scale_and_bias(c->scores, factor, &tiled->problem, item, step, thread_row());
+        }
+    }
     finish_scores(c->scores, tiled, item, step.flags, thread_row(), step.first_key);
 }
 
@@ -116,7 +117,8 @@ DEVICE void store_item(const Consumer *c, const TiledParams *params, const Item 
                        const Totals *totals) {
     UNROLL
     for (int32_t row = 0; row < 2; row++)
-        store_row(&params->problem, &item->sequence, item_row(item, thread_row() + 8 * row), 0, c->values, row, totals, params->scaling.unit);
+        store_row(&params->problem, &item->sequence, item_row(item, thread_row() + 8 * row), 0,
+                  c->values, row, totals, params->scaling.unit);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
@@ -133,9 +135,10 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
 
     bool accumulate;
     for (;;) {
-        apply_dropout(c.scores, &params->tiled.problem, &shared->items[c.item_number % RING], step, thread_row());
-pack_floats(c.weights, c.scores, SCORE_COUNT);
-if (PRECISE) pack_remainders(c.remainders, c.weights, c.scores, SCORE_COUNT);
+        apply_dropout(c.scores, &params->tiled.problem, &shared->items[c.item_number % RING], step,
+                      thread_row());
+        pack_floats(c.weights, c.scores, SCORE_COUNT);
+        if (PRECISE) pack_remainders(c.remainders, c.weights, c.scores, SCORE_COUNT);
         accumulate = !(step.flags & STEP_FIRST);
         c.step_number++;
         step = await_step(&c, shared);

@@ -21,14 +21,19 @@ DEVICE Partial gather(const DecodeParams *params, const Unit *unit, int32_t row,
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
             const int32_t split = first + i * lanes;
-            const int64_t slot = (int64_t)(block_index() + (split - unit->split) * unit->split_stride) * params->tile_rows + row;
+            const int64_t slot =
+                (int64_t)(block_index() + (split - unit->split) * unit->split_stride) *
+                    params->tile_rows +
+                row;
             parts[i] = no_partial();
             if (split >= unit->splits) continue;
             const FloatPair total = params->totals[slot];
-            const Partial part = {total.value[0], total.value[1], params->partials[slot * quads_in_row(&params->problem) + quad]};
+            const Partial part = {total.value[0], total.value[1],
+                                  params->partials[slot * quads_in_row(&params->problem) + quad]};
             parts[i] = part;
         }
-        whole = join_partials(whole, join_partials(join_partials(parts[0], parts[1]), join_partials(parts[2], parts[3])));
+        whole = join_partials(whole, join_partials(join_partials(parts[0], parts[1]),
+                                                   join_partials(parts[2], parts[3])));
     }
     return whole;
 }
@@ -45,9 +50,11 @@ KERNEL(KERNEL_NAME, DecodeParams, JOIN_THREADS, 1) {
     if (splits == 1) return;
     for (int32_t first = unit.split * share; first < end; first += JOIN_THREADS / lanes) {
         const int32_t own = first + thread_index() / lanes, row = own / quads, quad = own % quads;
-        Partial whole = gather(&params, &unit, row, quad, own < end ? thread_index() % lanes : splits, lanes);
+        Partial whole =
+            gather(&params, &unit, row, quad, own < end ? thread_index() % lanes : splits, lanes);
         for (int32_t mask = 1; mask < lanes; mask *= 2)
             whole = join_partials(whole, shuffle_partial(whole, mask));
-        if (own < end && thread_index() % lanes == 0) store_result(&params.problem, &unit, row, quad, whole);
+        if (own < end && thread_index() % lanes == 0)
+            store_result(&params.problem, &unit, row, quad, whole);
     }
 }

@@ -10,13 +10,16 @@ typedef struct Shared {
     Item item;
 } Shared;
 
-static_assert(sizeof(Shared) == MMA_SHARED_BYTES(ELEMENT_BYTES, QK_WIDTH, V_WIDTH, TILE_ROWS, TILE_KEYS), "");
+static_assert(sizeof(Shared) ==
+                  MMA_SHARED_BYTES(ELEMENT_BYTES, QK_WIDTH, V_WIDTH, TILE_ROWS, TILE_KEYS),
+              "");
 
 DEVICE int32_t thread_row(int32_t row_block) {
     return (warp_index() * ROW_BLOCKS + row_block) * 16 + lane_index() / 4;
 }
 
-DEVICE void copy_q_and_k(const TiledParams *params, Shared *shared, Step step, int32_t column, bool with_q) {
+DEVICE void copy_q_and_k(const TiledParams *params, Shared *shared, Step step, int32_t column,
+                         bool with_q) {
     const Problem *p = &params->problem;
     const Item *item = &shared->item;
     const TileCopy q = {shared->q, TILE_ROWS, QK_PITCH, &p->q, item->head, column, p->qk_width};
@@ -56,7 +59,8 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
     copy_q_and_k(&params, shared, step, 0, true);
     while (step.flags & STEP_LIVE) {
         await_copies();
-        const TileCopy v = {shared->v, TILE_KEYS, V_PITCH, &p->v, item->kv_head, first_column, p->v_width};
+        const TileCopy v = {shared->v,     TILE_KEYS,    V_PITCH,   &p->v,
+                            item->kv_head, first_column, p->v_width};
         copy_keys(v, &params, item, step, true);
         score_tile(scores, &params, shared, step);
         const Step next = next_step(&walk, &params, item);
@@ -65,7 +69,8 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
         UNROLL
         for (int32_t r = 0; r < ROW_BLOCKS; r++) {
             float *own = scores + r * SCORE_COUNT, decay[2];
-            if (GENERAL) scale_and_bias(own, cap_scores(own, &params.scaling), p, item, step, thread_row(r));
+            if (GENERAL)
+                scale_and_bias(own, cap_scores(own, &params.scaling), p, item, step, thread_row(r));
             finish_scores(own, &params, item, step.flags, thread_row(r), step.first_key);
             if (weigh_scores(own, &totals[r], params.scaling.log2_unit, decay))
                 decay_values(values + r * VALUE_COUNT, decay);

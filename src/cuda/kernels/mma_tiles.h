@@ -36,7 +36,8 @@ DEVICE void copy_keys(TileCopy copy, const TiledParams *params, const Item *item
                       bool zero_padding) {
     const Sequence *s = &item->sequence;
     if (!params->problem.pages.dtype && !(zero_padding && step.flags & STEP_PADDING)) {
-        copy_even_rows(copy, s->k_batch, (int64_t)s->k_start + step.first_key, s->k_len - step.first_key);
+        copy_even_rows(copy, s->k_batch, (int64_t)s->k_start + step.first_key,
+                       s->k_len - step.first_key);
         return;
     }
     const int32_t row = placed_row(TILE_KEYS);

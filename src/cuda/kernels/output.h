@@ -23,7 +23,8 @@ typedef struct FourElements {
 DEVICE bool takes_four_elements(const View *view, int32_t width) {
     const int64_t *stride = view->stride;
     return view->dtype == ELEMENT_DTYPE && stride[COLUMN] == 1 &&
-           ((uintptr_t)view->data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 4 == 0;
+           ((uintptr_t)view->data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 4 ==
+               0;
 }
 
 /* Neighbouring lanes swap pairs, so that a quad's stores fill a 32-byte sector. */
@@ -44,7 +45,8 @@ DEVICE void store_in_fours(Destination to, const float *values, int32_t count, i
 #endif
 
 /* `width` is the same for the whole warp. */
-DEVICE void store_values(Destination to, int32_t width, const float *values, int32_t count, int32_t row) {
+DEVICE void store_values(Destination to, int32_t width, const float *values, int32_t count,
+                         int32_t row) {
 #if ELEMENT_BYTES == 2
     if (takes_four_elements(to.view, width)) {
         store_in_fours(to, values, count, row);
@@ -69,10 +71,12 @@ DEVICE void store_values(Destination to, int32_t width, const float *values, int
 DEVICE void store_row(const Problem *p, const Sequence *sequence, Row query, int32_t first_column,
                       const float *values, int32_t row, const Totals *totals, float unit) {
     const float sum = quad_sum(totals->sum[row]);
-    const Normaliser total = normalise(p, query.head, rounded_product(totals->maximum[row], unit), sum);
+    const Normaliser total =
+        normalise(p, query.head, rounded_product(totals->maximum[row], unit), sum);
     const int64_t index = view_index(&p->out, sequence->q_batch, query.head,
                                      sequence->q_start + query.position, first_column);
-    const Destination to = {&p->out, index, query.real ? p->v_width - first_column : 0, total.factor, sum == 0};
+    const Destination to = {&p->out, index, query.real ? p->v_width - first_column : 0,
+                            total.factor, sum == 0};
     store_values(to, p->v_width, values, VALUE_COUNT, row);
     if (query.real && quad_column() == 0 && first_column == 0)
         store_lse(p, sequence, query.head, query.position, total);

@@ -19,7 +19,7 @@ typedef struct RepackParams {
     View source;
     Vector *destination;
     int32_t extent[4];
- bool to_floats; /* else the elements have 16 bits, and keep them */
+    bool to_floats; /* else the elements have 16 bits, and keep them */
 } RepackParams;
 
 /* What a cell, the part of a mask or bias that one tile covers, may hold. */

@@ -21,7 +21,8 @@ DEVICE void attend_row(const Problem *p, const QueryRow *row, int32_t lane) {
         for (int32_t key = 0; key < count; key++) {
             double score = shuffle_double(own_score, key), decay;
             if (score == -INFINITY) continue;
-            double weight = add_score(&total, score, &decay) * dropout_factor(p, row, (int32_t)first + key);
+            double weight =
+                add_score(&total, score, &decay) * dropout_factor(p, row, (int32_t)first + key);
             KeyPlace place = locate_key(p, &row->sequence, (int32_t)first + key);
             for (int32_t i = lane; i < p->v_width; i += WARP)
                 values[i / WARP] =

@@ -12,7 +12,8 @@ KERNEL(KERNEL_NAME, RepackParams, REPACK_THREADS, 1) {
         const int64_t row = number / row_vectors, head = row / extent[ROW];
         const int32_t column = (int32_t)(number % row_vectors) * run;
         const View *source = &params.source;
-        const int64_t first = view_index(source, head / extent[HEAD], head % extent[HEAD], row % extent[ROW], column);
+        const int64_t first =
+            view_index(source, head / extent[HEAD], head % extent[HEAD], row % extent[ROW], column);
         Vector vector = {{0}};
         UNROLL
         for (int32_t i = 0; i < 8; i++) {
@@ -21,7 +22,8 @@ KERNEL(KERNEL_NAME, RepackParams, REPACK_THREADS, 1) {
             if (params.to_floats)
                 vector.word[i % 4] = bits_of_float(load_float(source, index));
             else
-                vector.word[i / 2] |= (uint32_t)((const uint16_t *)source->data)[index] << i % 2 * 16;
+                vector.word[i / 2] |= (uint32_t)((const uint16_t *)source->data)[index]
+                                      << i % 2 * 16;
         }
         params.destination[number] = vector;
     }

@@ -7,7 +7,7 @@
 
 typedef struct Normaliser {
     float factor;
- float top, sum; /* the LSE is top + log(sum) */
+    float top, sum; /* the LSE is top + log(sum) */
 } Normaliser;
 
 /* `maximum` is a logit, and `sum` the sum of exp(logit - maximum); 0 if the row sees no key. */
@@ -31,7 +31,8 @@ DEVICE void store_rounded(const View *view, int64_t index, float x) {
     if (view->dtype == RAPT_FLOAT32)
         ((float *)view->data)[index] = x;
     else
-        ((uint16_t *)view->data)[index] = view->dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x);
+        ((uint16_t *)view->data)[index] =
+            view->dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x);
 }
 
 DEVICE void store_lse(const Problem *p, const Sequence *sequence, int32_t head, int32_t position,

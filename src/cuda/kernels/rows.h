@@ -29,7 +29,8 @@ DEVICE void pack_floats(uint32_t *packed, const float *x, int32_t count) {
 }
 
 /* Packs what that rounding left out. */
-DEVICE void pack_remainders(uint32_t *remainders, const uint32_t *packed, const float *x, int32_t count) {
+DEVICE void pack_remainders(uint32_t *remainders, const uint32_t *packed, const float *x,
+                            int32_t count) {
     UNROLL
     for (int32_t i = 0; i < count; i += 2)
         remainders[i / 2] = pack_elements(x[i] - unpack_element(packed[i / 2], 0),

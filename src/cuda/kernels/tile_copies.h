@@ -49,8 +49,10 @@ DEVICE void copy_placed_rows(TileCopy copy, KeyPlace place) {
     UNROLL
     for (int32_t first = 0; first < warp_rows; first += WARP / 8) {
         const int32_t lane = first + lane_index() / 8;
-        const int32_t batch = (int32_t)shuffle(place.batch, lane), row = (int32_t)shuffle(place.row, lane);
-        copy_row_part(&copy, warp_index() * warp_rows + lane, row_part(&copy, batch, row), batch >= 0);
+        const int32_t batch = (int32_t)shuffle(place.batch, lane),
+                      row = (int32_t)shuffle(place.row, lane);
+        copy_row_part(&copy, warp_index() * warp_rows + lane, row_part(&copy, batch, row),
+                      batch >= 0);
     }
 }
 

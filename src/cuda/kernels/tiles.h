@@ -118,7 +118,8 @@ typedef struct Walk {
 
 DEVICE Walk start_walk(const Problem *p, const Item *item) {
     const Range keys = visible_keys(p, &item->sequence, item->first_row, last_row_of(item));
-    const Walk walk = {keys.begin < keys.end ? (keys.end - 1) / TILE_KEYS + 1 : 0, keys.begin / TILE_KEYS, 0, 0};
+    const Walk walk = {keys.begin < keys.end ? (keys.end - 1) / TILE_KEYS + 1 : 0,
+                       keys.begin / TILE_KEYS, 0, 0};
     return walk;
 }
 
@@ -167,22 +168,25 @@ DEVICE void restrict_visibility(uint32_t *words, const Summary *s, const Item *i
     }
 }
 
-DEVICE void scale_and_bias(float *scores, float factor, const Problem *p, const Item *item, Step step,
-                           int32_t first_row) {
+DEVICE void scale_and_bias(float *scores, float factor, const Problem *p, const Item *item,
+                           Step step, int32_t first_row) {
     if (!(step.flags & STEP_BIASED)) {
         scale_scores(scores, factor);
         return;
     }
     UNROLL
     for (int32_t row = 0; row < 2; row++)
-        add_bias(scores, row, factor, p, &item->sequence, item_row(item, first_row + 8 * row), step.first_key);
+        add_bias(scores, row, factor, p, &item->sequence, item_row(item, first_row + 8 * row),
+                 step.first_key);
 }
 
-DEVICE void apply_dropout(float *weights, const Problem *p, const Item *item, Step step, int32_t first_row) {
+DEVICE void apply_dropout(float *weights, const Problem *p, const Item *item, Step step,
+                          int32_t first_row) {
     if (!GENERAL || !p->dropout_threshold) return;
     UNROLL
     for (int32_t row = 0; row < 2; row++)
-        drop_weights(weights, row, p, &item->sequence, item_row(item, first_row + 8 * row), step.first_key);
+        drop_weights(weights, row, p, &item->sequence, item_row(item, first_row + 8 * row),
+                     step.first_key);
 }
 
 /* Applies all that follows the bias: ALiBi, bounds and masks. `first_row` is the thread's. */

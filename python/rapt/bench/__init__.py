@@ -1,0 +1,1 @@
+"""The benchmark. Run `python -m rapt.bench --help`."""

@@ -1,0 +1,153 @@
+"""Checks and times the contenders on one case."""
+
+import copy
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .. import torch as rapt_torch
+from ._cases import Case
+from ._contenders import Contender, contenders_for
+from ._inputs import (
+    Inputs,
+    count_cache_bytes,
+    count_flops,
+    exact_results,
+    make_inputs,
+    relative_error,
+)
+from ._limits import PRODUCT_SIDE, plain_product, plain_read
+from ._timing import Call, make_sampler, median_seconds
+
+
+@dataclass
+class Result:
+    seconds: float | None = None
+    error: float | None = None
+    extra_bytes: int | None = None  # at the peak, beyond the inputs and the results
+    same_bits_for_copies: bool | None = None
+    refusal: str | None = None
+
+
+@dataclass
+class Measurement:
+    group: str
+    name: str
+    flops: float = 0
+    cache_bytes: int = 0  # where reading them is the work
+    results: dict[str, Result] = field(default_factory=dict)
+
+
+Runs = dict[str, list[Callable[[], list[Tensor]]]]  # by contender, one for each input set
+
+
+def _run_attention(contender: Contender, case: Case, x: Inputs) -> list[Tensor]:
+    out = contender(case, x)
+    if x.gradient is None:
+        return [out]
+    return [out.detach(), *torch.autograd.grad(out, (x.q, x.k, x.v), x.gradient)]
+
+
+def _run_layer(layer: torch.nn.Module, x: Tensor) -> list[Tensor]:
+    return [layer(x, x, x, need_weights=False)[0]]
+
+
+def _layer_runs(case: Case, device: str) -> tuple[Runs, list[Tensor]]:
+    embedding = case.heads * case.width
+    stock = torch.nn.MultiheadAttention(embedding, case.heads, batch_first=True).to(
+        device, case.dtype
+    )
+    x = torch.randn(case.batch, case.queries, embedding, dtype=case.dtype, device=device)
+    stock.train(case.task == "layer")  # evaluation lets PyTorch take its fused path
+    layers = {
+        "rapt": rapt_torch.convert(copy.deepcopy(stock)),
+        "torch": stock,
+        "torch-again": stock,
+    }
+    exact = _run_layer(copy.deepcopy(stock).double(), x.double())[0][-1].detach()
+    return {name: [partial(_run_layer, layer, x)] for name, layer in layers.items()}, [exact]
+
+
+def _input_sets(case: Case, device: str) -> list[Inputs]:
+    sets = [make_inputs(case, device)]
+    if case.clock == "graph":
+        size = sets[0].memory.nbytes + sets[0].q.nbytes
+        wanted = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / size)
+        sets += [make_inputs(case, device) for _ in range(min(wanted, 64) - 1)]
+    return sets
+
+
+def _check(run: Callable[[], list[Tensor]], exact: list[Tensor], device: str) -> Result:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            run()
+        if device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        results = run()
+    except Exception as error:  # peers refuse with exceptions of every kind
+        return Result(refusal=str(error).partition("\n")[0][:100])
+    extra = (
+        torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        if device == "cuda"
+        else None
+    )
+    return Result(error=relative_error(results, exact), extra_bytes=extra)
+
+
+def _has_same_bits_for_copies(contender: Contender, case: Case, x: Inputs) -> bool:
+    copies = copy.copy(x)
+    copies.q, copies.k, copies.v = (t.contiguous() for t in (x.q, x.k, x.v))
+    return torch.equal(contender(case, x), contender(case, copies))
+
+
+def measure(
+    case: Case, device: str, variants: list[str], peers: list[str] | None, rounds: int
+) -> Measurement:
+    torch.manual_seed(0)
+    measured = Measurement(case.group, case.name)
+    limits: dict[str, list[Call]] = {}
+    contenders: dict[str, Contender] = {}
+    if case.task.startswith("layer"):
+        runs, exact = _layer_runs(case, device)
+    else:
+        sets = _input_sets(case, device)
+        contenders = contenders_for(case, device, variants)
+        runs = {
+            n: [partial(_run_attention, c, case, x) for x in sets] for n, c in contenders.items()
+        }
+        exact, measured.flops = exact_results(case, sets[0]), count_flops(case, sets[0])
+        if case.queries <= 16:
+            measured.cache_bytes = count_cache_bytes(case)
+            if measured.cache_bytes == sets[0].memory.nbytes:
+                limits["plain-read"] = [plain_read(x.memory) for x in sets]
+        if device == "cpu":
+            limits["plain-product"] = [plain_product()]
+
+    samplers = {}
+    with torch.set_grad_enabled(case.task in ("train", "layer")):
+        for name, calls in runs.items():
+            if peers is not None and name not in peers and not name.startswith("rapt"):
+                continue
+            result = measured.results[name] = _check(calls[0], exact, device)
+            if result.refusal is not None:
+                continue
+            if case.name.startswith("dit") and case.task == "forward":
+                result.same_bits_for_copies = _has_same_bits_for_copies(
+                    contenders[name], case, sets[0]
+                )
+            samplers[name] = make_sampler(calls, device, case.clock)
+        for name, limit in limits.items():
+            limit[0]()
+            samplers[name] = make_sampler(limit, device, case.clock)
+        for name, seconds in median_seconds(samplers, device, rounds).items():
+            if (
+                name == "plain-product"
+            ):  # the time that the case's arithmetic would take at its rate
+                seconds *= measured.flops / (2 * PRODUCT_SIDE**3)
+            measured.results.setdefault(name, Result()).seconds = seconds
+    return measured

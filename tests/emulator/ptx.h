@@ -46,6 +46,7 @@ void load_matrices(uint32_t *pairs, const void *row);
 void load_matrices_transposed(uint32_t *pairs, const void *row);
 
 DEVICE float flush_to_zero(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
+DEVICE int64_t opaque(int64_t x) { return x; }
 DEVICE float rounded_product(float a, float b) { return a * b; }
 DEVICE float fast_exp2(float x) { return flush_to_zero(exp2f(x)); }
 DEVICE float fast_log2(float x) { return log2f(flush_to_zero(x)); }

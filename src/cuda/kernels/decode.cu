@@ -115,12 +115,13 @@ DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
 DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Sequence *s, Row query,
                        int32_t first_key) {
     const int32_t keys = s->k_len - first_key - quad_column();
+    const int64_t stride = opaque(p->mask.stride[COLUMN]);
     const int64_t start = view_index(&p->mask, s->q_batch, query.head, s->q_start + query.position,
                                      (int64_t)s->k_start + first_key + quad_column());
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
         if (row_of(i) == row && column_of(i) < keys &&
-            !load_bool(&p->mask, start + column_of(i) * p->mask.stride[COLUMN]))
+            !load_bool(&p->mask, start + column_of(i) * stride))
             scores[i] = -INFINITY;
 }
 
@@ -147,7 +148,7 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const Unit *
 DEVICE void share_results(Shared *shared, const float *values, const Totals *totals) {
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-        const FloatPair total = {{totals->maximum[row], quad_sum(totals->sum[row])}};
+        const FloatPair total = row_total(totals, row);
         if (quad_column() == 0) shared->results.totals[key_warp()][thread_row() + 8 * row] = total;
         FloatPair *pairs = (FloatPair *)shared->results.values[key_warp()][thread_row() + 8 * row];
         UNROLL

@@ -22,6 +22,9 @@ typedef struct Consumer {
 /* The low word of a matrix descriptor: the address and, from bit 16, the distance between the
  * slabs of an N-major operand, both in vectors. */
 DEVICE uint32_t operand_at(const Vector *tile) {
+#ifdef X_UNIFORM
+    return shuffle(shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16, 0);
+#endif
     return shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16;
 }
 
@@ -58,19 +61,24 @@ DEVICE void start_values(Consumer *c, Shared *shared, bool accumulate) {
     wgmma_commit();
 }
 
+#ifdef X_FREE
+#define await_turn(c)
+#define pass_turn(c)
+#else
 DEVICE void await_turn(const Consumer *c) { named_barrier_sync(1 + c->index, 2 * WARPGROUP); }
 
 DEVICE void pass_turn(const Consumer *c) {
     named_barrier_arrive(c->index == CONSUMERS - 1 ? 1 : 2 + c->index, 2 * WARPGROUP);
 }
 
+#endif
 /* The first of the thread's two rows in the tile. */
 DEVICE int32_t thread_row(void) {
-    return (thread_index() - WARPGROUP) / WARP * 16 + lane_index() / 4;
+    return (warp_index() - WARPGROUP / WARP) * 16 + lane_index() / 4;
 }
 
 DEVICE void add_staged_bias(float *scores, float factor, const Vector *tile) {
-    const int32_t row = (thread_index() - WARPGROUP) / WARP * 16 + lane_index() % 16;
+    const int32_t row = (warp_index() - WARPGROUP / WARP) * 16 + lane_index() % 16;
     UNROLL
     for (int32_t block = 0; block < TILE_KEYS / 16; block++) {
         const int32_t vector = (block % 4 * 2 + lane_index() / 16) ^ row % 8;
@@ -105,69 +113,92 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     finish_scores(c->scores, tiled, item, step.flags, thread_row(), step.first_key);
 }
 
-DEVICE Step await_step(Consumer *c, Shared *shared) {
-    await_full(&shared->k, c->step_number, STAGES);
-    Step step = shared->steps[c->step_number % RING];
+DEVICE Step await_step(Shared *shared, uint32_t number) {
+    await_full(&shared->k, number, STAGES);
+    Step step = shared->steps[number % RING];
     step.flags = shuffle(step.flags, 0); /* tells the compiler that the warp stays together */
-    if (step.flags & STEP_FIRST) await_full(&shared->q, ++c->item_number, Q_STAGES);
     return step;
 }
 
-DEVICE void store_item(const Consumer *c, const TiledParams *params, const Item *item,
-                       const Totals *totals) {
+/* An item's totals wait in shared memory until its last P V is done, to spare registers. */
+DEVICE void set_totals_aside(Consumer *c, Shared *shared) {
+    sync_warp();
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const FloatPair total = row_total(&c->totals, row);
+        if (quad_column() == 0) shared->totals[thread_row() + 8 * row] = total;
+    }
+    c->totals = no_totals();
+    sync_warp();
+}
+
+DEVICE void store_item(const Consumer *c, const TiledParams *params, const Shared *shared,
+                       uint32_t number) {
+    const Item *item = &shared->items[number % RING];
     UNROLL
     for (int32_t row = 0; row < 2; row++)
         store_row(&params->problem, &item->sequence, item_row(item, thread_row() + 8 * row), 0,
-                  c->values, row, totals, params->scaling.unit);
+                  c->values, row, shared->totals[thread_row() + 8 * row], params->scaling.unit);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     const float log2_unit = params->tiled.scaling.log2_unit;
-    Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, UINT32_MAX, 0};
+    Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
     float decay[2] = {1, 1};
-    Step step = await_step(&c, shared);
+    Step step = await_step(shared, 0);
     if (step.flags & STEP_STOP) return;
     if (index == CONSUMERS - 1) pass_turn(&c);
+    await_full(&shared->q, 0, Q_STAGES);
     start_scores(&c, shared);
     wgmma_wait(0);
     shape_scores(&c, params, shared, step);
     weigh_scores(c.scores, &c.totals, log2_unit, decay);
 
+    Step next = await_step(shared, 1);
     bool accumulate;
     for (;;) {
         apply_dropout(c.scores, &params->tiled.problem, &shared->items[c.item_number % RING], step,
                       thread_row());
         pack_floats(c.weights, c.scores, SCORE_COUNT);
         if (PRECISE) pack_remainders(c.remainders, c.weights, c.scores, SCORE_COUNT);
+
         accumulate = !(step.flags & STEP_FIRST);
         c.step_number++;
-        step = await_step(&c, shared);
+        step = next;
+        if (step.flags & STEP_FIRST) await_full(&shared->q, ++c.item_number, Q_STAGES);
         await_turn(&c);
         if (step.flags & STEP_STOP) break;
         start_scores(&c, shared);
         start_values(&c, shared, accumulate);
         pass_turn(&c);
 
-        const Totals finished = c.totals;
-        if (step.flags & STEP_FIRST) c.totals = no_totals();
+        if (step.flags & STEP_FIRST) set_totals_aside(&c, shared);
         wgmma_wait(1);
         shape_scores(&c, params, shared, step);
         const bool decays = weigh_scores(c.scores, &c.totals, log2_unit, decay);
         pin_registers(c.scores, SCORE_COUNT);
+        /* Standing here, this wait's loop keeps ptxas from moving the next above the softmax. */
+#ifndef X_LATE
+        next = await_step(shared, c.step_number + 1);
+#endif
 
         wgmma_wait(0);
         pin_registers(c.values, VALUE_COUNT);
         release(&shared->v, c.step_number - 1, STAGES);
         if (step.flags & STEP_FIRST)
-            store_item(&c, &params->tiled, &shared->items[(c.item_number - 1) % RING], &finished);
+            store_item(&c, &params->tiled, shared, c.item_number - 1);
         else if (decays)
             decay_values(c.values, decay);
+#ifdef X_LATE
+        next = await_step(shared, c.step_number + 1);
+#endif
     }
     start_values(&c, shared, accumulate);
     if (index < CONSUMERS - 1) pass_turn(&c);
+    set_totals_aside(&c, shared);
     wgmma_wait(0);
     pin_registers(c.values, VALUE_COUNT);
-    store_item(&c, &params->tiled, &shared->items[c.item_number % RING], &c.totals);
+    store_item(&c, &params->tiled, shared, c.item_number);
 }
 
 KERNEL(KERNEL_NAME, HopperParams, (CONSUMERS + 1) * WARPGROUP, 1) {

@@ -24,7 +24,7 @@ enum {
     V_BYTES = V_SLABS * TILE_KEYS * ROW_BYTES,
     BIAS_BYTES = BIAS_SLABS * TILE_ROWS * ROW_BYTES,
     STEP_BYTES = K_BYTES + BIAS_BYTES + V_BYTES,
-    TILE_BYTES = HOPPER_SHARED_BYTES - 1024,
+    TILE_BYTES = HOPPER_SHARED_BYTES - 3072,
     Q_STAGES = 2 * (Q_BYTES + STEP_BYTES) <= TILE_BYTES ? 2 : 1,
     STAGES = Q_STAGES * Q_BYTES + 4 * STEP_BYTES <= TILE_BYTES ? 4 : 2,
     RING = 8,
@@ -43,6 +43,7 @@ typedef struct Shared {
     Barrier padded_v_landed; /* stands in for v.full until the padding has been zeroed */
     Step steps[RING];
     Item items[RING];
+    FloatPair totals[TILE_ROWS];
 } Shared;
 
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "the tiles do not fit");

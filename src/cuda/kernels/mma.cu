@@ -83,5 +83,6 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
     UNROLL
     for (int32_t i = 0; i < 2 * ROW_BLOCKS; i++)
         store_row(p, &item->sequence, item_row(item, thread_row(i / 2) + i % 2 * 8), first_column,
-                  values + i / 2 * VALUE_COUNT, i % 2, &totals[i / 2], params.scaling.unit);
+                  values + i / 2 * VALUE_COUNT, i % 2, row_total(&totals[i / 2], i % 2),
+                  params.scaling.unit);
 }

@@ -53,7 +53,7 @@ DEVICE void store_values(Destination to, int32_t width, const float *values, int
         return;
     }
 #endif
-    const int64_t stride = to.view->stride[COLUMN];
+    const int64_t stride = opaque(to.view->stride[COLUMN]);
     int64_t index = to.index + quad_column() * stride;
     UNROLL
     for (int32_t i = 2 * row; i < count; i += i % 2 * 2 + 1) {
@@ -69,10 +69,9 @@ DEVICE void store_values(Destination to, int32_t width, const float *values, int
 
 /* The values are the row's from `first_column` on. */
 DEVICE void store_row(const Problem *p, const Sequence *sequence, Row query, int32_t first_column,
-                      const float *values, int32_t row, const Totals *totals, float unit) {
-    const float sum = quad_sum(totals->sum[row]);
-    const Normaliser total =
-        normalise(p, query.head, rounded_product(totals->maximum[row], unit), sum);
+                      const float *values, int32_t row, FloatPair maximum_and_sum, float unit) {
+    const float maximum = maximum_and_sum.value[0], sum = maximum_and_sum.value[1];
+    const Normaliser total = normalise(p, query.head, rounded_product(maximum, unit), sum);
     const int64_t index = view_index(&p->out, sequence->q_batch, query.head,
                                      sequence->q_start + query.position, first_column);
     const Destination to = {&p->out, index, query.real ? p->v_width - first_column : 0,

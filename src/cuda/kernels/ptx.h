@@ -92,6 +92,12 @@ DEVICE void load_matrices_transposed(uint32_t *pairs, const void *row) {
 
 /* ---- Arithmetic ---- */
 
+/* Returns x. Nothing computed from the result is hoisted out of a loop, where it would hold
+ * registers for the sake of a rare path. */
+DEVICE int64_t opaque(int64_t x) {
+    asm volatile("" : "+l"(x));
+    return x;
+}
 /* A product that is never fused with a later sum. */
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 /* 2^x within 2 ulp; results below 2^-126 are 0. */

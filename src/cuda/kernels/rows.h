@@ -14,7 +14,7 @@ enum { SCORE_COUNT = TILE_KEYS / 2, VALUE_COUNT = V_WIDTH / 2 };
 /* Accumulator i belongs to this one of the thread's rows, and to this column past quad_column. */
 DEVICE int32_t row_of(int32_t i) { return i / 2 % 2; }
 DEVICE int32_t column_of(int32_t i) { return i / 4 * 8 + i % 2; }
-DEVICE int32_t quad_column(void) { return thread_index() % 4 * 2; }
+DEVICE int32_t quad_column(void) { return lane_index() % 4 * 2; }
 
 #if ELEMENT_BYTES == 2
 typedef uint16_t Element;

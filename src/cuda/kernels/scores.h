@@ -67,7 +67,7 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
                      const Sequence *sequence, Row query, int32_t first_key) {
     const View *bias = &p->bias;
     const int32_t keys = sequence->k_len - first_key - quad_column();
-    const int64_t stride = bias->stride[COLUMN];
+    const int64_t stride = opaque(bias->stride[COLUMN]);
     const int64_t start =
         view_index(bias, sequence->q_batch, query.head, sequence->q_start + query.position,
                    (int64_t)sequence->k_start + first_key + quad_column());

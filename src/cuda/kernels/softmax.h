@@ -20,6 +20,12 @@ DEVICE Totals no_totals(void) {
     return totals;
 }
 
+/* The maximum, and the sum over all the row's columns. */
+DEVICE FloatPair row_total(const Totals *totals, int32_t row) {
+    const FloatPair total = {{totals->maximum[row], quad_sum(totals->sum[row])}};
+    return total;
+}
+
 /* Turns scores into weights. If it returns true, which it does for a whole warp or not at all,
  * the values summed so far must be multiplied by `decay`. No row's result depends on another. */
 DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *decay) {

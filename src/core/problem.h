@@ -105,10 +105,11 @@ typedef struct KeyPlace {
 SHARED_INLINE KeyPlace locate_key(const Problem *p, const Sequence *s, int32_t key) {
     KeyPlace place = {s->k_batch, s->k_start + key};
     if (p->pages.dtype) {
-        int64_t entry = view_index(&p->pages, s->k_batch, key / p->k_rows, 0, 0);
+        const uint32_t number = (uint32_t)key / (uint32_t)p->k_rows;
+int64_t entry = view_index(&p->pages, s->k_batch, number, 0, 0);
         int64_t page = load_integer(&p->pages, entry);
         place.batch = page >= 0 && page < p->k_batch ? (int32_t)page : -1;
-        place.row = key % p->k_rows;
+        place.row = key - (int32_t)number * p->k_rows;
     }
     return place;
 }

@@ -11,7 +11,6 @@ static const Variant variants[] = {
 };
 
 enum {
-    COPIES = COPY_KEYS | WHOLE_VECTORS,
     MOST_QUERIES = 16,
     MOST_ROWS = 64,
     MOST_RAGGED_SEQUENCES = 1024, /* every block reads all their lengths */
@@ -26,8 +25,7 @@ static const Variant *choose_variant(const Problem *p) {
     const bool many_rows = mean_queries(p) * p->group > 32;
     const Variant *chosen = NULL;
     for (size_t i = 0; i < sizeof variants / sizeof *variants; i++)
-        if (can_serve(&variants[i], p) &&
-            (!chosen || (many_rows && variants[i].rows > chosen->rows)))
+        if (can_serve(&variants[i], p) && (variants[i].scores != SCORES_lean || !p->mask.dtype) && (!chosen || (many_rows && variants[i].rows > chosen->rows)))
             chosen = &variants[i];
     return chosen;
 }
@@ -45,10 +43,6 @@ static const char *refusal(const Problem *p, const Device *device) {
     return rapt_size_refusal(p);
 }
 
-static bool is_ragged(const Problem *p) {
-    return p->q_offsets.dtype || p->k_offsets.dtype || p->k_lengths.dtype;
-}
-
 static int64_t most_tiles(const Problem *p, int32_t tile_rows) {
     const int64_t rows = (int64_t)p->q_len * p->group;
     return p->kv_heads * (p->q_offsets.dtype ? rows / tile_rows + p->sequences + 2
@@ -58,8 +52,9 @@ static int64_t most_tiles(const Problem *p, int32_t tile_rows) {
 /* No tile's last split counts towards the units that choose_split_grains aims for. */
 static int64_t most_units(const Problem *p, const Device *device, int32_t tile_rows) {
     const int64_t tiles = most_tiles(p, tile_rows);
-    return tiles + min_i64(MOST_UNITS_PER_PROCESSOR * device->processors + 1,
-                           tiles * (max_i32(p->k_len - 1, 0) / KEY_GRAIN));
+    const double grains = (double)tiles * (double)ceil_div(p->k_len, KEY_GRAIN);
+    const double aimed = fmin(fmax(device->processors, grains / SHORT_UNIT_GRAINS), MOST_UNITS_PER_PROCESSOR * device->processors);
+    return tiles + (int64_t)fmin(aimed + 1, grains);
 }
 
 static void take_partials(DecodeParams *params, int64_t units, Arena *arena) {
@@ -73,8 +68,8 @@ static void take_partials(DecodeParams *params, int64_t units, Arena *arena) {
 static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void *workspace,
                         DecodeParams *params) {
     Arena arena = {workspace, 0};
-    *params = (DecodeParams){*p, rapt_scaling(p, true), plan->tile_rows, device->processors};
-    rapt_place_copies(&params->problem, COPIES, &arena);
+    *params = (DecodeParams){*p, rapt_scaling(p, variants[plan->variant].scores != SCORES_lean), plan->tile_rows, device->processors, takes_four_elements(&p->out, p->v_width)};
+    rapt_place_copies(&params->problem, WHOLE_VECTORS, &arena);
     const int64_t tiles = most_tiles(p, plan->tile_rows);
     if (!is_ragged(p)) {
         const Sequence first = sequence_at(p, 0);
@@ -114,7 +109,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
         int64_t units = most_units(&largest, device, rows);
         if (!is_ragged(p))
             units = min_i64(units, 2L * (MOST_UNITS_PER_PROCESSOR * device->processors + 1));
-        rapt_place_copies(&params.problem, COPIES, &arena);
+        rapt_place_copies(&params.problem, WHOLE_VECTORS, &arena);
         arena_take(&arena, units * (int64_t)sizeof(Unit));
         take_partials(&params, units, &arena);
         if (arena.used > most) most = arena.used;
@@ -129,7 +124,7 @@ static void describe(const Problem *p, const Device *device, const Plan *plan, T
         rapt_append(text, "key splits: %d\n", plan->key_splits);
     else
         rapt_append(text, "key splits: chosen on the device, from the lengths\n");
-    rapt_describe_copies(p, COPIES, text);
+    rapt_describe_copies(p, WHOLE_VECTORS, text);
 }
 
 static rapt_status run(const Problem *p, const Device *device, const Plan *plan,

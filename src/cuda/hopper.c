@@ -49,7 +49,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
                         TiledParams *params) {
     Arena arena = {workspace, 0};
     params->problem = *p;
-    rapt_place_copies(&params->problem, COPY_ALL, &arena);
+    rapt_place_copies(&params->problem, ALIGNED_ROWS, &arena);
     params->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
     rapt_lay_out_tiles(params, device, plan, true, &arena);
     return arena.used;
@@ -85,7 +85,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
 
 static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
     rapt_describe_tiles(p, plan, text);
-    rapt_describe_copies(p, COPY_ALL, text);
+    rapt_describe_copies(p, ALIGNED_ROWS, text);
 }
 
 static int32_t greatest_common_divisor(int32_t a, int32_t b) {

@@ -27,7 +27,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
                         TiledParams *params) {
     Arena arena = {workspace, 0};
     params->problem = *p;
-    rapt_place_copies(&params->problem, COPY_ALL | WHOLE_VECTORS, &arena);
+    rapt_place_copies(&params->problem, WHOLE_VECTORS, &arena);
     params->scaling = rapt_scaling(p, variants[plan->variant].scores != SCORES_lean);
     rapt_lay_out_tiles(params, device, plan, false, &arena);
     return arena.used;
@@ -50,7 +50,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
 
 static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
     rapt_describe_tiles(p, plan, text);
-    rapt_describe_copies(p, COPY_ALL | WHOLE_VECTORS, text);
+    rapt_describe_copies(p, WHOLE_VECTORS, text);
 }
 
 static rapt_status run(const Problem *p, const Device *device, const Plan *plan,

@@ -40,10 +40,10 @@ static int64_t vectors_in(const RepackParams *copy) {
 
 static bool is_needed(const Problem *p, int32_t index, uint32_t needs) {
     const RepackParams copy = copy_of(p, index);
-    if (!(needs & (index ? COPY_KEYS : COPY_QUERIES)) || !vectors_in(&copy)) return false;
+    if (!vectors_in(&copy)) return false;
     return copy.source.dtype != p->q.dtype ||
            !rapt_is_addressable(&copy.source, copy.extent[ROW], copy.extent[COLUMN]) ||
-           (needs & WHOLE_VECTORS && copy.extent[COLUMN] % vector_elements(&copy));
+           (needs == WHOLE_VECTORS && copy.extent[COLUMN] % vector_elements(&copy));
 }
 
 rapt_status rapt_check_cache_layout(const Problem *p) {

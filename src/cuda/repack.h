@@ -8,7 +8,7 @@
 bool rapt_is_addressable(const View *view, int32_t rows, int32_t width);
 
 /* What a kernel asks of its inputs. With WHOLE_VECTORS, rows must also end on a vector. */
-enum { COPY_QUERIES = 1, COPY_KEYS = 2, COPY_ALL = 3, WHOLE_VECTORS = 4 };
+enum { ALIGNED_ROWS, WHOLE_VECTORS };
 
 /* Points each input that the kernel cannot read at a copy in the arena, in q's dtype. Broadcast
  * batches and heads stay so. */

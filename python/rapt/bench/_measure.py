@@ -144,7 +144,7 @@ def measure(
         for name, limit in limits.items():
             limit[0]()
             samplers[name] = make_sampler(limit, device, case.clock)
-        for name, seconds in median_seconds(samplers, device, rounds).items():
+        for name, seconds in median_seconds(samplers, case.clock, rounds).items():
             if (
                 name == "plain-product"
             ):  # the time that the case's arithmetic would take at its rate

@@ -19,7 +19,7 @@ import torch
 Call = Callable[[], object]
 Sampler = Callable[[], tuple[float, int]]  # returns seconds, and the calls made in them
 
-_SAMPLE_SECONDS = {"cuda": 1e-3, "cpu": 2e-2}
+_SAMPLE_SECONDS = {"graph": 1e-3, "warm": 1e-3, "queued": 2e-2, "synced": 2e-2}
 _REST = 8  # times a sample's length, so that the GPU does not throttle on power
 
 
@@ -70,12 +70,12 @@ def make_sampler(calls: Sequence[Call], device: str, clock: str) -> Sampler:
 
     trial = repeated(len(calls))
     seconds = min(trial()[0] for _ in range(2))
-    wanted = _SAMPLE_SECONDS["cpu" if clock == "synced" else device]
+    wanted = _SAMPLE_SECONDS[clock]
     repeats = min(math.ceil(wanted / seconds), 1000)
     return repeated(repeats * len(calls)) if repeats > 1 else trial
 
 
-def median_seconds(samplers: dict[str, Sampler], device: str, rounds: int) -> dict[str, float]:
+def median_seconds(samplers: dict[str, Sampler], clock: str, rounds: int) -> dict[str, float]:
     """Each round takes the contenders in a new order."""
     shuffle = random.Random(0).shuffle
     lengths = {name: sample()[0] for name, sample in samplers.items()}
@@ -84,7 +84,7 @@ def median_seconds(samplers: dict[str, Sampler], device: str, rounds: int) -> di
     for _ in range(rounds):
         shuffle(order)
         for name in order:
-            if device == "cuda":
+            if clock in ("graph", "warm"):
                 time.sleep(min(_REST * lengths[name], 0.1))
             seconds, calls = samplers[name]()
             samples[name].append(seconds / calls)

@@ -9,6 +9,7 @@ enum { THREADS = WARP * KEY_WARPS * TILE_ROWS / 16 };
 
 enum {
     PITCH = V_WIDTH / VECTOR_ELEMENTS,
+    ROW_THREADS = THREADS / TILE_ROWS,
     STAGE_KEYS = KEY_WARPS * TILE_KEYS,
     RESULT_PITCH = V_WIDTH / 4 + 2, /* in quads; spreads a warp's rows over the banks */
 };
@@ -28,7 +29,12 @@ typedef union Shared {
 static_assert(sizeof(Shared) <= DECODE_STAGES * DECODE_STAGE_BYTES && KEY_GRAIN % STAGE_KEYS == 0,
               "");
 
-DEVICE int32_t key_warp(void) { return warp_index() % KEY_WARPS; }
+#ifdef X_TRACE
+#define TRACE(i) do { if (thread_index()==0 && params.problem.seed) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;":"=l"(t)::"memory"); ((uint64_t*)params.problem.seed)[block_index()*8+i]=t; } } while(0)
+#else
+#define TRACE(i) (void)0
+#endif
+DEVICE int32_t key_warp(void) { return (int32_t)((uint32_t)warp_index() % KEY_WARPS); }
 DEVICE int32_t thread_row(void) { return warp_index() / KEY_WARPS * 16 + lane_index() / 4; }
 
 DEVICE Row unit_row(const Problem *p, const Unit *unit, int32_t row) {
@@ -38,7 +44,7 @@ DEVICE Row unit_row(const Problem *p, const Unit *unit, int32_t row) {
 }
 
 DEVICE bool has_key_padding(const Problem *p) {
-    return (p->mask.dtype && !p->mask.stride[ROW]) || (p->bias.dtype && !p->bias.stride[ROW]);
+    return GENERAL && ((p->mask.dtype && !p->mask.stride[ROW]) || (p->bias.dtype && !p->bias.stride[ROW]));
 }
 
 DEVICE void copy_stage(const Problem *p, const Unit *unit, Stage *stage, int32_t first_key) {
@@ -54,50 +60,41 @@ DEVICE void copy_stage(const Problem *p, const Unit *unit, Stage *stage, int32_t
     const int32_t row = placed_row(STAGE_KEYS);
     KeyPlace place = {-1, 0};
     if (row < present &&
-        !hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row))
+        !(GENERAL && hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row)))
         place = locate_key(p, s, first_key + row);
     copy_placed_rows(k, place);
     copy_placed_rows(v, place);
 }
 
-/* Q goes from memory straight to registers, so it may have any layout. */
+/* The block may start while the previous kernel still runs. It may not read yet, but it may have
+ * the L2 cache fetch its first keys, which keeps the memory bus busy between the two kernels. */
+#ifndef X_PREFETCH
+#define X_PREFETCH 3
+#endif
+DEVICE void prefetch_keys(const Problem *p, const Unit *unit) {
+    const View *view = thread_index() < THREADS / 2 ? &p->k : &p->v;
+    const int32_t bytes = ELEMENT_BYTES * (view == &p->k ? p->qk_width : p->v_width);
+    const int32_t end = min_i32(unit->keys.end - unit->keys.begin, X_PREFETCH * STAGE_KEYS);
+    if (p->pages.dtype || !bytes) return;
+    for (int32_t key = thread_index() % (THREADS / 2); key < end; key += THREADS / 2)
+        prefetch_to_l2((const Element *)view->data + view_index(view, unit->sequence.k_batch, unit->kv_head, unit->keys.begin + key, 0), bytes);
+}
+
+/* Q goes from memory straight to registers. */
 typedef struct Queries {
     uint32_t words[V_WIDTH / 16][2 * ELEMENT_BYTES];
 } Queries;
 
-DEVICE void load_queries(Queries *queries, const Problem *p, const Unit *unit, const Row *rows) {
-    enum { PER_WORD = 4 / ELEMENT_BYTES };
-    const int64_t stride = p->q.stride[COLUMN];
-    const int32_t first = lane_index() % 4 * PER_WORD;
-    const bool in_words =
-        stride == 1 && ((uintptr_t)p->q.data / ELEMENT_BYTES | p->qk_width | p->q.stride[BATCH] |
-                        p->q.stride[HEAD] | p->q.stride[ROW]) %
-                               PER_WORD ==
-                           0;
+DEVICE const uint32_t *query_words(const Problem *p, const Unit *unit, Row row) {
+    const int64_t index = view_index(&p->q, unit->sequence.q_batch, row.head, unit->sequence.q_start + row.position, 0);
+    return (const uint32_t *)((const Element *)p->q.data + opaque(index)) + lane_index() % 4;
+}
+
+DEVICE void load_queries(Queries *queries, const uint32_t *const *rows, int32_t width) {
     UNROLL
-    for (int32_t row = 0; row < 2; row++) {
-        const Element *q = (const Element *)p->q.data +
-                           view_index(&p->q, unit->sequence.q_batch, rows[row].head,
-                                      unit->sequence.q_start + rows[row].position, first);
-        uint32_t words[PITCH] = {0};
-        if (in_words) {
-            UNROLL
-            for (int32_t i = 0; i < PITCH; i++)
-                if (first + i * VECTOR_ELEMENTS < p->qk_width)
-                    words[i] = ((const uint32_t *)q)[4 * i];
-        } else {
-            UNROLL
-            for (int32_t i = 0; i < PITCH * PER_WORD; i++) {
-                const int32_t column = i / PER_WORD * VECTOR_ELEMENTS + i % PER_WORD;
-                uint32_t bits = 0;
-                if (first + column < p->qk_width) memcpy(&bits, q + column * stride, sizeof *q);
-                words[i / PER_WORD] |= bits << i % PER_WORD * 16;
-            }
-        }
-        UNROLL
-        for (int32_t i = 0; i < PITCH; i++)
-            queries->words[i / BLOCK_VECTORS][i % BLOCK_VECTORS * 2 + row] = words[i];
-    }
+    for (int32_t i = 0; i < 2 * PITCH; i++)
+        queries->words[i / (2 * BLOCK_VECTORS)][i % (2 * BLOCK_VECTORS)] =
+            i / 2 * VECTOR_ELEMENTS < width ? rows[i % 2][i / 2 * 4] : 0;
 }
 
 DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
@@ -129,16 +126,20 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const Unit *
                          const Row *rows, int32_t first_key) {
     const Problem *p = &params->problem;
     const Sequence *s = &unit->sequence;
-    const float factor = cap_scores(scores, &params->scaling);
+    if (GENERAL) {
+        const float factor = cap_scores(scores, &params->scaling);
+        if (!p->bias.dtype) scale_scores(scores, factor);
+        UNROLL
+        for (int32_t row = 0; row < 2; row++) {
+            if (p->bias.dtype) add_bias(scores, row, factor, p, s, rows[row], first_key);
+            if (p->alibi.dtype) add_alibi(scores, row, p, unit->sequence_index, s, rows[row], first_key);
+            if (p->mask.dtype) apply_mask(scores, row, p, s, rows[row], first_key);
+        }
+    }
     const Range common = visible_keys(p, s, s->q_len - 1, 0);
-    if (!p->bias.dtype) scale_scores(scores, factor);
+    if (first_key >= common.begin && common.end - first_key >= TILE_KEYS) return;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-        if (p->bias.dtype) add_bias(scores, row, factor, p, s, rows[row], first_key);
-        if (p->alibi.dtype)
-            add_alibi(scores, row, p, unit->sequence_index, s, rows[row], first_key);
-        if (p->mask.dtype) apply_mask(scores, row, p, s, rows[row], first_key);
-        if (first_key >= common.begin && common.end - first_key >= TILE_KEYS) continue;
         uint32_t words[VISIBILITY_WORDS];
         bound_visibility(words, p, s, rows[row].position, first_key);
         hide_scores(scores, row, words);
@@ -161,73 +162,93 @@ DEVICE void share_results(Shared *shared, const float *values, const Totals *tot
     sync_block();
 }
 
-DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Shared *shared) {
-    const int32_t quads = quads_in_row(&params->problem), quad = thread_index() % (V_WIDTH / 4);
-    for (int32_t row = thread_index() / (V_WIDTH / 4); row < unit->rows && quad < quads;
-         row += THREADS / (V_WIDTH / 4)) {
-        Partial whole = no_partial();
+/* ROW_THREADS threads join the warps' parts of each row. */
+DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Shared *shared, OutputRow out) {
+    const int32_t row = thread_index() / ROW_THREADS, first_quad = thread_index() % ROW_THREADS;
+    const int32_t quads = quads_in_row(&params->problem);
+    if (row >= unit->rows) return;
+    float maximum = -INFINITY, sum = 0, shares[KEY_WARPS];
+    UNROLL
+    for (int32_t warp = 0; warp < KEY_WARPS; warp++)
+        maximum = fmaxf(maximum, shared->results.totals[warp][row].value[0]);
+    UNROLL
+    for (int32_t warp = 0; warp < KEY_WARPS; warp++) {
+        const FloatPair total = shared->results.totals[warp][row];
+        shares[warp] = share_of(total.value[0], maximum, params->scaling.log2_unit);
+        sum = fmaf(total.value[1], shares[warp], sum);
+    }
+    const int64_t slot = (int64_t)block_index() * TILE_ROWS + row;
+    const FloatPair total = {{maximum, sum}};
+    const float factor = unit->splits == 1 ? finish_row(params, unit, out, maximum, sum, first_quad == 0) : 0;
+    if (unit->splits > 1 && first_quad == 0) params->totals[slot] = total;
+    for (int32_t quad = first_quad; quad < quads; quad += ROW_THREADS) {
+        FloatQuad whole = {{0}};
         UNROLL
-        for (int32_t warp = 0; warp < KEY_WARPS; warp++) {
-            const FloatPair total = shared->results.totals[warp][row];
-            const Partial part = {total.value[0], total.value[1],
-                                  shared->results.values[warp][row][quad]};
-            whole = warp ? join_partials(whole, part) : part;
-        }
-        if (unit->splits == 1) {
-            store_result(&params->problem, unit, row, quad, whole);
-            continue;
-        }
-        const int64_t slot = (int64_t)block_index() * TILE_ROWS + row;
-        const FloatPair total = {{whole.maximum, whole.sum}};
-        params->partials[slot * quads + quad] = whole.values;
-        if (quad == 0) params->totals[slot] = total;
+        for (int32_t warp = 0; warp < KEY_WARPS; warp++)
+            add_share(&whole, shared->results.values[warp][row][quad], shares[warp]);
+        if (unit->splits == 1)
+            store_quad(params, out, quad, whole, factor);
+        else
+            params->partials[slot * quads + quad] = whole;
     }
 }
 
+/* Without lengths, all that precedes the first load is done before the wait for the last kernel. */
 KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     const Problem *p = &params.problem;
     Shared *shared = (Shared *)shared_memory();
-    await_previous_kernel();
-    allow_next_kernel();
+    TRACE(0);
+    if (is_ragged(p)) await_previous_kernel();
     const Unit unit = params.split_grains ? find_even_unit(&params) : find_ragged_unit(&params);
     if (params.units && thread_index() == 0) params.units[block_index()] = unit;
     if (!unit.splits) return;
-
-    const int32_t steps =
-        (int32_t)((uint32_t)(unit.keys.end - unit.keys.begin + STAGE_KEYS - 1) / STAGE_KEYS);
+    if (!is_ragged(p)) prefetch_keys(p, &unit);
     const Row rows[2] = {unit_row(p, &unit, thread_row()), unit_row(p, &unit, thread_row() + 8)};
+    const uint32_t *const query_rows[2] = {query_words(p, &unit, rows[0]), query_words(p, &unit, rows[1])};
+    const int32_t keys = unit.keys.end - unit.keys.begin;
+    TRACE(1);
+    await_previous_kernel();
+    allow_next_kernel();
+    TRACE(2);
+
     Queries queries;
-    load_queries(&queries, p, &unit, rows);
+    load_queries(&queries, query_rows, p->qk_width);
+    NO_UNROLL
+    for (int32_t stage = 0; stage < DECODE_STAGES - 1; stage++) {
+        if (stage * STAGE_KEYS < keys) copy_stage(p, &unit, &shared->stages[stage], unit.keys.begin + stage * STAGE_KEYS);
+        copy_async_commit();
+    }
+    OutputRow out = output_row(p, &unit, thread_index() / ROW_THREADS);
+    out.index = opaque(out.index);
     float values[VALUE_COUNT] = {0};
     Totals totals = no_totals();
+    TRACE(3);
     NO_UNROLL
-    for (int32_t step = 1 - DECODE_STAGES; step < steps; step++) {
-        const int32_t ahead = step + DECODE_STAGES - 1;
-        if (step >= 0) {
-            copy_async_wait(DECODE_STAGES - 2);
-            sync_block();
-        }
-        if (ahead < steps)
-            copy_stage(p, &unit, &shared->stages[ahead % DECODE_STAGES],
-                       unit.keys.begin + ahead * STAGE_KEYS);
+    for (uint32_t step = 0; step * STAGE_KEYS < (uint32_t)keys; step++) {
+        const uint32_t ahead = step + DECODE_STAGES - 1, offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
+        copy_async_wait(DECODE_STAGES - 2);
+        sync_block();
+        if (step == 0) TRACE(4);
+        if (ahead * STAGE_KEYS < (uint32_t)keys)
+            copy_stage(p, &unit, &shared->stages[ahead % DECODE_STAGES], unit.keys.begin + (int32_t)ahead * STAGE_KEYS);
         copy_async_commit();
-        const int32_t offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
-        if (step < 0 || offset >= unit.keys.end - unit.keys.begin) continue;
+        if (offset >= (uint32_t)keys) continue;
 
         const Stage *stage = &shared->stages[step % DECODE_STAGES];
-        const int32_t first_key = unit.keys.begin + offset;
+        const int32_t first_key = unit.keys.begin + (int32_t)offset;
         float scores[SCORE_COUNT] = {0}, decay[2];
         score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
         shape_scores(scores, &params, &unit, rows, first_key);
-        if (weigh_scores(scores, &totals, LOG2_E, decay)) decay_values(values, decay);
+        if (weigh_scores(scores, &totals, params.scaling.log2_unit, decay)) decay_values(values, decay);
         UNROLL
-        for (int32_t row = 0; row < 2; row++)
-            if (p->dropout_threshold)
-                drop_weights(scores, row, p, &unit.sequence, rows[row], first_key);
-        add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
-                          PITCH, p->precise);
+        for (int32_t row = 0; GENERAL && row < 2; row++)
+            if (p->dropout_threshold) drop_weights(scores, row, p, &unit.sequence, rows[row], first_key);
+        add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH, PITCH, p->precise);
+        if (step == 0) TRACE(5);
     }
     sync_block();
+    TRACE(6);
     share_results(shared, values, &totals);
-    store_results(&params, &unit, shared);
+    store_results(&params, &unit, shared, out);
+    TRACE(7);
 }

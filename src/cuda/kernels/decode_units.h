@@ -90,42 +90,53 @@ DEVICE int32_t head_of(const Problem *p, const Unit *unit, int32_t row) {
 
 DEVICE int32_t quads_in_row(const Problem *p) { return (p->v_width + 3) / 4; }
 
-/* Four columns of a row, summed over some of its keys. */
-typedef struct Partial {
-    float maximum, sum;
-    FloatQuad values;
-} Partial;
-
-DEVICE Partial no_partial(void) {
-    const Partial partial = {-INFINITY, 0, {{0}}};
-    return partial;
+/* What a part of a row's keys counts for in the whole. A part that saw no key has a sum of 0 and
+ * values of 0. */
+DEVICE float share_of(float part_maximum, float maximum, float log2_unit) {
+    return part_maximum == maximum ? 1 : fast_exp2((part_maximum - maximum) * log2_unit);
 }
 
-/* A side that has seen no key has a sum of 0, and finite values. */
-DEVICE Partial join_partials(Partial a, Partial b) {
-    const float maximum = fmaxf(a.maximum, b.maximum), base = maximum == -INFINITY ? 0 : maximum;
-    const float a_share = fast_exp2((a.maximum - base) * LOG2_E),
-                b_share = fast_exp2((b.maximum - base) * LOG2_E);
-    Partial joined = {maximum, fmaf(a.sum, a_share, rounded_product(b.sum, b_share))};
+DEVICE void add_share(FloatQuad *whole, FloatQuad part, float share) {
     UNROLL
     for (int32_t i = 0; i < 4; i++)
-        joined.values.value[i] =
-            fmaf(a.values.value[i], a_share, rounded_product(b.values.value[i], b_share));
-    return joined;
+        whole->value[i] = fmaf(part.value[i], share, whole->value[i]);
 }
 
-DEVICE void store_result(const Problem *p, const Unit *unit, int32_t row, int32_t quad,
-                         Partial whole) {
+/* A row of the output. Finding it reads no memory. */
+typedef struct OutputRow {
+    int64_t index;
+    int32_t head, position;
+} OutputRow;
+
+DEVICE OutputRow output_row(const Problem *p, const Unit *unit, int32_t row) {
     const int32_t head = head_of(p, unit, row), position = position_of(p, unit, row);
-    const Normaliser total = normalise(p, head, whole.maximum, whole.sum);
-    const int64_t index = view_index(&p->out, unit->sequence.q_batch, head,
-                                     unit->sequence.q_start + position, 4 * quad);
-    UNROLL
-    for (int32_t i = 0; i < 4; i++) {
-        const float x = whole.sum == 0 ? 0 : whole.values.value[i] * total.factor;
-        if (4 * quad + i < p->v_width) store_rounded(&p->out, index + i * p->out.stride[COLUMN], x);
+    const OutputRow out = {view_index(&p->out, unit->sequence.q_batch, head, unit->sequence.q_start + position, 0), head, position};
+    return out;
+}
+
+/* Returns what the row's values are to be multiplied by. */
+DEVICE float finish_row(const DecodeParams *params, const Unit *unit, OutputRow out, float maximum,
+                        float sum, bool stores_lse) {
+    const Normaliser total = normalise(&params->problem, out.head, rounded_product(maximum, params->scaling.unit), sum);
+    if (stores_lse) store_lse(&params->problem, &unit->sequence, out.head, out.position, total);
+    return sum == 0 ? 0 : total.factor;
+}
+
+DEVICE void store_quad(const DecodeParams *params, OutputRow row, int32_t quad, FloatQuad values, float factor) {
+    const View *out = &params->problem.out;
+    const float *x = values.value;
+    if (params->out_takes_quads) {
+        FourElements four = {{0}};
+        UNROLL
+        for (int32_t i = 0; i < 4; i++)
+            four.pair[i / 2] |= (uint32_t)round_to(out->dtype, x[i] * factor) << i % 2 * 16;
+        ((FourElements *)((uint16_t *)out->data + row.index))[quad] = four;
+        return;
     }
-    if (quad == 0) store_lse(p, &unit->sequence, head, position, total);
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        if (4 * quad + i < params->problem.v_width)
+            store_rounded(out, row.index + (4 * quad + i) * out->stride[COLUMN], x[i] * factor);
 }
 
 #endif

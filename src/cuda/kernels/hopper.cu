@@ -22,10 +22,7 @@ typedef struct Consumer {
 /* The low word of a matrix descriptor: the address and, from bit 16, the distance between the
  * slabs of an N-major operand, both in vectors. */
 DEVICE uint32_t operand_at(const Vector *tile) {
-#ifdef X_UNIFORM
     return shuffle(shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16, 0);
-#endif
-    return shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16;
 }
 
 /* The high word: groups of 8 rows are 64 vectors apart, under the 128-byte swizzle. */
@@ -141,6 +138,59 @@ DEVICE void store_item(const Consumer *c, const TiledParams *params, const Share
                   c->values, row, shared->totals[thread_row() + 8 * row], params->scaling.unit);
 }
 
+#ifdef X_EARLY
+DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
+    const float log2_unit = params->tiled.scaling.log2_unit;
+    Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
+    Step step = await_step(shared, 0);
+    if (step.flags & STEP_STOP) return;
+    if (index == CONSUMERS - 1) pass_turn(&c);
+    await_full(&shared->q, 0, Q_STAGES);
+    start_scores(&c, shared);
+    wgmma_wait(0);
+    do {
+        const uint32_t item_number = c.item_number;
+        float offset[2], decay[2] = {1, 1}, weights[SCORE_COUNT];
+        shape_scores(&c, params, shared, step);
+        if (step.flags & STEP_FIRST) set_totals_aside(&c, shared);
+        const bool decays = cover_scores(c.scores, &c.totals, log2_unit, offset, decay);
+        const Step next = await_step(shared, c.step_number + 1);
+
+        wgmma_wait(0);
+        pin_registers(c.values, VALUE_COUNT);
+        if (c.step_number) release(&shared->v, c.step_number - 1, STAGES);
+        if (step.flags & STEP_FIRST) {
+            if (c.step_number) store_item(&c, &params->tiled, shared, item_number - 1);
+        } else if (decays)
+            decay_values(c.values, decay);
+        c.step_number++;
+        if (next.flags & STEP_FIRST) await_full(&shared->q, ++c.item_number, Q_STAGES);
+        take_exponents(weights, c.scores, log2_unit, offset);
+        pin_registers(weights, SCORE_COUNT);
+#if X_EARLY == 2
+        await_turn(&c);
+#endif
+        start_scores(&c, shared);
+#if X_EARLY == 1
+        await_turn(&c);
+#endif
+        pin_registers(weights, SCORE_COUNT);
+        exponentiate(weights, &c.totals);
+        apply_dropout(weights, &params->tiled.problem, &shared->items[item_number % RING], step, thread_row());
+        pack_floats(c.weights, weights, SCORE_COUNT);
+        if (PRECISE) pack_remainders(c.remainders, c.weights, weights, SCORE_COUNT);
+        start_values(&c, shared, !(step.flags & STEP_FIRST));
+        pass_turn(&c);
+        wgmma_wait(1);
+        step = next;
+    } while (!(step.flags & STEP_STOP));
+    if (index == 0) await_turn(&c);
+    set_totals_aside(&c, shared);
+    wgmma_wait(0);
+    pin_registers(c.values, VALUE_COUNT);
+    store_item(&c, &params->tiled, shared, c.item_number);
+}
+#else
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     const float log2_unit = params->tiled.scaling.log2_unit;
     Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
@@ -177,10 +227,6 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
         shape_scores(&c, params, shared, step);
         const bool decays = weigh_scores(c.scores, &c.totals, log2_unit, decay);
         pin_registers(c.scores, SCORE_COUNT);
-        /* Standing here, this wait's loop keeps ptxas from moving the next above the softmax. */
-#ifndef X_LATE
-        next = await_step(shared, c.step_number + 1);
-#endif
 
         wgmma_wait(0);
         pin_registers(c.values, VALUE_COUNT);
@@ -189,9 +235,7 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
             store_item(&c, &params->tiled, shared, c.item_number - 1);
         else if (decays)
             decay_values(c.values, decay);
-#ifdef X_LATE
         next = await_step(shared, c.step_number + 1);
-#endif
     }
     start_values(&c, shared, accumulate);
     if (index < CONSUMERS - 1) pass_turn(&c);
@@ -201,6 +245,7 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     store_item(&c, &params->tiled, shared, c.item_number);
 }
 
+#endif
 KERNEL(KERNEL_NAME, HopperParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     Shared *shared = (Shared *)shared_memory();
     const int32_t warp = (int32_t)shuffle(thread_index() / WARP, 0);

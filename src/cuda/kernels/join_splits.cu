@@ -4,57 +4,75 @@
 
 enum { IN_FLIGHT = 4 };
 
-DEVICE Partial shuffle_partial(Partial own, int32_t mask) {
-    Partial other = {shuffle_xor_float(own.maximum, mask), shuffle_xor_float(own.sum, mask)};
-    UNROLL
-    for (int32_t i = 0; i < 4; i++)
-        other.values.value[i] = shuffle_xor_float(own.values.value[i], mask);
-    return other;
-}
+typedef struct Partial {
+    float maximum, sum;
+    FloatQuad values;
+} Partial;
 
-/* Joins every `lanes`th split from `first` on. */
+/* Joins every `lanes`th split from `first` on, and then those of the other lanes. */
 DEVICE Partial gather(const DecodeParams *params, const Unit *unit, int32_t row, int32_t quad,
                       int32_t first, int32_t lanes) {
-    Partial whole = no_partial();
-    for (; first < unit->splits; first += IN_FLIGHT * lanes) {
-        Partial parts[IN_FLIGHT];
+    const float unit_of_scores = params->scaling.log2_unit;
+    const int32_t quads = quads_in_row(&params->problem);
+    Partial whole = {-INFINITY, 0, {{0}}};
+    for (int32_t base = 0; base < unit->splits; base += IN_FLIGHT * lanes) {
+        FloatPair totals[IN_FLIGHT];
+        FloatQuad parts[IN_FLIGHT];
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
-            const int32_t split = first + i * lanes;
-            const int64_t slot =
-                (int64_t)(block_index() + (split - unit->split) * unit->split_stride) *
-                    params->tile_rows +
-                row;
-            parts[i] = no_partial();
-            if (split >= unit->splits) continue;
-            const FloatPair total = params->totals[slot];
-            const Partial part = {total.value[0], total.value[1],
-                                  params->partials[slot * quads_in_row(&params->problem) + quad]};
-            parts[i] = part;
+            const int32_t split = base + first + i * lanes;
+            const int64_t slot = (int64_t)(block_index() + (split - unit->split) * unit->split_stride) * params->tile_rows + row;
+            const FloatPair no_total = {{-INFINITY, 0}};
+            const FloatQuad zeros = {{0}};
+            totals[i] = split < unit->splits ? params->totals[slot] : no_total;
+            parts[i] = split < unit->splits ? params->partials[slot * quads + quad] : zeros;
         }
-        whole = join_partials(whole, join_partials(join_partials(parts[0], parts[1]),
-                                                   join_partials(parts[2], parts[3])));
+        float maximum = whole.maximum;
+        UNROLL
+        for (int32_t i = 0; i < IN_FLIGHT; i++)
+            maximum = fmaxf(maximum, totals[i].value[0]);
+        for (int32_t mask = 1; mask < lanes; mask *= 2)
+            maximum = fmaxf(maximum, shuffle_xor_float(maximum, mask));
+        const float kept = share_of(whole.maximum, maximum, unit_of_scores);
+        Partial next = {maximum, whole.sum * kept, {{0}}};
+        add_share(&next.values, whole.values, kept);
+        UNROLL
+        for (int32_t i = 0; i < IN_FLIGHT; i++) {
+            const float share = share_of(totals[i].value[0], maximum, unit_of_scores);
+            next.sum = fmaf(totals[i].value[1], share, next.sum);
+            add_share(&next.values, parts[i], share);
+        }
+        whole = next;
+    }
+    for (int32_t mask = 1; mask < lanes; mask *= 2) {
+        whole.sum += shuffle_xor_float(whole.sum, mask);
+        UNROLL
+        for (int32_t i = 0; i < 4; i++)
+            whole.values.value[i] += shuffle_xor_float(whole.values.value[i], mask);
     }
     return whole;
 }
 
 KERNEL(KERNEL_NAME, DecodeParams, JOIN_THREADS, 1) {
+    const Problem *p = &params.problem;
     allow_next_kernel();
     if (params.units) await_previous_kernel();
     const Unit unit = params.units ? params.units[block_index()] : find_even_unit(&params);
-    const int32_t quads = quads_in_row(&params.problem), splits = max_i32(unit.splits, 1);
-    const int32_t share = (unit.rows * quads + splits - 1) / splits;
+    if (unit.splits <= 1) return; /* only after the wait above */
+    const int32_t quads = quads_in_row(p), share = (unit.rows * quads + unit.splits - 1) / unit.splits;
     const int32_t end = min_i32((unit.split + 1) * share, unit.rows * quads);
-    const int32_t lanes = min_i32(1 << highest_bit(splits), WARP); /* that share one quad */
-    await_previous_kernel();
-    if (splits == 1) return;
-    for (int32_t first = unit.split * share; first < end; first += JOIN_THREADS / lanes) {
-        const int32_t own = first + thread_index() / lanes, row = own / quads, quad = own % quads;
-        Partial whole =
-            gather(&params, &unit, row, quad, own < end ? thread_index() % lanes : splits, lanes);
-        for (int32_t mask = 1; mask < lanes; mask *= 2)
-            whole = join_partials(whole, shuffle_partial(whole, mask));
+    /* The lanes that share one quad. */
+    const int32_t lanes = min_i32(1 << highest_bit(max_i32(unit.splits / IN_FLIGHT, 1)), WARP);
+    int32_t first = unit.split * share;
+    do {
+        const int32_t own = first + thread_index() / lanes, real = min_i32(own, unit.rows * quads - 1);
+        const int32_t row = real / quads, quad = real % quads;
+        OutputRow out = output_row(p, &unit, row);
+        out.index = opaque(out.index);
+        await_previous_kernel();
+        const Partial whole = gather(&params, &unit, row, quad, thread_index() % lanes, lanes);
         if (own < end && thread_index() % lanes == 0)
-            store_result(&params.problem, &unit, row, quad, whole);
-    }
+            store_quad(&params, out, quad, whole.values, finish_row(&params, &unit, out, whole.maximum, whole.sum, quad == 0));
+        first += JOIN_THREADS / lanes;
+    } while (first < end);
 }

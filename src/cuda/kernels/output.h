@@ -16,17 +16,6 @@ typedef struct Destination {
 } Destination;
 
 #if ELEMENT_BYTES == 2
-typedef struct FourElements {
-    alignas(8) uint32_t pair[2];
-} FourElements;
-
-DEVICE bool takes_four_elements(const View *view, int32_t width) {
-    const int64_t *stride = view->stride;
-    return view->dtype == ELEMENT_DTYPE && stride[COLUMN] == 1 &&
-           ((uintptr_t)view->data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 4 ==
-               0;
-}
-
 /* Neighbouring lanes swap pairs, so that a quad's stores fill a 32-byte sector. */
 DEVICE void store_in_fours(Destination to, const float *values, int32_t count, int32_t row) {
     const bool odd = thread_index() % 2;

@@ -59,8 +59,11 @@ DEVICE void *shared_memory(void) {
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
-DEVICE void prefetch_to_l2(const void *pointer) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(pointer));
+/* A hint, for whole aligned vectors. Only sm_90 and later take it. */
+DEVICE void prefetch_to_l2(const void *pointer, int32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
+#endif
 }
 
 /* Starts to copy 16 aligned bytes to shared memory. Without `present` it writes zeros and reads

@@ -26,13 +26,14 @@ DEVICE Normaliser normalise(const Problem *p, int32_t head, float maximum, float
     return result;
 }
 
+DEVICE uint16_t round_to(int32_t dtype, float x) { return dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x); }
+
 /* A faster store_float, for any dtype but fp64. */
 DEVICE void store_rounded(const View *view, int64_t index, float x) {
     if (view->dtype == RAPT_FLOAT32)
         ((float *)view->data)[index] = x;
     else
-        ((uint16_t *)view->data)[index] =
-            view->dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x);
+        ((uint16_t *)view->data)[index] = round_to(view->dtype, x);
 }
 
 DEVICE void store_lse(const Problem *p, const Sequence *sequence, int32_t head, int32_t position,

@@ -26,15 +26,15 @@ DEVICE FloatPair row_total(const Totals *totals, int32_t row) {
     return total;
 }
 
-/* Turns scores into weights. If it returns true, which it does for a whole warp or not at all,
- * the values summed so far must be multiplied by `decay`. No row's result depends on another. */
-DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *decay) {
+/* Raises the maxima to cover the scores. If it returns true, which it does for a whole warp or not
+ * at all, the values summed so far must be multiplied by `decay`. No row depends on another. */
+DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *offset, float *decay) {
     float peaks[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
     UNROLL
     for (int32_t i = 4; i < SCORE_COUNT; i++)
         peaks[row_of(i)][i % 2] = fmaxf(peaks[row_of(i)][i % 2], scores[i]);
 
-    float peak[2], offset[2];
+    float peak[2];
     bool rare = false;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
@@ -65,12 +65,30 @@ DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *
                 scores[i] -= excess[row_of(i)];
         }
     }
+    return rare;
+}
+
+DEVICE void take_exponents(float *exponents, const float *scores, float log2_unit, const float *offset) {
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        exponents[i] = fmaf(scores[i], log2_unit, -offset[row_of(i)]);
+}
+
+DEVICE void exponentiate(float *exponents, Totals *totals) {
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++) {
-        scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -offset[row_of(i)]));
-        totals->sum[row_of(i)] += scores[i];
+        exponents[i] = fast_exp2(exponents[i]);
+        totals->sum[row_of(i)] += exponents[i];
     }
-    return rare;
+}
+
+/* All three steps, in place. */
+DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *decay) {
+    float offset[2];
+    const bool decays = cover_scores(scores, totals, log2_unit, offset, decay);
+    take_exponents(scores, scores, log2_unit, offset);
+    exponentiate(scores, totals);
+    return decays;
 }
 
 DEVICE void decay_values(float *values, const float *decay) {

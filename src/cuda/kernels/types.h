@@ -41,6 +41,17 @@ typedef struct FloatQuad {
     alignas(16) float value[4];
 } FloatQuad;
 
+typedef struct FourElements {
+    alignas(8) uint32_t pair[2];
+} FourElements;
+
+/* Whether a view's rows of `width` are made of FourElements. */
+SHARED_INLINE bool takes_four_elements(const View *view, int32_t width) {
+    const int64_t *stride = view->stride;
+    return view->dtype != RAPT_FLOAT32 && stride[COLUMN] == 1 &&
+           ((uintptr_t)view->data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 4 == 0;
+}
+
 /* An mbarrier, in shared memory. */
 typedef struct Barrier {
     alignas(8) uint64_t state;

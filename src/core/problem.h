@@ -106,7 +106,7 @@ SHARED_INLINE KeyPlace locate_key(const Problem *p, const Sequence *s, int32_t k
     KeyPlace place = {s->k_batch, s->k_start + key};
     if (p->pages.dtype) {
         const uint32_t number = (uint32_t)key / (uint32_t)p->k_rows;
-int64_t entry = view_index(&p->pages, s->k_batch, number, 0, 0);
+        int64_t entry = view_index(&p->pages, s->k_batch, number, 0, 0);
         int64_t page = load_integer(&p->pages, entry);
         place.batch = page >= 0 && page < p->k_batch ? (int32_t)page : -1;
         place.row = key - (int32_t)number * p->k_rows;

@@ -25,7 +25,8 @@ static const Variant *choose_variant(const Problem *p) {
     const bool many_rows = mean_queries(p) * p->group > 32;
     const Variant *chosen = NULL;
     for (size_t i = 0; i < sizeof variants / sizeof *variants; i++)
-        if (can_serve(&variants[i], p) && (variants[i].scores != SCORES_lean || !p->mask.dtype) && (!chosen || (many_rows && variants[i].rows > chosen->rows)))
+        if (can_serve(&variants[i], p) && (variants[i].scores != SCORES_lean || !p->mask.dtype) &&
+            (!chosen || (many_rows && variants[i].rows > chosen->rows)))
             chosen = &variants[i];
     return chosen;
 }
@@ -53,7 +54,8 @@ static int64_t most_tiles(const Problem *p, int32_t tile_rows) {
 static int64_t most_units(const Problem *p, const Device *device, int32_t tile_rows) {
     const int64_t tiles = most_tiles(p, tile_rows);
     const double grains = (double)tiles * (double)ceil_div(p->k_len, KEY_GRAIN);
-    const double aimed = fmin(fmax(device->processors, grains / SHORT_UNIT_GRAINS), MOST_UNITS_PER_PROCESSOR * device->processors);
+    const double aimed = fmin(fmax(device->processors, grains / SHORT_UNIT_GRAINS),
+                              MOST_UNITS_PER_PROCESSOR * device->processors);
     return tiles + (int64_t)fmin(aimed + 1, grains);
 }
 
@@ -68,7 +70,9 @@ static void take_partials(DecodeParams *params, int64_t units, Arena *arena) {
 static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void *workspace,
                         DecodeParams *params) {
     Arena arena = {workspace, 0};
-    *params = (DecodeParams){*p, rapt_scaling(p, variants[plan->variant].scores != SCORES_lean), plan->tile_rows, device->processors, takes_four_elements(&p->out, p->v_width)};
+    *params = (DecodeParams){*p, rapt_scaling(p, variants[plan->variant].scores != SCORES_lean),
+                             plan->tile_rows, device->processors,
+                             takes_four_elements(&p->out, p->v_width)};
     rapt_place_copies(&params->problem, WHOLE_VECTORS, &arena);
     const int64_t tiles = most_tiles(p, plan->tile_rows);
     if (!is_ragged(p)) {

@@ -38,10 +38,8 @@ DEVICE void allow_next_kernel(void) {}
 
 DEVICE void *shared_memory(void) { return running_block->shared; }
 DEVICE uint32_t shared_address(const void *pointer) { return shared_offset(pointer, 0, 1); }
-DEVICE void prefetch_to_l2(const void *pointer, int32_t bytes) {
-REQUIRE(((uintptr_t)pointer | bytes) % sizeof(Vector) == 0, "a prefetch is misaligned");
-}
 void copy_async(void *destination, const void *source, bool present);
+#define stream_async copy_async
 DEVICE void copy_async_commit(void) { running_thread->copies.committed_groups++; }
 void copy_async_wait(int32_t pending);
 void load_matrices(uint32_t *pairs, const void *row);

@@ -29,11 +29,6 @@ typedef union Shared {
 static_assert(sizeof(Shared) <= DECODE_STAGES * DECODE_STAGE_BYTES && KEY_GRAIN % STAGE_KEYS == 0,
               "");
 
-#ifdef X_TRACE
-#define TRACE(i) do { if (thread_index()==0 && params.problem.seed) { uint64_t t; asm volatile("mov.u64 %0, %%globaltimer;":"=l"(t)::"memory"); ((uint64_t*)params.problem.seed)[block_index()*8+i]=t; } } while(0)
-#else
-#define TRACE(i) (void)0
-#endif
 DEVICE int32_t key_warp(void) { return (int32_t)((uint32_t)warp_index() % KEY_WARPS); }
 DEVICE int32_t thread_row(void) { return warp_index() / KEY_WARPS * 16 + lane_index() / 4; }
 
@@ -44,13 +39,35 @@ DEVICE Row unit_row(const Problem *p, const Unit *unit, int32_t row) {
 }
 
 DEVICE bool has_key_padding(const Problem *p) {
-    return GENERAL && ((p->mask.dtype && !p->mask.stride[ROW]) || (p->bias.dtype && !p->bias.stride[ROW]));
+    return GENERAL &&
+           ((p->mask.dtype && !p->mask.stride[ROW]) || (p->bias.dtype && !p->bias.stride[ROW]));
 }
 
-DEVICE void copy_stage(const Problem *p, const Unit *unit, Stage *stage, int32_t first_key) {
+/* The page of the lane's row of a stage. It is fetched a step ahead, and only checked on use. */
+typedef struct PageEntry {
+    uint32_t low, high, row;
+} PageEntry;
+
+DEVICE PageEntry fetch_page(const Problem *p, const Unit *unit, uint32_t step) {
+    const uint32_t key = unit->keys.begin + step * STAGE_KEYS + placed_row(STAGE_KEYS);
+    PageEntry entry = {0, 0, 0};
+    if (!p->pages.dtype || key >= (uint32_t)unit->keys.end) return entry;
+    const uint32_t number = key / p->k_rows;
+    const bool wide = p->pages.dtype == RAPT_INT64;
+    const uint32_t *words = (const uint32_t *)p->pages.data + (wide ? 2 : 1) * view_index(&p->pages, unit->sequence.k_batch, number, 0, 0);
+    entry.low = words[0];
+    if (wide) entry.high = words[1];
+    entry.row = key - number * p->k_rows;
+    return entry;
+}
+
+DEVICE void copy_stage(const Problem *p, const Unit *unit, Shared *shared, uint32_t step, PageEntry page) {
+    if (step * STAGE_KEYS >= (uint32_t)(unit->keys.end - unit->keys.begin)) return;
+    const int32_t first_key = unit->keys.begin + (int32_t)step * STAGE_KEYS;
+    Stage *stage = &shared->stages[step % DECODE_STAGES];
     const Sequence *s = &unit->sequence;
-    const TileCopy k = {stage->k, STAGE_KEYS, PITCH, &p->k, unit->kv_head, 0, p->qk_width};
-    const TileCopy v = {stage->v, STAGE_KEYS, PITCH, &p->v, unit->kv_head, 0, p->v_width};
+    const TileCopy k = {stage->k, STAGE_KEYS, PITCH, &p->k, unit->kv_head, 0, p->qk_width, true};
+    const TileCopy v = {stage->v, STAGE_KEYS, PITCH, &p->v, unit->kv_head, 0, p->v_width, true};
     const int32_t present = unit->keys.end - first_key;
     if (!p->pages.dtype && !has_key_padding(p)) {
         copy_even_rows(k, s->k_batch, s->k_start + first_key, present);
@@ -58,26 +75,15 @@ DEVICE void copy_stage(const Problem *p, const Unit *unit, Stage *stage, int32_t
         return;
     }
     const int32_t row = placed_row(STAGE_KEYS);
-    KeyPlace place = {-1, 0};
-    if (row < present &&
-        !(GENERAL && hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row)))
-        place = locate_key(p, s, first_key + row);
+    KeyPlace place = {s->k_batch, s->k_start + first_key + row};
+    if (p->pages.dtype) {
+        place.batch = page.high || page.low >= (uint32_t)p->k_batch ? -1 : (int32_t)page.low;
+        place.row = (int32_t)page.row;
+    }
+    if (row >= present || (GENERAL && hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row)))
+        place.batch = -1;
     copy_placed_rows(k, place);
     copy_placed_rows(v, place);
-}
-
-/* The block may start while the previous kernel still runs. It may not read yet, but it may have
- * the L2 cache fetch its first keys, which keeps the memory bus busy between the two kernels. */
-#ifndef X_PREFETCH
-#define X_PREFETCH 3
-#endif
-DEVICE void prefetch_keys(const Problem *p, const Unit *unit) {
-    const View *view = thread_index() < THREADS / 2 ? &p->k : &p->v;
-    const int32_t bytes = ELEMENT_BYTES * (view == &p->k ? p->qk_width : p->v_width);
-    const int32_t end = min_i32(unit->keys.end - unit->keys.begin, X_PREFETCH * STAGE_KEYS);
-    if (p->pages.dtype || !bytes) return;
-    for (int32_t key = thread_index() % (THREADS / 2); key < end; key += THREADS / 2)
-        prefetch_to_l2((const Element *)view->data + view_index(view, unit->sequence.k_batch, unit->kv_head, unit->keys.begin + key, 0), bytes);
 }
 
 /* Q goes from memory straight to registers. */
@@ -86,7 +92,8 @@ typedef struct Queries {
 } Queries;
 
 DEVICE const uint32_t *query_words(const Problem *p, const Unit *unit, Row row) {
-    const int64_t index = view_index(&p->q, unit->sequence.q_batch, row.head, unit->sequence.q_start + row.position, 0);
+    const int64_t index = view_index(&p->q, unit->sequence.q_batch, row.head,
+                                     unit->sequence.q_start + row.position, 0);
     return (const uint32_t *)((const Element *)p->q.data + opaque(index)) + lane_index() % 4;
 }
 
@@ -132,7 +139,8 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const Unit *
         UNROLL
         for (int32_t row = 0; row < 2; row++) {
             if (p->bias.dtype) add_bias(scores, row, factor, p, s, rows[row], first_key);
-            if (p->alibi.dtype) add_alibi(scores, row, p, unit->sequence_index, s, rows[row], first_key);
+            if (p->alibi.dtype)
+                add_alibi(scores, row, p, unit->sequence_index, s, rows[row], first_key);
             if (p->mask.dtype) apply_mask(scores, row, p, s, rows[row], first_key);
         }
     }
@@ -163,7 +171,8 @@ DEVICE void share_results(Shared *shared, const float *values, const Totals *tot
 }
 
 /* ROW_THREADS threads join the warps' parts of each row. */
-DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Shared *shared, OutputRow out) {
+DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Shared *shared,
+                          OutputRow out) {
     const int32_t row = thread_index() / ROW_THREADS, first_quad = thread_index() % ROW_THREADS;
     const int32_t quads = quads_in_row(&params->problem);
     if (row >= unit->rows) return;
@@ -179,7 +188,8 @@ DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Sh
     }
     const int64_t slot = (int64_t)block_index() * TILE_ROWS + row;
     const FloatPair total = {{maximum, sum}};
-    const float factor = unit->splits == 1 ? finish_row(params, unit, out, maximum, sum, first_quad == 0) : 0;
+    const float factor =
+        unit->splits == 1 ? finish_row(params, unit, out, maximum, sum, first_quad == 0) : 0;
     if (unit->splits > 1 && first_quad == 0) params->totals[slot] = total;
     for (int32_t quad = first_quad; quad < quads; quad += ROW_THREADS) {
         FloatQuad whole = {{0}};
@@ -197,41 +207,41 @@ DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Sh
 KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     const Problem *p = &params.problem;
     Shared *shared = (Shared *)shared_memory();
-    TRACE(0);
     if (is_ragged(p)) await_previous_kernel();
     const Unit unit = params.split_grains ? find_even_unit(&params) : find_ragged_unit(&params);
     if (params.units && thread_index() == 0) params.units[block_index()] = unit;
     if (!unit.splits) return;
-    if (!is_ragged(p)) prefetch_keys(p, &unit);
     const Row rows[2] = {unit_row(p, &unit, thread_row()), unit_row(p, &unit, thread_row() + 8)};
-    const uint32_t *const query_rows[2] = {query_words(p, &unit, rows[0]), query_words(p, &unit, rows[1])};
+    const uint32_t *const query_rows[2] = {query_words(p, &unit, rows[0]),
+                                           query_words(p, &unit, rows[1])};
     const int32_t keys = unit.keys.end - unit.keys.begin;
-    TRACE(1);
     await_previous_kernel();
     allow_next_kernel();
-    TRACE(2);
 
+    static_assert(DECODE_STAGES == 3, "two stages are filled before the loop");
+    PageEntry early_page = fetch_page(p, &unit, 0);
+    const PageEntry second_page = fetch_page(p, &unit, 1);
+    PageEntry page = fetch_page(p, &unit, 2);
     Queries queries;
     load_queries(&queries, query_rows, p->qk_width);
     NO_UNROLL
-    for (int32_t stage = 0; stage < DECODE_STAGES - 1; stage++) {
-        if (stage * STAGE_KEYS < keys) copy_stage(p, &unit, &shared->stages[stage], unit.keys.begin + stage * STAGE_KEYS);
+    for (uint32_t step = 0; step < DECODE_STAGES - 1; step++, early_page = second_page) {
+        copy_stage(p, &unit, shared, step, early_page);
         copy_async_commit();
     }
     OutputRow out = output_row(p, &unit, thread_index() / ROW_THREADS);
     out.index = opaque(out.index);
     float values[VALUE_COUNT] = {0};
     Totals totals = no_totals();
-    TRACE(3);
     NO_UNROLL
     for (uint32_t step = 0; step * STAGE_KEYS < (uint32_t)keys; step++) {
-        const uint32_t ahead = step + DECODE_STAGES - 1, offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
+        const uint32_t ahead = step + DECODE_STAGES - 1,
+                       offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
-        if (step == 0) TRACE(4);
-        if (ahead * STAGE_KEYS < (uint32_t)keys)
-            copy_stage(p, &unit, &shared->stages[ahead % DECODE_STAGES], unit.keys.begin + (int32_t)ahead * STAGE_KEYS);
-        copy_async_commit();
+copy_stage(p, &unit, shared, ahead, page);
+copy_async_commit();
+page = fetch_page(p, &unit, ahead + 1);
         if (offset >= (uint32_t)keys) continue;
 
         const Stage *stage = &shared->stages[step % DECODE_STAGES];
@@ -239,16 +249,16 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
         float scores[SCORE_COUNT] = {0}, decay[2];
         score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
         shape_scores(scores, &params, &unit, rows, first_key);
-        if (weigh_scores(scores, &totals, params.scaling.log2_unit, decay)) decay_values(values, decay);
+        if (weigh_scores(scores, &totals, params.scaling.log2_unit, decay))
+            decay_values(values, decay);
         UNROLL
         for (int32_t row = 0; GENERAL && row < 2; row++)
-            if (p->dropout_threshold) drop_weights(scores, row, p, &unit.sequence, rows[row], first_key);
-        add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH, PITCH, p->precise);
-        if (step == 0) TRACE(5);
+            if (p->dropout_threshold)
+                drop_weights(scores, row, p, &unit.sequence, rows[row], first_key);
+        add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
+                          PITCH, p->precise);
     }
     sync_block();
-    TRACE(6);
     share_results(shared, values, &totals);
     store_results(&params, &unit, shared, out);
-    TRACE(7);
 }

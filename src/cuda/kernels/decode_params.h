@@ -9,7 +9,11 @@
 #include "cuda/kernels/params.h"
 
 enum { DECODE_STAGES = 3, DECODE_STAGE_BYTES = 32 << 10, JOIN_THREADS = 128 };
-enum { KEY_GRAIN = 128 /* splits begin on multiples of it */, MOST_UNITS_PER_PROCESSOR = 3, SHORT_UNIT_GRAINS = 8 };
+enum {
+    KEY_GRAIN = 128 /* splits begin on multiples of it */,
+    MOST_UNITS_PER_PROCESSOR = 3,
+    SHORT_UNIT_GRAINS = 8
+};
 
 typedef struct Unit {
     Sequence sequence;
@@ -23,7 +27,7 @@ typedef struct DecodeParams {
     Problem problem;
     Scaling scaling;
     int32_t tile_rows, processors;
- bool out_takes_quads;
+    bool out_takes_quads;
     int32_t split_grains; /* the most grains of keys in a unit; 0 if the device must work it out */
     /* For each unit that is one of several splits. */
     Unit *units;         /* only without split_grains */
@@ -55,7 +59,9 @@ SHARED_INLINE Demand demand_of(const DecodeParams *params, const Sequence *s) {
  * a ragged batch has no long tail. `total` counts the grains of all tiles. */
 SHARED_INLINE int32_t choose_split_grains(float total, int32_t processors) {
     const float even = total / (float)processors;
-    return (int32_t)fminf(fmaxf(fminf(even, SHORT_UNIT_GRAINS), even / MOST_UNITS_PER_PROCESSOR), 0x1p24F) + 1;
+    return (int32_t)fminf(fmaxf(fminf(even, SHORT_UNIT_GRAINS), even / MOST_UNITS_PER_PROCESSOR),
+                          0x1p24F) +
+           1;
 }
 
 SHARED_INLINE int32_t count_splits(Demand demand, int32_t split_grains) {

@@ -110,19 +110,23 @@ typedef struct OutputRow {
 
 DEVICE OutputRow output_row(const Problem *p, const Unit *unit, int32_t row) {
     const int32_t head = head_of(p, unit, row), position = position_of(p, unit, row);
-    const OutputRow out = {view_index(&p->out, unit->sequence.q_batch, head, unit->sequence.q_start + position, 0), head, position};
+    const OutputRow out = {
+        view_index(&p->out, unit->sequence.q_batch, head, unit->sequence.q_start + position, 0),
+        head, position};
     return out;
 }
 
 /* Returns what the row's values are to be multiplied by. */
 DEVICE float finish_row(const DecodeParams *params, const Unit *unit, OutputRow out, float maximum,
                         float sum, bool stores_lse) {
-    const Normaliser total = normalise(&params->problem, out.head, rounded_product(maximum, params->scaling.unit), sum);
+    const Normaliser total =
+        normalise(&params->problem, out.head, rounded_product(maximum, params->scaling.unit), sum);
     if (stores_lse) store_lse(&params->problem, &unit->sequence, out.head, out.position, total);
     return sum == 0 ? 0 : total.factor;
 }
 
-DEVICE void store_quad(const DecodeParams *params, OutputRow row, int32_t quad, FloatQuad values, float factor) {
+DEVICE void store_quad(const DecodeParams *params, OutputRow row, int32_t quad, FloatQuad values,
+                       float factor) {
     const View *out = &params->problem.out;
     const float *x = values.value;
     if (params->out_takes_quads) {

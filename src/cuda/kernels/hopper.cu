@@ -1,15 +1,16 @@
 /* Attention on Hopper's tensor cores: a persistent block for each multiprocessor.
  *
- * A consumer runs one loop over all the block's steps, across items. In each turn it starts
- * Q K^T for this step and P V for the one before, and takes this step's softmax while P V runs.
- * Consumers take turns to start products, so that one's softmax overlaps another's products. */
+ * A consumer runs one loop over all the block's steps, across items, so that one item's output is
+ * stored while the next one's products run. Consumers take turns, on named barriers 1 and up, so
+ * that one's exponentials overlap another's products. */
 #include "cuda/kernels/hopper_producer.h"
 #include "cuda/kernels/output.h"
 
-enum {
-    PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40,
-    CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232,
-};
+/* Where registers allow, the next step's Q K^T starts before this step's exponentials. */
+enum { SCORES_AHEAD = CONSUMERS == 2 };
+#ifndef X_TURN
+#define X_TURN (V_WIDTH == 64 ? 2 : 1)
+#endif
 
 typedef struct Consumer {
     float scores[SCORE_COUNT], values[VALUE_COUNT];
@@ -19,59 +20,26 @@ typedef struct Consumer {
     uint32_t item_number, step_number;
 } Consumer;
 
-/* The low word of a matrix descriptor: the address and, from bit 16, the distance between the
- * slabs of an N-major operand, both in vectors. */
-DEVICE uint32_t operand_at(const Vector *tile) {
-    return shuffle(shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16, 0);
-}
-
-/* The high word: groups of 8 rows are 64 vectors apart, under the 128-byte swizzle. */
-DEVICE uint64_t descriptor(uint32_t operand) { return operand | (uint64_t)(1U << 30 | 64) << 32; }
-
 DEVICE void start_scores(Consumer *c, const Shared *shared) {
-    const uint32_t q =
-        operand_at(shared->q_tiles[c->item_number % Q_STAGES]) + c->index * 64 * ROW_VECTORS;
-    const uint32_t k = operand_at(shared->k_tiles[c->step_number % STAGES]);
-    wgmma_fence();
-    UNROLL
-    for (int32_t i = 0; i < QK_WIDTH / 16; i++)
-        wgmma_shared(TILE_KEYS, c->scores,
-                     descriptor(q + i / 4 * TILE_ROWS * ROW_VECTORS + i % 4 * 2),
-                     descriptor(k + i / 4 * TILE_KEYS * ROW_VECTORS + i % 4 * 2), i > 0);
-    wgmma_commit();
+    start_row_products(c->scores, shared->q_tiles[c->item_number % Q_STAGES] + c->index * 64 * ROW_VECTORS,
+                       shared->k_tiles[c->step_number % STAGES]);
 }
 
 /* For the step before the current one. */
 DEVICE void start_values(Consumer *c, Shared *shared, bool accumulate) {
-    const uint32_t v = operand_at(shared->v_tiles[(c->step_number - 1) % STAGES]);
+    const Vector *v = shared->v_tiles[(c->step_number - 1) % STAGES];
     await_full(&shared->v, c->step_number - 1, STAGES);
     pin_registers(c->values, VALUE_COUNT);
     wgmma_fence();
-    UNROLL
-    for (int32_t i = 0; i < TILE_KEYS / 16; i++)
-        wgmma_registers(V_WIDTH, c->values, c->weights + 4 * i,
-                        descriptor(v + i * 16 * ROW_VECTORS), i > 0 || accumulate);
-    UNROLL
-    for (int32_t i = 0; PRECISE && i < TILE_KEYS / 16; i++)
-        wgmma_registers(V_WIDTH, c->values, c->remainders + 4 * i,
-                        descriptor(v + i * 16 * ROW_VECTORS), true);
+    start_weighted_rows(c->values, c->weights, v, accumulate);
+    if (PRECISE) start_weighted_rows(c->values, c->remainders, v, true);
     wgmma_commit();
 }
 
-#ifdef X_FREE
-#define await_turn(c)
-#define pass_turn(c)
-#else
 DEVICE void await_turn(const Consumer *c) { named_barrier_sync(1 + c->index, 2 * WARPGROUP); }
 
 DEVICE void pass_turn(const Consumer *c) {
     named_barrier_arrive(c->index == CONSUMERS - 1 ? 1 : 2 + c->index, 2 * WARPGROUP);
-}
-
-#endif
-/* The first of the thread's two rows in the tile. */
-DEVICE int32_t thread_row(void) {
-    return (warp_index() - WARPGROUP / WARP) * 16 + lane_index() / 4;
 }
 
 DEVICE void add_staged_bias(float *scores, float factor, const Vector *tile) {
@@ -138,9 +106,30 @@ DEVICE void store_item(const Consumer *c, const TiledParams *params, const Share
                   c->values, row, shared->totals[thread_row() + 8 * row], params->scaling.unit);
 }
 
-#ifdef X_EARLY
+/* Waits for the last step's P V, and makes its sums ready for this step's. */
+DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared, Step step, bool decays,
+                          const float *decay) {
+    wgmma_wait(0);
+    pin_registers(c->values, VALUE_COUNT);
+    if (c->step_number == 0) return;
+    release(&shared->v, c->step_number - 1, STAGES);
+    if (step.flags & STEP_FIRST)
+        store_item(c, params, shared, c->item_number - 1);
+    else if (decays)
+        decay_values(c->values, decay);
+}
+
+/* After the block's last step it multiplies stale tiles, which is cheaper than a branch. */
+DEVICE void start_next_scores(Consumer *c, Shared *shared, Step next) {
+    c->step_number++;
+    if (next.flags & STEP_FIRST) await_full(&shared->q, ++c->item_number, Q_STAGES);
+    if (!SCORES_AHEAD || X_TURN == 2) await_turn(c);
+    start_scores(c, shared);
+    if (SCORES_AHEAD && X_TURN == 1) await_turn(c);
+}
+
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
-    const float log2_unit = params->tiled.scaling.log2_unit;
+    const TiledParams *tiled = &params->tiled;
     Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
     Step step = await_step(shared, 0);
     if (step.flags & STEP_STOP) return;
@@ -149,103 +138,37 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     start_scores(&c, shared);
     wgmma_wait(0);
     do {
-        const uint32_t item_number = c.item_number;
+        const Item *item = &shared->items[c.item_number % RING];
         float offset[2], decay[2] = {1, 1}, weights[SCORE_COUNT];
         shape_scores(&c, params, shared, step);
         if (step.flags & STEP_FIRST) set_totals_aside(&c, shared);
-        const bool decays = cover_scores(c.scores, &c.totals, log2_unit, offset, decay);
+        const bool decays = cover_scores(c.scores, &c.totals, tiled->scaling.log2_unit, offset, decay);
         const Step next = await_step(shared, c.step_number + 1);
-
-        wgmma_wait(0);
-        pin_registers(c.values, VALUE_COUNT);
-        if (c.step_number) release(&shared->v, c.step_number - 1, STAGES);
-        if (step.flags & STEP_FIRST) {
-            if (c.step_number) store_item(&c, &params->tiled, shared, item_number - 1);
-        } else if (decays)
-            decay_values(c.values, decay);
-        c.step_number++;
-        if (next.flags & STEP_FIRST) await_full(&shared->q, ++c.item_number, Q_STAGES);
-        take_exponents(weights, c.scores, log2_unit, offset);
-        pin_registers(weights, SCORE_COUNT);
-#if X_EARLY == 2
-        await_turn(&c);
-#endif
-        start_scores(&c, shared);
-#if X_EARLY == 1
-        await_turn(&c);
-#endif
-        pin_registers(weights, SCORE_COUNT);
+        if (SCORES_AHEAD) settle_values(&c, tiled, shared, step, decays, decay);
+        take_exponents(weights, c.scores, tiled->scaling.log2_unit, offset);
+        if (SCORES_AHEAD) {
+            pin_registers(weights, SCORE_COUNT);
+            start_next_scores(&c, shared, next);
+            pin_registers(weights, SCORE_COUNT);
+        }
         exponentiate(weights, &c.totals);
-        apply_dropout(weights, &params->tiled.problem, &shared->items[item_number % RING], step, thread_row());
+        apply_dropout(weights, &tiled->problem, item, step, thread_row());
+        if (!SCORES_AHEAD) settle_values(&c, tiled, shared, step, decays, decay);
         pack_floats(c.weights, weights, SCORE_COUNT);
         if (PRECISE) pack_remainders(c.remainders, c.weights, weights, SCORE_COUNT);
+        if (!SCORES_AHEAD) start_next_scores(&c, shared, next);
         start_values(&c, shared, !(step.flags & STEP_FIRST));
         pass_turn(&c);
         wgmma_wait(1);
         step = next;
     } while (!(step.flags & STEP_STOP));
-    if (index == 0) await_turn(&c);
+    if (index == 0) await_turn(&c); /* takes the turn that was passed last */
     set_totals_aside(&c, shared);
     wgmma_wait(0);
     pin_registers(c.values, VALUE_COUNT);
-    store_item(&c, &params->tiled, shared, c.item_number);
-}
-#else
-DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
-    const float log2_unit = params->tiled.scaling.log2_unit;
-    Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
-    float decay[2] = {1, 1};
-    Step step = await_step(shared, 0);
-    if (step.flags & STEP_STOP) return;
-    if (index == CONSUMERS - 1) pass_turn(&c);
-    await_full(&shared->q, 0, Q_STAGES);
-    start_scores(&c, shared);
-    wgmma_wait(0);
-    shape_scores(&c, params, shared, step);
-    weigh_scores(c.scores, &c.totals, log2_unit, decay);
-
-    Step next = await_step(shared, 1);
-    bool accumulate;
-    for (;;) {
-        apply_dropout(c.scores, &params->tiled.problem, &shared->items[c.item_number % RING], step,
-                      thread_row());
-        pack_floats(c.weights, c.scores, SCORE_COUNT);
-        if (PRECISE) pack_remainders(c.remainders, c.weights, c.scores, SCORE_COUNT);
-
-        accumulate = !(step.flags & STEP_FIRST);
-        c.step_number++;
-        step = next;
-        if (step.flags & STEP_FIRST) await_full(&shared->q, ++c.item_number, Q_STAGES);
-        await_turn(&c);
-        if (step.flags & STEP_STOP) break;
-        start_scores(&c, shared);
-        start_values(&c, shared, accumulate);
-        pass_turn(&c);
-
-        if (step.flags & STEP_FIRST) set_totals_aside(&c, shared);
-        wgmma_wait(1);
-        shape_scores(&c, params, shared, step);
-        const bool decays = weigh_scores(c.scores, &c.totals, log2_unit, decay);
-        pin_registers(c.scores, SCORE_COUNT);
-
-        wgmma_wait(0);
-        pin_registers(c.values, VALUE_COUNT);
-        release(&shared->v, c.step_number - 1, STAGES);
-        if (step.flags & STEP_FIRST)
-            store_item(&c, &params->tiled, shared, c.item_number - 1);
-        else if (decays)
-            decay_values(c.values, decay);
-        next = await_step(shared, c.step_number + 1);
-    }
-    start_values(&c, shared, accumulate);
-    if (index < CONSUMERS - 1) pass_turn(&c);
-    set_totals_aside(&c, shared);
-    wgmma_wait(0);
-    pin_registers(c.values, VALUE_COUNT);
-    store_item(&c, &params->tiled, shared, c.item_number);
+    store_item(&c, tiled, shared, c.item_number);
 }
 
-#endif
 KERNEL(KERNEL_NAME, HopperParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     Shared *shared = (Shared *)shared_memory();
     const int32_t warp = (int32_t)shuffle(thread_index() / WARP, 0);

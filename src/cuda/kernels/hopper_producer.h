@@ -4,15 +4,6 @@
 
 #include "cuda/kernels/hopper_shared.h"
 
-DEVICE void load_slabs(Vector *tile, int32_t slabs, int32_t slab_rows, const TensorMap *map,
-                       const View *view, Barrier *barrier, int32_t column, int32_t row,
-                       int32_t head, int32_t batch) {
-    UNROLL
-    for (int32_t slab = 0; slab < slabs; slab++)
-        tma_load(tile + slab * slab_rows * ROW_VECTORS, map, barrier, column + slab * SLAB_COLUMNS,
-                 row, view->stride[HEAD] ? head : 0, view->stride[BATCH] ? batch : 0);
-}
-
 /* Each lane loads one box at a time. A row out of bounds gives zeros for a missing page. */
 DEVICE void load_keys(const HopperParams *params, const Item *item, int32_t first_key, Vector *tile,
                       int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier) {
@@ -91,15 +82,6 @@ DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *pro
     progress->items++;
 }
 
-/* Without a counter, odd rounds deal items backwards, which evens out a falling load. */
-DEVICE int32_t next_item(const Schedule *schedule, int32_t round) {
-    if (!schedule->counter)
-        return round * block_count() +
-               (round % 2 ? block_count() - 1 - block_index() : block_index());
-    const int32_t ticket = lane_index() == 0 ? atomic_add(schedule->counter, 1) : 0;
-    return block_count() + (int32_t)shuffle(ticket, 0);
-}
-
 DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     const Schedule *schedule = &params->tiled.schedule;
     Progress progress = {0, 0};
@@ -114,20 +96,6 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     announce_step(shared, progress.steps, stop);
     sync_warp();
     if (lane_index() == 0) barrier_arrive(&shared->k.full[progress.steps % STAGES]);
-}
-
-DEVICE void zero_padding(const HopperParams *params, const Item *item, Step step, Vector *tile) {
-    const Vector zeros = {{0}};
-    NO_UNROLL
-    for (int32_t row = lane_index(); row < TILE_KEYS; row += WARP) {
-        if (!is_padding(&params->tiled, item, step.flags, step.first_key, row)) continue;
-        UNROLL
-        for (int32_t i = 0; i < V_SLABS * ROW_VECTORS; i++)
-            tile[(i / ROW_VECTORS * TILE_KEYS + row) * ROW_VECTORS + (i + row) % ROW_VECTORS] =
-                zeros;
-    }
-    fence_async_proxy();
-    sync_warp();
 }
 
 DEVICE void produce_values(const HopperParams *params, Shared *shared) {
@@ -149,7 +117,7 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
                   &params->tiled.problem.v, landed);
         if (!(step.flags & STEP_PADDING)) continue;
         barrier_wait(landed, padded_steps++ % 2);
-        zero_padding(params, item, step, tile);
+        zero_padding(&params->tiled, item, step, tile, V_SLABS);
         if (lane_index() == 0) barrier_arrive(full);
     }
 }

@@ -21,7 +21,10 @@ DEVICE Partial gather(const DecodeParams *params, const Unit *unit, int32_t row,
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
             const int32_t split = base + first + i * lanes;
-            const int64_t slot = (int64_t)(block_index() + (split - unit->split) * unit->split_stride) * params->tile_rows + row;
+            const int64_t slot =
+                (int64_t)(block_index() + (split - unit->split) * unit->split_stride) *
+                    params->tile_rows +
+                row;
             const FloatPair no_total = {{-INFINITY, 0}};
             const FloatQuad zeros = {{0}};
             totals[i] = split < unit->splits ? params->totals[slot] : no_total;
@@ -59,20 +62,23 @@ KERNEL(KERNEL_NAME, DecodeParams, JOIN_THREADS, 1) {
     if (params.units) await_previous_kernel();
     const Unit unit = params.units ? params.units[block_index()] : find_even_unit(&params);
     if (unit.splits <= 1) return; /* only after the wait above */
-    const int32_t quads = quads_in_row(p), share = (unit.rows * quads + unit.splits - 1) / unit.splits;
+    const int32_t quads = quads_in_row(p),
+                  share = (unit.rows * quads + unit.splits - 1) / unit.splits;
     const int32_t end = min_i32((unit.split + 1) * share, unit.rows * quads);
     /* The lanes that share one quad. */
     const int32_t lanes = min_i32(1 << highest_bit(max_i32(unit.splits / IN_FLIGHT, 1)), WARP);
     int32_t first = unit.split * share;
     do {
-        const int32_t own = first + thread_index() / lanes, real = min_i32(own, unit.rows * quads - 1);
+        const int32_t own = first + thread_index() / lanes,
+                      real = min_i32(own, unit.rows * quads - 1);
         const int32_t row = real / quads, quad = real % quads;
         OutputRow out = output_row(p, &unit, row);
         out.index = opaque(out.index);
         await_previous_kernel();
         const Partial whole = gather(&params, &unit, row, quad, thread_index() % lanes, lanes);
         if (own < end && thread_index() % lanes == 0)
-            store_quad(&params, out, quad, whole.values, finish_row(&params, &unit, out, whole.maximum, whole.sum, quad == 0));
+            store_quad(&params, out, quad, whole.values,
+                       finish_row(&params, &unit, out, whole.maximum, whole.sum, quad == 0));
         first += JOIN_THREADS / lanes;
     } while (first < end);
 }

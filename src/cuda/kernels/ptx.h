@@ -59,18 +59,22 @@ DEVICE void *shared_memory(void) {
 DEVICE uint32_t shared_address(const void *pointer) {
     return (uint32_t)__cvta_generic_to_shared(pointer);
 }
-/* A hint, for whole aligned vectors. Only sm_90 and later take it. */
-DEVICE void prefetch_to_l2(const void *pointer, int32_t bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pointer), "r"(bytes));
-#endif
-}
-
 /* Starts to copy 16 aligned bytes to shared memory. Without `present` it writes zeros and reads
  * nothing. A thread sees its own copies after copy_async_wait; others after a barrier too. */
 DEVICE void copy_async(void *destination, const void *source, bool present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
                  "l"(source), "r"(present ? 16 : 0)
+                 : "memory");
+}
+/* The same for data that is read once: the L2 cache evicts it first. */
+DEVICE void stream_async(void *destination, const void *source, bool present) {
+#ifdef X_KEEP
+    copy_async(destination, source, present); return;
+#endif
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(shared_address(destination)),
+                 "l"(source), "r"(present ? 16 : 0), "l"(policy)
                  : "memory");
 }
 DEVICE void copy_async_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }

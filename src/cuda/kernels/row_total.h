@@ -26,7 +26,9 @@ DEVICE Normaliser normalise(const Problem *p, int32_t head, float maximum, float
     return result;
 }
 
-DEVICE uint16_t round_to(int32_t dtype, float x) { return dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x); }
+DEVICE uint16_t round_to(int32_t dtype, float x) {
+    return dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x);
+}
 
 /* A faster store_float, for any dtype but fp64. */
 DEVICE void store_rounded(const View *view, int64_t index, float x) {

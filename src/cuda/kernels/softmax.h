@@ -28,7 +28,8 @@ DEVICE FloatPair row_total(const Totals *totals, int32_t row) {
 
 /* Raises the maxima to cover the scores. If it returns true, which it does for a whole warp or not
  * at all, the values summed so far must be multiplied by `decay`. No row depends on another. */
-DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *offset, float *decay) {
+DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *offset,
+                         float *decay) {
     float peaks[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
     UNROLL
     for (int32_t i = 4; i < SCORE_COUNT; i++)
@@ -68,7 +69,8 @@ DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *
     return rare;
 }
 
-DEVICE void take_exponents(float *exponents, const float *scores, float log2_unit, const float *offset) {
+DEVICE void take_exponents(float *exponents, const float *scores, float log2_unit,
+                           const float *offset) {
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
         exponents[i] = fmaf(scores[i], log2_unit, -offset[row_of(i)]);

@@ -10,17 +10,23 @@ typedef struct TileCopy {
     int32_t rows, pitch; /* constants */
     const View *view;
     int32_t head, first_column, width;
+ bool read_once;
 } TileCopy;
 
 /* A thread copies one vector of a row, or every eighth of a long one. `rows_further` is a constant
  * multiple of 8. */
-DEVICE void copy_row_part(const TileCopy *copy, int32_t row, int32_t rows_further, const Element *source, bool present) {
+DEVICE void copy_row_part(const TileCopy *copy, int32_t row, int32_t rows_further,
+                          const Element *source, bool present) {
     const int32_t own = lane_index() % 8;
     UNROLL
-    for (int32_t vector = 0; vector < copy->pitch; vector += 8)
-        copy_async(copy->tile + swizzled(copy->pitch, row, own) + (rows_further * copy->pitch + vector),
-                   source + vector * VECTOR_ELEMENTS,
-                   present && (vector + own) * VECTOR_ELEMENTS < copy->width - copy->first_column);
+    for (int32_t vector = 0; vector < copy->pitch; vector += 8) {
+        Vector *to = copy->tile + swizzled(copy->pitch, row, own) + (rows_further * copy->pitch + vector);
+        const bool inside = present && (vector + own) * VECTOR_ELEMENTS < copy->width - copy->first_column;
+        if (copy->read_once)
+            stream_async(to, source + vector * VECTOR_ELEMENTS, inside);
+        else
+            copy_async(to, source + vector * VECTOR_ELEMENTS, inside);
+    }
 }
 
 /* The thread's part of the first row of the first batch entry. */
@@ -48,14 +54,16 @@ DEVICE int32_t placed_row(int32_t rows) {
 
 DEVICE void copy_placed_rows(TileCopy copy, KeyPlace place) {
     const int32_t warp_rows = copy.rows / (THREADS / WARP);
-    const int64_t own = place.batch < 0 ? INT64_MIN : view_index(copy.view, place.batch, 0, place.row, 0);
+    const int64_t own =
+        place.batch < 0 ? INT64_MIN : view_index(copy.view, place.batch, 0, place.row, 0);
     UNROLL
     for (int32_t first = 0; first < warp_rows; first += WARP / 8) {
         const int32_t lane = first + lane_index() / 8;
         const uint32_t high = shuffle((uint32_t)(own >> 32), lane);
         const int64_t index = (int64_t)((uint64_t)high << 32 | shuffle((uint32_t)own, lane));
         const bool present = high != 1U << 31;
-        copy_row_part(&copy, warp_index() * warp_rows + lane, 0, first_part(&copy) + (present ? index : 0), present);
+        copy_row_part(&copy, warp_index() * warp_rows + lane, 0,
+                      first_part(&copy) + (present ? index : 0), present);
     }
 }
 

@@ -49,7 +49,8 @@ typedef struct FourElements {
 SHARED_INLINE bool takes_four_elements(const View *view, int32_t width) {
     const int64_t *stride = view->stride;
     return view->dtype != RAPT_FLOAT32 && stride[COLUMN] == 1 &&
-           ((uintptr_t)view->data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 4 == 0;
+           ((uintptr_t)view->data / 2 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 4 ==
+               0;
 }
 
 /* An mbarrier, in shared memory. */

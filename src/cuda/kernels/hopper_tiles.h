@@ -1,0 +1,103 @@
+/* What the Hopper kernels share: tiles in shared memory, the pipes that fill them, and their
+ * products. The first warpgroup loads. Each of the others, the consumers, has 64 of the rows. */
+#ifndef RAPT_KERNELS_HOPPER_TILES_H
+#define RAPT_KERNELS_HOPPER_TILES_H
+
+#include "cuda/kernels/tiles.h"
+
+/* A tile is stored as slabs of 64 columns. In each 128-byte row of a slab, vector c lies at
+ * c ^ (row % 8). */
+enum { SLAB_COLUMNS = 64, ROW_VECTORS = 8, ROW_BYTES = 128 };
+
+enum { CONSUMERS = TILE_ROWS / 64, RING = 8 };
+enum { PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232 };
+
+/* The first of a consumer thread's two rows in the tile. */
+DEVICE int32_t thread_row(void) { return (warp_index() - WARPGROUP / WARP) * 16 + lane_index() / 4; }
+
+/* A stage is `full` once its bytes have landed, and `empty` once every consumer warp is done. */
+typedef struct Pipe {
+    Barrier full[4], empty[4];
+} Pipe;
+
+/* The nth use of a pipe is of stage n % stages. */
+DEVICE void await_empty(Pipe *pipe, uint32_t n, uint32_t stages) {
+    barrier_wait(&pipe->empty[n % stages], (n / stages + 1) % 2);
+}
+
+DEVICE void await_full(Pipe *pipe, uint32_t n, uint32_t stages) {
+    barrier_wait(&pipe->full[n % stages], n / stages % 2);
+}
+
+DEVICE void release(Pipe *pipe, uint32_t n, uint32_t stages) {
+    if (thread_index() % WARP == 0) barrier_arrive(&pipe->empty[n % stages]);
+}
+
+DEVICE void init_pipe(Pipe *pipe, int32_t stages, int32_t fillers) {
+    for (int32_t i = 0; i < stages; i++) {
+        barrier_init(&pipe->full[i], fillers);
+        barrier_init(&pipe->empty[i], CONSUMERS * WARPGROUP / WARP);
+    }
+}
+
+DEVICE void load_slabs(Vector *tile, int32_t slabs, int32_t slab_rows, const TensorMap *map,
+                       const View *view, Barrier *barrier, int32_t column, int32_t row,
+                       int32_t head, int32_t batch) {
+    UNROLL
+    for (int32_t slab = 0; slab < slabs; slab++)
+        tma_load(tile + slab * slab_rows * ROW_VECTORS, map, barrier, column + slab * SLAB_COLUMNS,
+                 row, view->stride[HEAD] ? head : 0, view->stride[BATCH] ? batch : 0);
+}
+
+/* Without a counter, odd rounds deal items backwards, which evens out a falling load. */
+DEVICE int32_t next_item(const Schedule *schedule, int32_t round) {
+    if (!schedule->counter)
+        return round * block_count() +
+               (round % 2 ? block_count() - 1 - block_index() : block_index());
+    const int32_t ticket = lane_index() == 0 ? atomic_add(schedule->counter, 1) : 0;
+    return block_count() + (int32_t)shuffle(ticket, 0);
+}
+
+DEVICE void zero_padding(const TiledParams *params, const Item *item, Step step, Vector *tile, int32_t slabs) {
+    const Vector zeros = {{0}};
+    NO_UNROLL
+    for (int32_t row = lane_index(); row < TILE_KEYS; row += WARP) {
+        if (!is_padding(params, item, step.flags, step.first_key, row)) continue;
+        UNROLL
+        for (int32_t i = 0; i < slabs * ROW_VECTORS; i++)
+            tile[(i / ROW_VECTORS * TILE_KEYS + row) * ROW_VECTORS + (i + row) % ROW_VECTORS] =
+                zeros;
+    }
+    fence_async_proxy();
+    sync_warp();
+}
+
+/* The low word of a matrix descriptor: the address and, from bit 16, the distance between the
+ * slabs of an N-major operand, both in vectors. The shuffle puts it in a uniform register. */
+DEVICE uint32_t operand_at(const Vector *tile) {
+    return shuffle(shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16, 0);
+}
+
+/* The high word: groups of 8 rows are 64 vectors apart, under the 128-byte swizzle. */
+DEVICE uint64_t descriptor(uint32_t operand) { return operand | (uint64_t)(1U << 30 | 64) << 32; }
+
+/* One batch: scores = (64 rows of a tile of TILE_ROWS) (a tile of TILE_KEYS)^T. */
+DEVICE void start_row_products(float *scores, const Vector *left, const Vector *right) {
+    const uint32_t a = operand_at(left), b = operand_at(right);
+    wgmma_fence();
+    UNROLL
+    for (int32_t i = 0; i < QK_WIDTH / 16; i++)
+        wgmma_shared(TILE_KEYS, scores, descriptor(a + i / 4 * TILE_ROWS * ROW_VECTORS + i % 4 * 2),
+                     descriptor(b + i / 4 * TILE_KEYS * ROW_VECTORS + i % 4 * 2), i > 0);
+    wgmma_commit();
+}
+
+/* Part of a batch: sums (+)= weights (V_WIDTH columns of a tile of TILE_KEYS). */
+DEVICE void start_weighted_rows(float *sums, const uint32_t *weights, const Vector *tile, bool accumulate) {
+    const uint32_t b = operand_at(tile);
+    UNROLL
+    for (int32_t i = 0; i < TILE_KEYS / 16; i++)
+        wgmma_registers(V_WIDTH, sums, weights + 4 * i, descriptor(b + i * 16 * ROW_VECTORS), i > 0 || accumulate);
+}
+
+#endif

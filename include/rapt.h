@@ -144,6 +144,53 @@ typedef struct rapt_attention_args {
     rapt_tensor lse_rest;
 } rapt_attention_args;
 
+/* The gradients of one attention call. Each has the shape of the tensor that it belongs to. All but
+ * d_out are optional; those that are given are overwritten. */
+typedef struct rapt_gradient_args {
+    uint32_t size;
+    uint8_t deterministic; /* repeat bit for bit; only d_bias on a GPU might otherwise not */
+    rapt_tensor d_out;     /* an input, of q's dtype */
+    rapt_tensor d_lse;     /* an input, fp32 */
+    /* Of q's dtype or fp32. Keys that no query sees get 0. */
+    rapt_tensor d_q, d_k, d_v;
+    /* fp32, or fp64 if q is. Summed over the dimensions of extent 1. */
+    rapt_tensor d_bias, d_sinks;
+} rapt_gradient_args;
+
+/* Joins the results of the same queries over disjoint sets of keys. */
+typedef struct rapt_merge_args {
+    uint32_t size;
+    int32_t device, device_index;
+    int32_t count; /* of parts: 1 to RAPT_MAX_MERGE_PARTS */
+    void *stream;
+    const rapt_tensor *outs; /* `count` of (B, H, L, D), each of any float dtype */
+    const rapt_tensor *lses; /* `count` of (B, H, L) fp32; a part of -inf is ignored */
+    rapt_tensor out;         /* (B, H, L, D), of any float dtype */
+    rapt_tensor lse;         /* optional (B, H, L) fp32 */
+} rapt_merge_args;
+
+#define RAPT_MAX_MERGE_PARTS 16
+
+/* Writes new tokens into a K/V cache, after the keys that it holds. The CPU refuses a token that
+ * does not fit, or a length or page out of range. A GPU skips such a token. */
+typedef struct rapt_cache_args {
+    uint32_t size;
+    int32_t device, device_index;
+    void *stream;
+    rapt_tensor k, v;             /* (B, Hkv, new tokens, width), of any float dtype */
+    rapt_tensor k_cache, v_cache; /* as k and v of rapt_attention_args, of any float dtype */
+    rapt_tensor k_lengths;        /* (sequences): the keys that each holds before the call */
+    rapt_tensor pages;            /* optional, as in rapt_attention_args */
+    rapt_tensor offsets;          /* optional (sequences + 1): the new tokens are packed, with B = 1 */
+    rapt_tensor new_lengths;      /* optional (sequences), int32 or int64: gets the lengths after it */
+
+    /* Optional rotary embedding of the first R columns of k, by the token's place in its sequence.
+     * A GPU skips a token that the tables do not reach, and gives zeros for its query. */
+    rapt_tensor cos, sin; /* (positions, R / 2) */
+    rapt_tensor q, q_out; /* optional (B, H, new tokens, k's width): queries to rotate likewise */
+    uint8_t interleaved;  /* pair columns 2i and 2i + 1, rather than i and i + R / 2 */
+} rapt_cache_args;
+
 typedef struct rapt_explanation {
     uint32_t size;
     int32_t backend; /* a rapt_backend */
@@ -184,6 +231,19 @@ RAPT_API rapt_status rapt_attention_workspace_bound(const rapt_attention_args *a
 /* How this call would run. Set explanation->size first. */
 RAPT_API rapt_status rapt_attention_explain(const rapt_attention_args *args,
                                             rapt_explanation *explanation);
+
+/* Computes gradients in linear memory. `args` is the forward call's, with its out and lse as they
+ * were written and a workspace of the size below. It may have no pages. */
+RAPT_API rapt_status rapt_attention_backward(const rapt_attention_args *args,
+                                             const rapt_gradient_args *gradients);
+
+RAPT_API rapt_status rapt_attention_backward_workspace(const rapt_attention_args *args,
+                                                       const rapt_gradient_args *gradients,
+                                                       uint64_t *bytes);
+
+/* These two need no workspace, and can be captured like rapt_attention. */
+RAPT_API rapt_status rapt_merge(const rapt_merge_args *args);
+RAPT_API rapt_status rapt_cache_append(const rapt_cache_args *args);
 
 #ifdef __cplusplus
 }

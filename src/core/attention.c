@@ -1,10 +1,8 @@
 /* The attention entry points: validate, canonicalise, plan, then run one backend. */
 #include "core/device.h"
-#include "core/tensor.h"
 #include "core/validate.h"
 #include <inttypes.h>
 
-#define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
 typedef struct Call {
     rapt_attention_args args;
@@ -38,16 +36,10 @@ static rapt_status choose_backend(Call *call) {
                 rapt_backend_name(forced), device_name(&call->device));
 }
 
-static bool has_rows(const Problem *p) { return p->batch && p->heads && p->q_len; }
-
 static rapt_status plan_call(const rapt_attention_args *given, Call *call) {
     const rapt_attention_args *args = &call->args;
-    TRY(rapt_read_struct("args", given, &call->args, sizeof call->args,
-                         END_OF(rapt_attention_args, pool)));
-    TRY(rapt_make_problem(args, &call->problem));
-    if (args->threads < 0) return INVALID("threads is %d; expected 0 or more", args->threads);
-    TRY(rapt_open_device(args->device, args->device_index, &call->device, &call->platform));
-    if (args->device == RAPT_CPU && args->threads) call->device.processors = args->threads;
+    TRY(rapt_read_attention(given, &call->args, &call->problem));
+    TRY(rapt_open_for(args, &call->device, &call->platform));
     TRY(choose_backend(call));
     if (call->platform->check_problem && args->backend != RAPT_BACKEND_REFERENCE)
         TRY(call->platform->check_problem(&call->problem));
@@ -56,51 +48,14 @@ static rapt_status plan_call(const rapt_attention_args *given, Call *call) {
     return RAPT_OK;
 }
 
-/* The caller's workspace may start anywhere. */
-static uint64_t with_alignment_room(uint64_t bytes) {
-    return bytes ? bytes + WORKSPACE_ALIGNMENT - 1 : 0;
-}
-
-static rapt_status check_memory(const Call *call) {
-    const rapt_attention_args *a = &call->args;
-    const uint64_t needed = with_alignment_room(call->plan.workspace_bytes);
-    if (a->workspace_bytes < needed)
-        return INVALID("workspace_bytes is %" PRIu64 "; expected at least %" PRIu64
-                       ", from rapt_attention_workspace",
-                       a->workspace_bytes, needed);
-    const rapt_tensor workspace = {a->workspace, RAPT_BOOL, 1, {(int64_t)needed}, {1}};
-    const Argument arguments[] = {
-        {"q", &a->q, false},
-        {"k", &a->k, false},
-        {"v", &a->v, false},
-        {"out", &a->out, true},
-        {"lse", &a->lse, true},
-        {"lse_rest", &a->lse_rest, true},
-        {"seed_offset", &a->seed_offset, false},
-        {"mask", &a->mask, false},
-        {"bias", &a->bias, false},
-        {"alibi", &a->alibi, false},
-        {"sinks", &a->sinks, false},
-        {"q_offsets", &a->q_offsets, false},
-        {"k_offsets", &a->k_offsets, false},
-        {"k_lengths", &a->k_lengths, false},
-        {"pages", &a->pages, false},
-        {"workspace", &workspace, true},
-    };
-    return rapt_check_memory(call->platform, &call->device, a->stream, arguments,
-                             sizeof arguments / sizeof *arguments);
-}
-
 rapt_status rapt_attention(const rapt_attention_args *args) {
     Call call;
     TRY(plan_call(args, &call));
-    TRY(check_memory(&call));
+    const uint64_t bytes = with_alignment_room(call.plan.workspace_bytes);
+TRY(rapt_check_attention_memory(&call.args, &call.device, bytes, true, NULL, 0));
     if (call.device.kind == RAPT_CPU) TRY(rapt_check_indices(&call.problem));
     if (!has_rows(&call.problem)) return RAPT_OK;
-    Resources resources = {NULL, call.args.stream, call.args.parallel_for, call.args.pool};
-    if (call.plan.workspace_bytes)
-        resources.workspace =
-            (char *)call.args.workspace + -(uintptr_t)call.args.workspace % WORKSPACE_ALIGNMENT;
+const Resources resources = rapt_resources_of(&call.args, bytes);
     bool state;
     TRY(enter_device(call.platform, &call.device, &state));
     return leave_device(call.platform, state,

@@ -2,8 +2,8 @@
 #ifndef RAPT_CORE_BACKEND_H
 #define RAPT_CORE_BACKEND_H
 
-#include "core/problem.h"
 #include "core/text.h"
+#include "tasks/task.h"
 
 enum { WORKSPACE_ALIGNMENT = 256 };
 
@@ -47,8 +47,25 @@ typedef struct Backend {
     rapt_status (*run)(const Problem *, const Device *, const Plan *, const Resources *);
 } Backend;
 
+typedef struct Backward {
+    Problem problem;
+    Gradients gradients;
+    Device device;
+    Resources resources; /* only for `run` */
+} Backward;
+
+/* As in Backend. `workspace` and `run` are only given problems with at least one query row. */
+typedef struct BackwardBackend {
+    int32_t id;
+    const char *(*refusal)(const Backward *);
+    uint64_t (*workspace)(const Backward *);
+    rapt_status (*run)(const Backward *);
+} BackwardBackend;
+
 typedef struct Platform {
     const Backend *const *backends; /* best first, ended by NULL */
+    const BackwardBackend *const *backward_backends;
+    rapt_status (*run_task)(const Device *, void *stream, const Task *);
     /* Fills in a device whose kind and index are set. Cheap after the first time. */
     rapt_status (*open)(Device *);
     rapt_status (*prepare)(const Device *);

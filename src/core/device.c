@@ -8,6 +8,8 @@ const char *rapt_backend_name(int32_t backend) {
     return (size_t)backend < sizeof names / sizeof *names ? names[backend] : NULL;
 }
 
+const Platform *rapt_platform_of(int32_t kind) { return kind == RAPT_CPU ? &rapt_cpu_platform : &rapt_cuda_platform; }
+
 rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
                              const Platform **platform) {
     if (kind != RAPT_CPU && kind != RAPT_CUDA)
@@ -16,8 +18,23 @@ rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
         return INVALID("device_index is %d; expected %s", index,
                        kind == RAPT_CPU ? "0 for the CPU" : "0 or more");
     *device = (Device){.kind = kind, .index = index};
-    *platform = kind == RAPT_CPU ? &rapt_cpu_platform : &rapt_cuda_platform;
+    *platform = rapt_platform_of(kind);
     return (*platform)->open(device);
+}
+
+rapt_status rapt_open_for(const rapt_attention_args *args, Device *device, const Platform **platform) {
+    if (args->threads < 0) return INVALID("threads is %d; expected 0 or more", args->threads);
+    TRY(rapt_open_device(args->device, args->device_index, device, platform));
+    if (args->device == RAPT_CPU && args->threads) device->processors = args->threads;
+    return RAPT_OK;
+}
+
+rapt_status rapt_run_task(const Device *device, void *stream, const Task *task) {
+    const Platform *platform = rapt_platform_of(device->kind);
+    if (!task->rows) return RAPT_OK;
+    bool state;
+    TRY(enter_device(platform, device, &state));
+    return leave_device(platform, state, platform->run_task(device, stream, task));
 }
 
 rapt_status rapt_prepare(int32_t device, int32_t device_index) {

@@ -4,6 +4,7 @@
 
 #include "core/backend.h"
 
+#define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 #define DTYPE_BIT(dtype) (1U << (dtype))
 
 enum {
@@ -29,6 +30,11 @@ static inline bool is_given(const rapt_tensor *tensor) { return tensor->dtype ||
 /* Checks the dtype, rank, extents and alignment. The other checks rely on this one. */
 rapt_status rapt_check_tensor(const char *name, const rapt_tensor *tensor, uint32_t dtypes,
                               int32_t rank);
+
+static inline rapt_status check_optional(const char *name, const rapt_tensor *tensor, uint32_t dtypes,
+                                  int32_t rank) {
+    return is_given(tensor) ? rapt_check_tensor(name, tensor, dtypes, rank) : RAPT_OK;
+}
 
 /* `meaning` names the dimensions, as in "(batch, heads)". */
 rapt_status rapt_check_shape(const char *name, const rapt_tensor *tensor, const int64_t *shape,

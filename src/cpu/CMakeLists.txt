@@ -1,12 +1,15 @@
-target_sources(rapt_objects PRIVATE backend.c platform.c pool.c)
+target_sources(rapt_objects PRIVATE backend.c backward.c platform.c pool.c)
 
 # Compiles the kernels for one instruction set. Products are fused only where the code says so.
 function(add_instruction_set name header)
   add_library(rapt_${name} OBJECT kernels/forward.c)
+  if(NOT name STREQUAL amx)
+    target_sources(rapt_${name} PRIVATE kernels/backward.c)
+  endif()
   target_include_directories(rapt_${name} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(rapt_${name} PRIVATE
-    KERNELS=rapt_${name}_kernels KERNELS_NAME="${name}" SIMD_HEADER="cpu/simd/${header}.h")
+    INSTRUCTION_SET=${name} KERNELS_NAME="${name}" SIMD_HEADER="cpu/simd/${header}.h")
   target_compile_options(rapt_${name} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
   target_sources(rapt_objects INTERFACE $<TARGET_OBJECTS:rapt_${name}>)
 endfunction()

@@ -61,17 +61,20 @@ static uint64_t lay_out(Job *job, const CpuKernels *kernels, int32_t workers, vo
     return arena.used;
 }
 
+int32_t rapt_cpu_workers(const Problem *p, const Device *device, int64_t items) {
+    const double work = (double)p->batch * p->kv_heads * fmax((double)rows_per_kv_head(p), 8) *
+                        (p->k_len + 16.0) * (p->qk_width + p->v_width + 16);
+    return (int32_t)fmax(fmin(work / WORK_PER_THREAD, (double)min_i64(device->processors, items)), 1);
+}
+
 static void plan(const Problem *p, const Device *device, Plan *chosen) {
     const CpuKernels *kernels = kernels_for(p, device);
     Job job = {p, choose_tiling(p, device)};
-    const double work = (double)p->batch * p->kv_heads * fmax((double)rows_per_kv_head(p), 8) *
-                        (p->k_len + 16.0) * (p->qk_width + p->v_width + 16);
-    const double most = fmin(device->processors, (double)job.tiling.tiles * job.tiling.splits);
     *chosen = (Plan){.kernel = kernels->name,
                      .tile_rows = job.tiling.positions * job.tiling.pack,
                      .tile_keys = kernels->tile_keys,
                      .key_splits = job.tiling.splits,
-                     .workers = (int32_t)fmax(fmin(work / WORK_PER_THREAD, most), 1)};
+                     .workers = rapt_cpu_workers(p, device, job.tiling.tiles * job.tiling.splits)};
     chosen->workspace_bytes = lay_out(&job, kernels, chosen->workers, NULL);
 }
 

@@ -27,12 +27,39 @@ typedef struct Job {
     _Atomic int64_t next_item;
 } Job;
 
+/* An item is one of `parts` shares of the queries of a run of sequences and K/V heads. Only runs
+ * of 1 are shared. */
+typedef struct GradientJob {
+    const Problem *problem;
+    const Gradients *gradients;
+    int32_t sequence_run, head_run, parts, workers;
+    int64_t items;
+    char *scratch; /* for each worker */
+    int64_t scratch_bytes;
+    void *key_sums;                  /* for each item if there are parts, else for each worker */
+    _Atomic int32_t *finished_parts; /* for each run; whoever finishes the last one adds them up */
+    _Atomic int64_t next_item;
+} GradientJob;
+
+typedef struct GradientKernels {
+    int32_t tile_rows;
+    int64_t (*scratch_bytes)(const Problem *);
+    int64_t (*key_sum_bytes)(const Problem *);
+    rapt_task differentiate; /* takes items of a GradientJob until none is left */
+} GradientKernels;
+
+/* In a file that is compiled for each instruction set, names one of its tables. */
+#define KERNELS__(set, table) rapt_##set##_##table
+#define KERNELS_(set, table) KERNELS__(set, table)
+#define KERNELS(table) KERNELS_(INSTRUCTION_SET, table)
+
 typedef struct CpuKernels {
     const char *name;
     bool bf16_only;
     int32_t tile_keys;
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
     rapt_task attend; /* takes items of a Job until none is left */
+ const GradientKernels *gradients; /* NULL if bf16_only */
 } CpuKernels;
 
 extern const CpuKernels rapt_scalar_kernels, rapt_avx2_kernels, rapt_avx512_kernels,

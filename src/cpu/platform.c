@@ -6,6 +6,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#define TASK_LANES 1
+#include "tasks/run.h"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #include <sys/syscall.h>
@@ -87,6 +90,13 @@ static void describe(const Device *device, Text *text) {
                 device->processors);
 }
 
-static const Backend *const backends[] = {&rapt_cpu_backend, &rapt_host_reference, NULL};
+static rapt_status run_task(const Device *device, void *stream, const Task *task) {
+    for (int64_t row = 0; row < task->rows; row++)
+        run_task_row(task, row, 0);
+    return RAPT_OK;
+}
 
-const Platform rapt_cpu_platform = {backends, open_cpu, prepare, describe};
+static const Backend *const backends[] = {&rapt_cpu_backend, &rapt_host_reference, NULL};
+static const BackwardBackend *const backward_backends[] = {&rapt_cpu_backward, &rapt_reference_backward, NULL};
+
+const Platform rapt_cpu_platform = {backends, backward_backends, run_task, open_cpu, prepare, describe};

@@ -4,6 +4,10 @@
 #include "cpu/job.h"
 
 extern const Backend rapt_cpu_backend;
+extern const BackwardBackend rapt_cpu_backward;
+
+/* How many threads a problem that is cut into `items` is worth. */
+int32_t rapt_cpu_workers(const Problem *problem, const Device *device, int64_t items);
 
 /* The best kernels for fp32 arithmetic, or with `bf16_products` those that multiply in bf16 if the
  * CPU has them. */

@@ -43,15 +43,18 @@ endfunction()
 set(halves f16 bf16)
 set(floats f32)
 macro(add_variant family elements qk_width v_width rows keys scores key_warps)
-  string(TOLOWER ${family} source)
+  string(TOLOWER ${family} name)
+  string(REGEX REPLACE "_d(q|kv)$" _gradients source ${name})
+  string(COMPARE EQUAL "${CMAKE_MATCH_1}" kv transposed)
   set(targets every_gpu)
   if(source MATCHES "^hopper")
     set(targets hopper_only)
   endif()
   foreach(element IN LISTS ${elements})
-    add_kernel(${source}_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} ${source}
+    add_kernel(${name}_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} ${source}
                ${targets} ELEMENT=${element} QK_WIDTH=${qk_width} V_WIDTH=${v_width}
-               TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores} KEY_WARPS=${key_warps})
+               TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores} KEY_WARPS=${key_warps}
+               TRANSPOSED=${transposed})
   endforeach()
 endmacro()
 
@@ -70,7 +73,8 @@ endforeach()
 add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
 target_sources(rapt_objects PRIVATE
-  decode.c driver.c hopper.c launch.c mma.c platform.c reference.c repack.c tensor_map.c tiled.c)
+  backward.c decode.c driver.c hopper.c launch.c mma.c platform.c reference.c repack.c
+  tensor_map.c tiled.c)
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
 set_source_files_properties(launch.c TARGET_DIRECTORY rapt_objects PROPERTIES
   OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS KERNEL_FOLDER="${RAPT_KERNEL_FOLDER}")

@@ -7,4 +7,8 @@
 extern const Backend rapt_decode_backend, rapt_hopper_backend, rapt_mma_backend;
 extern const Backend rapt_gpu_reference;
 
+extern const BackwardBackend rapt_hopper_backward, rapt_mma_backward;
+
+rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task);
+
 #endif

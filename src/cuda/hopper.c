@@ -51,7 +51,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
     params->problem = *p;
     rapt_place_copies(&params->problem, ALIGNED_ROWS, &arena);
     params->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
-    rapt_lay_out_tiles(params, device, plan, true, &arena);
+    rapt_lay_out_tiles(params, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
     return arena.used;
 }
 

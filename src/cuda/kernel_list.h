@@ -18,11 +18,26 @@
 #ifndef MMA
 #define MMA(...)
 #endif
+#ifndef HOPPER_DQ
+#define HOPPER_DQ(...)
+#endif
+#ifndef HOPPER_DKV
+#define HOPPER_DKV(...)
+#endif
+#ifndef MMA_DQ
+#define MMA_DQ(...)
+#endif
+#ifndef MMA_DKV
+#define MMA_DKV(...)
+#endif
 
 UTILITY(join_splits)
+UTILITY(query_facts)
 UTILITY(reference)
 UTILITY(repack)
+UTILITY(sink_gradient)
 UTILITY(summarise)
+UTILITY(task)
 
 HOPPER(halves, 64, 64, 128, 128, lean, 1)
 HOPPER(halves, 64, 64, 192, 128, lean, 1)
@@ -61,7 +76,30 @@ MMA(floats, 64, 64, 128, 32, general, 1)
 MMA(floats, 128, 128, 64, 32, general, 1)
 MMA(floats, 256, 256, 64, 16, general, 1)
 
+/* The backward passes. The second width is that of a piece of the sums. */
+HOPPER_DQ(halves, 64, 64, 128, 128, lean, 1)
+HOPPER_DQ(halves, 64, 64, 128, 64, general, 1)
+HOPPER_DQ(halves, 128, 128, 128, 96, lean, 1)
+HOPPER_DQ(halves, 128, 128, 128, 64, general, 1)
+HOPPER_DQ(halves, 256, 256, 128, 32, general, 1)
+HOPPER_DKV(halves, 64, 64, 128, 128, lean, 1)
+HOPPER_DKV(halves, 64, 64, 128, 64, general, 1)
+HOPPER_DKV(halves, 128, 128, 128, 64, lean, 1)
+HOPPER_DKV(halves, 128, 128, 128, 48, general, 1)
+HOPPER_DKV(halves, 256, 128, 128, 32, general, 1)
+
+MMA_DQ(halves, 64, 64, 64, 64, general, 1)
+MMA_DQ(halves, 128, 128, 64, 64, general, 1)
+MMA_DQ(floats, 64, 64, 64, 32, general, 1)
+MMA_DKV(halves, 64, 64, 64, 64, general, 1)
+MMA_DKV(halves, 128, 128, 64, 32, general, 1)
+MMA_DKV(floats, 64, 64, 64, 32, general, 1)
+
 #undef UTILITY
 #undef HOPPER
 #undef DECODE
 #undef MMA
+#undef HOPPER_DQ
+#undef HOPPER_DKV
+#undef MMA_DQ
+#undef MMA_DKV

@@ -29,7 +29,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
     params->problem = *p;
     rapt_place_copies(&params->problem, WHOLE_VECTORS, &arena);
     params->scaling = rapt_scaling(p, variants[plan->variant].scores != SCORES_lean);
-    rapt_lay_out_tiles(params, device, plan, false, &arena);
+    rapt_lay_out_tiles(params, (Overlays){p->batch, p->heads}, device, plan, false, &arena);
     return arena.used;
 }
 

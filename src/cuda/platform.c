@@ -3,6 +3,7 @@
 #include "cuda/driver.h"
 #include "cuda/launch.h"
 #include "cuda/repack.h"
+#include "reference/reference.h"
 
 enum { OLDEST_ARCHITECTURE = 80 };
 
@@ -47,6 +48,7 @@ static rapt_status check_pointer(const Device *device, void *stream, const char 
 static const Backend *const backends[] = {&rapt_decode_backend, &rapt_hopper_backend,
                                           &rapt_mma_backend, &rapt_gpu_reference, NULL};
 
-const Platform rapt_cuda_platform = {
-    backends,       open_gpu,       rapt_load_kernels,       describe,
+static const BackwardBackend *const backward_backends[] = {&rapt_hopper_backward, &rapt_mma_backward, &rapt_reference_backward, NULL};
+
+const Platform rapt_cuda_platform = {backends, backward_backends, rapt_launch_task,       open_gpu,       rapt_load_kernels,       describe,
     rapt_enter_gpu, rapt_leave_gpu, rapt_check_cache_layout, check_pointer};

@@ -1,16 +1,21 @@
-/* Launches the reference backend on a GPU. */
+/* Launches the kernels that give a warp to each row: the reference backend and tasks. */
 #include "reference/reference.h"
 #include "cuda/backends.h"
 #include "cuda/kernels/params.h"
 #include "cuda/launch.h"
 #include "reference/definition.h"
 
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
-                       const Resources *resources) {
-    const int64_t blocks = ceil_div(row_numbers(p), REFERENCE_THREADS / WARP);
-    const Launch launch = {KERNEL_reference, (int32_t)min_i64(blocks, 16L * device->processors),
-                           REFERENCE_THREADS, 0, p};
-    return rapt_launch(device, resources->stream, &launch);
+static rapt_status launch_rows(const Device *device, void *stream, KernelId kernel, int64_t rows, const void *params) {
+    const int64_t blocks = min_i64(ceil_div(rows, REFERENCE_THREADS / WARP), 16L * device->processors);
+    return rapt_launch(device, stream, &(Launch){kernel, (int32_t)blocks, REFERENCE_THREADS, 0, params});
+}
+
+rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task) {
+    return launch_rows(device, stream, KERNEL_task, task->rows, task);
+}
+
+static rapt_status run(const Problem *p, const Device *device, const Plan *plan, const Resources *resources) {
+    return launch_rows(device, resources->stream, KERNEL_reference, row_numbers(p), p);
 }
 
 const Backend rapt_gpu_reference = {RAPT_BACKEND_REFERENCE,  rapt_reference_refusal,

@@ -9,7 +9,7 @@ Scaling rapt_scaling(const Problem *p, bool general) {
 }
 
 const char *rapt_size_refusal(const Problem *p) {
-    return rapt_count_items(p, 16) > INT32_MAX / 8 ? "there are more than 2^28 query tiles" : NULL;
+    return rapt_count_items(p, 16) > INT32_MAX / 16 ? "there are more than 2^27 query tiles" : NULL;
 }
 
 int64_t rapt_count_items(const Problem *p, int32_t tile_rows) {
@@ -52,11 +52,11 @@ static int32_t section_pairs(const Problem *p, const Device *device, bool batch_
     return (int32_t)min_i64(fitting * p->group, pairs);
 }
 
-static Summary lay_out_summary(const Problem *p, const View *source, const Plan *plan,
+static Summary lay_out_summary(const Problem *p, Overlays overlays, const View *source, const Plan *plan,
                                Arena *arena) {
     if (!source->dtype || !p->k_len) return (Summary){0};
     const int64_t *stride = source->stride;
-    Summary s = {.extent = {stride[BATCH] ? p->batch : 1, stride[HEAD] ? p->heads : 1,
+    Summary s = {.extent = {stride[BATCH] ? overlays.batch : 1, stride[HEAD] ? overlays.heads : 1,
                             stride[ROW] ? p->q_len : 1, stride[COLUMN] ? p->k_len : 32}};
     const int64_t matrices = (int64_t)s.extent[BATCH] * s.extent[HEAD];
     s.row_cells = (int32_t)ceil_div(s.extent[ROW], plan->tile_rows);
@@ -73,7 +73,7 @@ static bool wants_counter(const Problem *p, int32_t items, int32_t workers) {
     return !is_uniform(p) && items > (launches_anyway ? 1 : 3) * workers;
 }
 
-void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *plan,
+void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device, const Plan *plan,
                         bool persistent, Arena *arena) {
     const Problem *p = &params->problem;
     Schedule *schedule = &params->schedule;
@@ -85,8 +85,8 @@ void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *p
     schedule->missing_pairs = (pairs - p->batch * p->heads % pairs) % pairs;
     if (persistent && wants_counter(p, schedule->items, plan->workers))
         schedule->counter = arena_take(arena, sizeof *schedule->counter);
-    params->mask = lay_out_summary(p, &p->mask, plan, arena);
-    params->bias = lay_out_summary(p, &p->bias, plan, arena);
+    params->mask = lay_out_summary(p, overlays, &p->mask, plan, arena);
+    params->bias = lay_out_summary(p, overlays, &p->bias, plan, arena);
 }
 
 rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,

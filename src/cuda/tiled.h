@@ -19,9 +19,14 @@ typedef struct Load {
 
 Load rapt_estimate_load(const Problem *problem, int32_t tile_rows, int32_t tile_keys);
 
+/* The batch and heads that a mask or bias may vary over. A transposed problem's own differ. */
+typedef struct Overlays {
+    int32_t batch, heads;
+} Overlays;
+
 /* Fills in all of `params` but its problem and scaling. With `persistent`, the plan's workers share
  * the items out; without, there is a block for each. */
-void rapt_lay_out_tiles(TiledParams *params, const Device *device, const Plan *plan,
+void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device, const Plan *plan,
                         bool persistent, Arena *arena);
 
 /* Builds the summaries and clears the counter. */

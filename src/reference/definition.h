@@ -45,6 +45,15 @@ SHARED_INLINE double cache_element(const Problem *p, const View *cache, const Qu
                        view_index(cache, place.batch, row->head / p->group, place.row, column));
 }
 
+SHARED_INLINE double product_of(const Problem *p, const QueryRow *row, int32_t key) {
+    KeyPlace place = locate_key(p, &row->sequence, key);
+    double score = 0;
+    for (int32_t i = 0; i < p->qk_width; i++)
+        score += load_double(&p->q, index_in_row(&p->q, row, i)) *
+                 cache_element(p, &p->k, row, place, i);
+    return score * p->scale;
+}
+
 /* The score of a key in row->keys; -inf, without reading K, if the key is hidden. */
 SHARED_INLINE double score_of(const Problem *p, const QueryRow *row, int32_t key) {
     const Sequence *s = &row->sequence;
@@ -54,12 +63,7 @@ SHARED_INLINE double score_of(const Problem *p, const QueryRow *row, int32_t key
     double bias = p->bias.dtype ? load_double(&p->bias, index_in_row(&p->bias, row, column)) : 0;
     if (bias == -INFINITY) return -INFINITY;
 
-    KeyPlace place = locate_key(p, s, key);
-    double score = 0;
-    for (int32_t i = 0; i < p->qk_width; i++)
-        score += load_double(&p->q, index_in_row(&p->q, row, i)) *
-                 cache_element(p, &p->k, row, place, i);
-    score *= p->scale;
+    double score = product_of(p, row, key);
     if (p->softcap > 0) score = p->softcap * tanh(score / p->softcap);
     if (p->alibi.dtype) {
         int64_t slope = view_index(&p->alibi, row->sequence_index, row->head, 0, 0);

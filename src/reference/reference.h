@@ -5,6 +5,10 @@
 #include "core/backend.h"
 
 extern const Backend rapt_host_reference;
+extern const BackwardBackend rapt_reference_backward; /* for either device */
+
+/* Computes d_sinks, if it is wanted. */
+rapt_status rapt_reference_sink_gradient(const Backward *call);
 
 const char *rapt_reference_refusal(const Problem *problem, const Device *device);
 void rapt_reference_plan(const Problem *problem, const Device *device, Plan *plan);

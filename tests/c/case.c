@@ -84,6 +84,8 @@ static double cache_value(const Case *c, int32_t tensor, const int32_t *stored, 
 
 static double value_of(const Case *c, int32_t tensor, const int32_t *at, bool plain) {
     switch (tensor) {
+    case D_OUT:
+ case D_LSE: return normal(hash(c, tensor, at));
     case Q: return input_value(c, Q, at);
     case K:
     case V: return cache_value(c, tensor, at, plain);
@@ -132,6 +134,18 @@ static void allocate_tensors(const Case *c, bool plain, Tensor *t) {
     if (c->page_size) t[PAGES] = NEW(integer, DENSE, sequences, c->k_len / k_rows);
 }
 
+static void allocate_gradients(const Case *c, bool plain, Tensor *t) {
+    const int32_t wide = c->dtype == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32;
+    const Layout in = plain ? DENSE : c->q_layout, out = plain ? DENSE : c->out_layout;
+    t[LSE_REST] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, DENSE);
+    t[D_OUT] = new_tensor(c->dtype, 4, t[OUT].host.shape, in);
+    if (c->seed % 3 == 0) t[D_LSE] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, in);
+    for (int32_t i = Q; i <= V; i++)
+        t[D_Q + i] = new_tensor(t[OUT].host.dtype, 4, t[i].host.shape, out);
+    if (c->d_bias && c->bias.pattern) t[D_BIAS] = new_tensor(wide, 4, t[BIAS].host.shape, out);
+    if (c->sinks) t[D_SINKS] = new_tensor(wide, 1, t[SINKS].host.shape, out);
+}
+
 Call make_call(const Case *c, bool plain) {
     Call call = {.args = {.size = sizeof call.args,
                           .scale = c->scale,
@@ -146,11 +160,12 @@ Call make_call(const Case *c, bool plain) {
                           .dropout = c->dropout,
                           .seed = c->seed,
                           .threads = plain ? 1 : 3},
-                 .expand_heads = c->expand_heads && !plain};
+                 .expand_heads = c->expand_heads && !plain && !c->backward, .deterministic = c->deterministic};
     allocate_tensors(c, plain, call.tensors);
+ if (c->backward) allocate_gradients(c, plain, call.tensors);
     for (int32_t i = 0; i < TENSORS; i++) {
         const Tensor *t = &call.tensors[i];
-        for (int64_t n = 0; i != OUT && i != LSE && n < element_count(t); n++) {
+        for (int64_t n = 0; i != OUT && i != LSE && i != LSE_REST && i < D_Q && n < element_count(t); n++) {
             int32_t at[4];
             const int64_t index = locate(t, n, at);
             set_element(t, index, value_of(c, i, at, plain));
@@ -163,13 +178,12 @@ static rapt_attention_args with_tensors(const Call *call, rapt_tensor *t) {
     rapt_attention_args a = call->args;
     rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,   &a.lse,
                              &a.mask,      &a.bias,      &a.alibi, &a.sinks, &a.q_offsets,
-                             &a.k_offsets, &a.k_lengths, &a.pages};
+                             &a.k_offsets, &a.k_lengths, &a.pages, &a.lse_rest};
     for (int32_t i = K; i <= V && call->expand_heads; i++) {
         t[i].shape[HEAD] = t[Q].shape[HEAD];
         t[i].stride[HEAD] = 0;
     }
-    for (int32_t i = 0; i < TENSORS; i++)
-        *fields[i] = t[i];
+    for (int32_t i = 0; i <= LSE_REST; i++) *fields[i] = t[i];
     return a;
 }
 
@@ -188,6 +202,14 @@ rapt_attention_args args_on_target(Call *call) {
     args.device = target.device;
     args.backend = target.backend;
     return args;
+}
+
+rapt_gradient_args gradients_of(const Call *call, bool on_target) {
+    rapt_gradient_args g = {sizeof g, call->deterministic};
+    rapt_tensor *fields[] = {&g.d_out, &g.d_lse, &g.d_q, &g.d_k, &g.d_v, &g.d_bias, &g.d_sinks};
+    for (int32_t i = D_OUT; i < TENSORS; i++)
+        *fields[i - D_OUT] = on_target ? describe_on_target(&call->tensors[i]) : call->tensors[i].host;
+    return g;
 }
 
 void free_call(Call *call) {

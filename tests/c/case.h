@@ -49,6 +49,7 @@ typedef struct Case {
     bool has_lengths;
     int32_t k_lengths[MAX_SEQUENCES];
     int32_t page_size; /* divides k_len */
+    bool backward, d_bias, deterministic;
     bool too_large_to_emulate;
     uint32_t seed;
 } Case;
@@ -67,19 +68,22 @@ enum {
     K_OFFSETS,
     K_LENGTHS,
     PAGES,
+    LSE_REST, D_OUT, D_LSE, D_Q, D_K, D_V, D_BIAS, D_SINKS,
     TENSORS
 };
 
 typedef struct Call {
     Tensor tensors[TENSORS];
     rapt_attention_args args; /* all but its tensors */
-    bool expand_heads;
+    bool expand_heads, deterministic;
 } Call;
 
 /* A `plain` call has the same values, but dense layouts, and zeros where padding holds NaN. */
 Call make_call(const Case *c, bool plain);
 rapt_attention_args args_on_host(const Call *call);
 rapt_attention_args args_on_target(Call *call);
+/* Follows args_on_host or args_on_target. */
+rapt_gradient_args gradients_of(const Call *call, bool on_target);
 void free_call(Call *call);
 
 uint32_t mix(uint32_t state, uint32_t x);

@@ -1,21 +1,32 @@
 /* Runs a case on the target and judges the result. */
 #include "case.h"
 
-static rapt_status run_on_target(Call *call, rapt_explanation *explanation) {
-    rapt_attention_args args = args_on_target(call);
-    uint64_t bound = 0;
-    rapt_status status = rapt_attention_explain(&args, explanation);
-    if (!status) status = rapt_attention_workspace(&args, &args.workspace_bytes);
-    if (!status) status = rapt_attention_workspace_bound(&args, &bound);
+static const char *const names[TENSORS] = {[OUT] = "out", "lse", [D_Q] = "d_q", "d_k", "d_v", "d_bias", "d_sinks"};
+
+static rapt_status run_with_workspace(rapt_attention_args args, const rapt_gradient_args *gradients) {
+    rapt_status status = gradients ? rapt_attention_backward_workspace(&args, gradients, &args.workspace_bytes)
+                                   : rapt_attention_workspace(&args, &args.workspace_bytes);
     if (status) return status;
-    EXPECT(bound >= args.workspace_bytes, "the workspace exceeds its bound");
-    Tensor workspace =
-        new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)args.workspace_bytes}, MISALIGNED);
+    Tensor workspace = new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)args.workspace_bytes}, MISALIGNED);
     args.workspace = upload(&workspace).data;
-    status = rapt_attention(&args);
-    download(&call->tensors[OUT]);
-    download(&call->tensors[LSE]);
+    status = gradients ? rapt_attention_backward(&args, gradients) : rapt_attention(&args);
+    download(&workspace); /* waits for the GPU */
     free_tensor(&workspace);
+    return status;
+}
+
+static rapt_status run_on_target(Call *call, rapt_explanation *explanation) {
+    const rapt_attention_args args = args_on_target(call);
+    const rapt_gradient_args gradients = gradients_of(call, true);
+    uint64_t bytes = 0, bound = 0;
+    rapt_status status = rapt_attention_explain(&args, explanation);
+    if (!status) status = rapt_attention_workspace(&args, &bytes);
+    if (!status) status = rapt_attention_workspace_bound(&args, &bound);
+    if (!status) EXPECT(bound >= bytes, "the workspace exceeds its bound");
+    if (!status) status = run_with_workspace(args, NULL);
+    if (!status && gradients.d_out.dtype) status = run_with_workspace(args, &gradients);
+    for (int32_t i = 0; i < TENSORS; i++)
+        if (names[i]) download(&call->tensors[i]);
     return status;
 }
 
@@ -45,6 +56,36 @@ static void compare(const Case *c, const char *what, const Tensor *actual, const
     }
     EXPECT(element_count(actual) < 1024 || error <= unit * unit * size,
            "%s: %s has a relative error of %.3g", c->name, what, sqrt(error / size));
+}
+
+/* A gradient is a sum that may cancel, so its error is measured against its terms: the largest
+ * element, or `least`. */
+static void compare_gradient(const Case *c, const char *what, const Tensor *actual, const Tensor *expected,
+                             double unit, double least) {
+    double largest = least;
+    int32_t at[4];
+    for (int64_t n = 0; n < element_count(expected); n++)
+        largest = fmax(largest, fabs(element(expected, n, at)));
+    for (int64_t n = 0; n < element_count(actual); n++) {
+        const double a = element(actual, n, at), e = element(expected, n, at);
+        if (!EXPECT(is_close(a, e, unit * largest), "%s: %s[%d, %d, %d, %d] is %.9g, not %.9g", c->name, what,
+                    at[0], at[1], at[2], at[3], a, e))
+            return;
+    }
+}
+
+/* The reference differentiates the output that the target gave, rounding and all. */
+static void compare_gradients(const Case *c, const Call *call, const Call *oracle, double unit) {
+    rapt_attention_args args = args_on_host(oracle);
+    const rapt_gradient_args gradients = gradients_of(oracle, false);
+    args.backend = RAPT_BACKEND_REFERENCE;
+    args.out = call->tensors[OUT].host;
+    EXPECT(!rapt_attention_backward(&args, &gradients), "%s: %s", c->name, rapt_last_error());
+    const double terms = (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
+    for (int32_t i = D_Q; i < TENSORS; i++)
+        if (call->tensors[i].memory)
+            compare_gradient(c, names[i], &call->tensors[i], &oracle->tensors[i], i < D_BIAS ? 3 * unit : 2e-5,
+                             i < D_BIAS ? 1 : 1 + sqrt(terms));
 }
 
 static void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b) {
@@ -81,6 +122,7 @@ static void compare_with_reference(const Case *c, const Call *call) {
     compare(c, "out", &call->tensors[OUT], &oracle.tensors[OUT],
             c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit, 3);
     compare(c, "lse", &call->tensors[LSE], &oracle.tensors[LSE], 4e-6, 4);
+    if (c->backward) compare_gradients(c, call, &oracle, unit);
     free_call(&oracle);
 }
 
@@ -92,8 +134,9 @@ const char *check_case(const Case *c) {
     const bool refused = status == RAPT_UNSUPPORTED && target.backend;
     if (!refused && EXPECT(!status, "%s: %s", c->name, rapt_last_error())) {
         compare_with_reference(c, &call);
-        for (int32_t i = OUT; i <= LSE; i++) {
-            compare_bits(c, i == OUT ? "out" : "lse", &call.tensors[i], &plain.tensors[i]);
+        for (int32_t i = 0; i < TENSORS; i++) {
+            if (!names[i] || !call.tensors[i].memory) continue;
+            if (i != D_BIAS || c->deterministic) compare_bits(c, names[i], &call.tensors[i], &plain.tensors[i]);
             check_gaps(c, &call.tensors[i]);
         }
     }

@@ -116,6 +116,9 @@ int main(int count, char **words) {
             if (c.dtype ? c.dtype != dtype : dtype == RAPT_FLOAT64) continue;
             c.dtype = dtype;
             c.seed = (uint32_t)i;
+            c.backward = !c.page_size && (c.data == NORMAL || c.data == RISING);
+            c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
+            c.deterministic = i % 2;
             const char *kernel = check_case(&c);
             printf("%s, dtype %d: %s\n", c.name, dtype, kernel ? kernel : rapt_last_error());
             served += kernel != NULL;

@@ -91,6 +91,9 @@ static Case random_case(uint32_t seed, int32_t longest) {
     c.v_layout = any_layout();
     c.out_layout = any_layout();
     choose_sequences(&c);
+    c.backward = !c.page_size && one_in(2);
+    c.d_bias = one_in(2);
+    c.deterministic = one_in(2);
     return c;
 }
 

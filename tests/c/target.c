@@ -149,7 +149,12 @@ rapt_tensor upload(Tensor *t) {
     if (!t->device_memory) ON_GPU(driver.allocate(&t->device_memory, t->bytes));
     for (int64_t i = 0, at = 0; i < t->slabs; i++, at += t->slab_stride)
         ON_GPU(driver.to_device(t->device_memory + at, t->memory + at, t->slab_bytes));
+    return describe_on_target(t);
+}
+
+rapt_tensor describe_on_target(const Tensor *t) {
     rapt_tensor there = t->host;
+ if (t->device_memory)
     there.data = t->device_memory + ((char *)t->host.data - t->memory);
     return there;
 }

@@ -48,6 +48,7 @@ void set_element(const Tensor *tensor, int64_t index, double value);
 
 /* Copies the tensor to the target, and describes it there. */
 rapt_tensor upload(Tensor *tensor);
+rapt_tensor describe_on_target(const Tensor *tensor);
 void download(Tensor *tensor);
 
 #endif

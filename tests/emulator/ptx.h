@@ -32,6 +32,8 @@ uint32_t shuffle(uint32_t x, int32_t lane);
 DEVICE bool warp_any(bool x) { return warp_ballot(x); }
 DEVICE uint32_t shuffle_xor(uint32_t x, int32_t mask) { return shuffle(x, thread_index() ^ mask); }
 DEVICE int32_t atomic_add(int32_t *counter, int32_t x) { return (*counter += x) - x; }
+DEVICE void atomic_add_float(float *sum, float x) { *sum += x; }
+DEVICE float widen_f16(uint16_t bits) { return float_from_f16(bits); }
 DEVICE void atomic_or(uint32_t *word, uint32_t x) { *word |= x; }
 DEVICE void await_previous_kernel(void) {}
 DEVICE void allow_next_kernel(void) {}

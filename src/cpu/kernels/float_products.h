@@ -27,16 +27,8 @@ static inline void pack_queries(Work *w, Panel *panel) {
 
 static inline void stage_keys(Work *w) {
     const Problem *p = w->problem;
-    for (int32_t key = 0; key < w->key_count; key++)
-        read_row(w->k_tile + key * w->k_pitch, &p->k, key_index(w, &p->k, w->first_key + key),
-                 p->qk_width);
-    for (int32_t key = 0; key < round_up(w->key_count, KEY_STEP); key++) {
-        float *row = w->v_tile + key * w->v_pitch;
-        if (key >= w->key_count || is_padding(w, key))
-            memset(row, 0, w->v_pitch * sizeof *row);
-        else
-            read_row(row, &p->v, key_index(w, &p->v, w->first_key + key), p->v_width);
-    }
+    stage_rows(w, w->k_tile, w->k_pitch, &p->k, p->qk_width, false);
+    stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, true);
 }
 
 static inline void score_narrow(Work *w, const Panel *panel, Range keys) {

@@ -188,4 +188,9 @@ static int64_t scratch_bytes(const Problem *p, int32_t tile_rows) {
     return (int64_t)arena.used;
 }
 
-const CpuKernels KERNELS = {KERNELS_NAME, BF16_ONLY, TILE_KEYS, scratch_bytes, attend};
+#ifdef WITH_AMX
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME, true, TILE_KEYS, scratch_bytes, attend};
+#else
+extern const GradientKernels KERNELS(gradients);
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME, false, TILE_KEYS, scratch_bytes, attend, &KERNELS(gradients)};
+#endif

@@ -26,6 +26,16 @@ static inline void bound_panel(const Work *w, Panel *panel, int32_t first_row) {
     panel->all = visible_keys(w->problem, &w->sequence, last, first);
 }
 
+/* For the sequence and K/V head that are set. The counts are limits. */
+static inline void open_rows(Work *w, int32_t head_in_group, int32_t heads, int32_t first_position, int32_t positions) {
+    w->first_head = w->kv_head * w->problem->group + head_in_group;
+    w->heads = min_i32(heads, w->problem->group - head_in_group);
+    w->first_position = first_position;
+    w->rows = w->heads * clamp_to_i32(w->sequence.q_len - first_position, 0, positions);
+    for (int32_t i = 0; i < panel_count(w); i++)
+        bound_panel(w, &w->panels[i], i * PANEL);
+}
+
 /* Later queries come first, as they take longest under a causal mask. Returns false for an unused
  * slot. */
 static inline bool open_tile(Work *w, const Tiling *tiling, int64_t number) {
@@ -38,12 +48,7 @@ static inline bool open_tile(Work *w, const Tiling *tiling, int64_t number) {
     w->sequence = sequence_at(p, tile.sequence);
     w->sequence_index = tile.sequence;
     w->kv_head = (int32_t)(pair % p->kv_heads);
-    w->first_head = w->kv_head * p->group + head_in_group;
-    w->heads = min_i32(tiling->pack, p->group - head_in_group);
-    w->first_position = tile.first_row;
-    w->rows = w->heads * clamp_to_i32(w->sequence.q_len - tile.first_row, 0, tiling->positions);
-    for (int32_t i = 0; i < panel_count(w); i++)
-        bound_panel(w, &w->panels[i], i * PANEL);
+open_rows(w, head_in_group, tiling->pack, tile.first_row, tiling->positions);
     return w->rows;
 }
 

@@ -10,9 +10,9 @@
 
 /* A panel's keys are taken in whole steps. */
 #ifdef WITH_AMX
-enum { TILE_KEYS = 192, KEY_STEP = 32, BF16_ONLY = true };
+enum { TILE_KEYS = 192, KEY_STEP = 32 };
 #else
-enum { TILE_KEYS = 96, KEY_STEP = 2, BF16_ONLY = false };
+enum { TILE_KEYS = 96, KEY_STEP = 2 };
 #endif
 
 typedef struct Panel {

@@ -36,12 +36,6 @@ DEVICE void start_values(Consumer *c, Shared *shared, bool accumulate) {
     wgmma_commit();
 }
 
-DEVICE void await_turn(const Consumer *c) { named_barrier_sync(1 + c->index, 2 * WARPGROUP); }
-
-DEVICE void pass_turn(const Consumer *c) {
-    named_barrier_arrive(c->index == CONSUMERS - 1 ? 1 : 2 + c->index, 2 * WARPGROUP);
-}
-
 DEVICE void add_staged_bias(float *scores, float factor, const Vector *tile) {
     const int32_t row = (warp_index() - WARPGROUP / WARP) * 16 + lane_index() % 16;
     UNROLL
@@ -123,9 +117,9 @@ DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared
 DEVICE void start_next_scores(Consumer *c, Shared *shared, Step next) {
     c->step_number++;
     if (next.flags & STEP_FIRST) await_full(&shared->q, ++c->item_number, Q_STAGES);
-    if (!SCORES_AHEAD || X_TURN == 2) await_turn(c);
+    if (!SCORES_AHEAD || X_TURN == 2) take_turn(c->index, true);
     start_scores(c, shared);
-    if (SCORES_AHEAD && X_TURN == 1) await_turn(c);
+    if (SCORES_AHEAD && X_TURN == 1) take_turn(c->index, true);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
@@ -133,7 +127,7 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
     Step step = await_step(shared, 0);
     if (step.flags & STEP_STOP) return;
-    if (index == CONSUMERS - 1) pass_turn(&c);
+    if (index == CONSUMERS - 1) give_turn(index, true);
     await_full(&shared->q, 0, Q_STAGES);
     start_scores(&c, shared);
     wgmma_wait(0);
@@ -158,11 +152,11 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
         if (PRECISE) pack_remainders(c.remainders, c.weights, weights, SCORE_COUNT);
         if (!SCORES_AHEAD) start_next_scores(&c, shared, next);
         start_values(&c, shared, !(step.flags & STEP_FIRST));
-        pass_turn(&c);
+        give_turn(index, true);
         wgmma_wait(1);
         step = next;
     } while (!(step.flags & STEP_STOP));
-    if (index == 0) await_turn(&c); /* takes the turn that was passed last */
+    if (index == 0) take_turn(index, true); /* takes the turn that was passed last */
     set_totals_aside(&c, shared);
     wgmma_wait(0);
     pin_registers(c.values, VALUE_COUNT);

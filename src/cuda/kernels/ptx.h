@@ -26,6 +26,7 @@ DEVICE uint32_t warp_ballot(bool x) { return __ballot_sync(~0U, x); }
 DEVICE uint32_t shuffle(uint32_t x, int32_t lane) { return __shfl_sync(~0U, x, lane); }
 DEVICE uint32_t shuffle_xor(uint32_t x, int32_t mask) { return __shfl_xor_sync(~0U, x, mask); }
 DEVICE int32_t atomic_add(int32_t *counter, int32_t x) { return atomicAdd(counter, x); }
+DEVICE void atomic_add_float(float *sum, float x) { atomicAdd(sum, x); }
 DEVICE void atomic_or(uint32_t *word, uint32_t x) { atomicOr(word, x); }
 
 /* Named barriers 1 to 15 open when `threads` have arrived. Only sync waits for that. */
@@ -122,6 +123,11 @@ DEVICE float fast_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+DEVICE float widen_f16(uint16_t bits) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+    return x;
+}
 DEVICE uint16_t round_to_f16(float x) {
     uint16_t rounded;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
@@ -162,9 +168,7 @@ DEVICE uint32_t pack_elements(float low, float high) {
 /* Widens the low (0) or high (1) half of a pair. */
 DEVICE float unpack_element(uint32_t pair, int32_t half) {
     if (ELEMENT_DTYPE == RAPT_BFLOAT16) return __uint_as_float(half ? pair & ~0xffffU : pair << 16);
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"((uint16_t)(pair >> 16 * half)));
-    return x;
+    return widen_f16((uint16_t)(pair >> 16 * half));
 }
 /* A warp's sums += A B, for a 16 x 16 A and a 16 x 8 B. With r = lane / 4 and c = 2 (lane % 4):
  * sums[i] is (r + 8 (i / 2), c + i % 2); a[i] is the pair from (r + 8 (i % 2), c + 8 (i / 2));

@@ -6,6 +6,9 @@
 #include "cuda/kernels/params.h"
 #include "cuda/kernels/rows.h"
 
+/* The batch index of the mask and the bias, which is that of the queries. */
+DEVICE int32_t overlay_batch(const Sequence *s) { return TRANSPOSED ? s->k_batch : s->q_batch; }
+
 /* Bit n of a row's words says whether it sees the tile's key quad_column() + n. */
 enum { VISIBILITY_WORDS = (TILE_KEYS + 31) / 32 };
 
@@ -69,7 +72,7 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
     const int32_t keys = sequence->k_len - first_key - quad_column();
     const int64_t stride = opaque(bias->stride[COLUMN]);
     const int64_t start =
-        view_index(bias, sequence->q_batch, query.head, sequence->q_start + query.position,
+        view_index(bias, overlay_batch(sequence), query.head, sequence->q_start + query.position,
                    (int64_t)sequence->k_start + first_key + quad_column());
     const float *floats = (const float *)bias->data + start;
     const Element *elements = (const Element *)bias->data + start;

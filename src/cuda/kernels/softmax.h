@@ -7,8 +7,6 @@
 /* A row keeps its old maximum until a score beats it by this many powers of two, so that most
  * tiles need no rescaling. Weights then stay well inside the range of fp16. */
 #define MAXIMUM_SLACK 8.0F
-/* Beyond this, rounding maximum * log2_unit would shift the weights by more than 2^-15. */
-#define LARGEST_FOLDED_OFFSET 512.0F
 
 typedef struct Totals {
     float maximum[2];

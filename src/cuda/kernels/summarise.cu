@@ -68,22 +68,36 @@ DEVICE uint32_t classify_run(const View *source, int64_t index, int32_t count) {
     if (count == RUN && source->stride[COLUMN] == 1 && (uintptr_t)start % sizeof(Vector) == 0)
         return classify_vectors((const Vector *)start, source->dtype);
     uint32_t run = 0;
-    for (int32_t i = 0; i < count; i++)
-        run |= classify_element(source, index + i * source->stride[COLUMN], i);
+    UNROLL
+for (int32_t i = 0; i < RUN; i++) if (i < count) run |= classify_element(source, index + i * source->stride[COLUMN], i);
+    return run;
+}
+
+typedef struct Run {
+    int32_t row, key;
+} Run;
+
+/* Neighbouring threads take runs that are neighbours in memory. A spare one's row is past the end. */
+DEVICE Run run_at(const View *source, Cell cell, int32_t round) {
+    const int32_t number = round * SUMMARISE_THREADS + thread_index(), row_runs = (cell.keys + RUN - 1) / RUN;
+    Run run = {number / row_runs, number % row_runs * RUN};
+    if (source->stride[ROW] == 1 && run.row < cell.rows) {
+        run.row = number % cell.rows;
+        run.key = number / cell.rows * RUN;
+    }
     return run;
 }
 
 DEVICE void summarise_cell(const SummariseParams *params, int64_t number, uint32_t *block_flags) {
     const Summary *s = &params->summary;
     const Cell cell = cell_at(params, number);
-    const int32_t row_runs = (cell.keys + RUN - 1) / RUN;
     uint32_t runs[RUNS_PER_THREAD] = {0}, flags = 0;
     if (thread_index() == 0) *block_flags = 0;
     sync_block();
     UNROLL
     for (int32_t i = 0; i < RUNS_PER_THREAD; i++) {
-        const int32_t run = i * SUMMARISE_THREADS + thread_index();
-        const int32_t row = run / row_runs, key = run % row_runs * RUN;
+        const Run run = run_at(&params->source, cell, i);
+const int32_t row = run.row, key = run.key;
         if (row >= cell.rows) continue;
         const int32_t count = min_i32(RUN, cell.keys - key);
         const int64_t index = view_index(&params->source, cell.batch, cell.head,
@@ -107,10 +121,10 @@ DEVICE void summarise_cell(const SummariseParams *params, int64_t number, uint32
         ((int64_t)cell.batch * s->extent[HEAD] + cell.head) * s->extent[ROW] + cell.first_row;
     UNROLL
     for (int32_t i = 0; i < RUNS_PER_THREAD; i++) {
-        const int32_t run = i * SUMMARISE_THREADS + thread_index(), row = run / row_runs;
-        if (row >= cell.rows) continue;
-        uint16_t *row_bits = (uint16_t *)(s->bits + (first_row + row) * s->words);
-        row_bits[cell.first_key / RUN + run % row_runs] = (uint16_t)runs[i];
+        const Run run = run_at(&params->source, cell, i);
+if (run.row >= cell.rows) continue;
+        uint16_t *row_bits = (uint16_t *)(s->bits + (first_row + run.row) * s->words);
+        row_bits[(cell.first_key + run.key) / RUN] = (uint16_t)runs[i];
     }
 }
 

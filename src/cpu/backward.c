@@ -1,0 +1,51 @@
+/* Plans and runs the cpu backend's backward pass. */
+#include "core/arena.h"
+#include "cpu/platform.h"
+#include "cpu/pool.h"
+#include "reference/reference.h"
+
+enum { WANTED_ITEMS = 32 };
+
+static const char *refusal(const Backward *call) {
+    return call->problem.q.dtype == RAPT_FLOAT64 ? "q is float64" : NULL;
+}
+
+/* Heads and sequences that add to the same part of d_bias go to one worker. */
+static void divide_work(GradientJob *job, const GradientKernels *kernels) {
+    const Problem *p = job->problem;
+    const View *d_bias = &job->gradients->d_bias;
+    const int32_t sequences = p->sequences + (p->q_offsets.dtype ? 2 : 0);
+    const bool own_rows = d_bias->stride[BATCH] || (p->q_offsets.dtype && d_bias->stride[ROW]);
+    job->sequence_run = d_bias->dtype && !own_rows ? sequences : 1;
+    job->head_run = d_bias->dtype && !d_bias->stride[HEAD] ? p->kv_heads : 1;
+    const int64_t runs = (int64_t)(sequences / job->sequence_run) * (p->kv_heads / job->head_run);
+    const int64_t tile_pairs = (int64_t)p->q_len * p->group / kernels->tile_rows / 2;
+    const bool whole = job->sequence_run > 1 || job->head_run > 1 || (d_bias->dtype && !d_bias->stride[ROW]);
+    job->parts = whole ? 1 : clamp_to_i32(min_i64(WANTED_ITEMS / runs, tile_pairs), 1, WANTED_ITEMS);
+    job->items = runs * job->parts;
+}
+
+static uint64_t lay_out(const Backward *call, void *workspace, GradientJob *job) {
+    const GradientKernels *kernels = rapt_cpu_kernels(&call->device, false)->gradients;
+    const Problem *p = job->problem = &call->problem;
+    job->gradients = &call->gradients;
+    divide_work(job, kernels);
+    job->workers = rapt_cpu_workers(p, &call->device, job->items);
+    Arena arena = {workspace, 0};
+    job->scratch_bytes = kernels->scratch_bytes(p);
+    job->scratch = arena_take(&arena, job->workers * job->scratch_bytes);
+    job->key_sums = arena_take(&arena, (job->parts > 1 ? job->items : job->workers) * kernels->key_sum_bytes(p));
+    return arena.used;
+}
+
+static uint64_t workspace(const Backward *call) { return lay_out(call, NULL, &(GradientJob){0}); }
+
+static rapt_status run(const Backward *call) {
+    _Atomic int32_t finished_parts[WANTED_ITEMS] = {0};
+    GradientJob job = {.finished_parts = finished_parts};
+    lay_out(call, call->resources.workspace, &job);
+    rapt_run_tasks(&call->resources, job.workers, rapt_cpu_kernels(&call->device, false)->gradients->differentiate, &job);
+    return rapt_reference_sink_gradient(call);
+}
+
+const BackwardBackend rapt_cpu_backward = {RAPT_BACKEND_CPU, refusal, workspace, run};

@@ -1,0 +1,227 @@
+/* One pass of the backward pass on Hopper; see gradient_params.h.
+ *
+ * Warp 0 describes each item in a ring and loads its two resident tiles, which the `resident` pipe
+ * guards. For each step it fills a stage: two tiles, the Step and any ColumnFacts. It arrives twice
+ * at the stage's `full`: for the bytes, and for what it wrote itself. */
+#include "cuda/kernels/gradients.h"
+#include "cuda/kernels/hopper_tiles.h"
+
+enum {
+    SLABS = QK_WIDTH / SLAB_COLUMNS,
+    RESIDENT_BYTES = 2 * SLABS * TILE_ROWS * ROW_BYTES,
+    STAGE_BYTES = 2 * SLABS * TILE_KEYS * ROW_BYTES,
+    STAGE_ROOM = STAGE_BYTES + (TRANSPOSED ? sizeof(ColumnFacts) : 0),
+    ROOM = HOPPER_SHARED_BYTES - 3072,
+    RESIDENTS = 2 * RESIDENT_BYTES + 3 * STAGE_ROOM <= ROOM ? 2 : 1,
+    FITTING_STAGES = (ROOM - RESIDENTS * RESIDENT_BYTES) / STAGE_ROOM,
+    STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
+};
+
+/* Further flags of a step. Each head of a group has its own entry in the ring. */
+enum { STEP_HAS_EXCESS = 2 * STEP_STOP, STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
+
+typedef struct Shared {
+    Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
+    Vector tiles[STAGES][2][STAGE_BYTES / 2 / sizeof(Vector)];
+    ColumnFacts columns[TRANSPOSED ? STAGES : 1];
+    Pipe resident, stage;
+    Barrier padded_landed; /* stands in for stage.full until the padding has been zeroed */
+    Step steps[STAGES];
+    Item items[RING];
+} Shared;
+
+static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && STAGES >= 2, "the tiles do not fit");
+
+typedef struct Progress {
+    uint32_t items, entries, steps, padded_steps;
+} Progress;
+
+DEVICE void load_residents(const GradientParams *params, Shared *shared, const Item *item, uint32_t n) {
+    const Problem *p = &params->tiled.problem;
+    Barrier *full = &shared->resident.full[n % RESIDENTS];
+    await_empty(&shared->resident, n, RESIDENTS);
+    if (lane_index() == 0) {
+        barrier_arrive_expecting(full, RESIDENT_BYTES);
+        UNROLL
+        for (int32_t i = 0; i < 2; i++)
+            load_slabs(shared->residents[n % RESIDENTS][i], SLABS, TILE_ROWS, &params->maps[i], i ? &p->out : &p->q, full, 0,
+                       item->sequence.q_start + item->first_row, resident_head(item), item->sequence.q_batch);
+    }
+    sync_warp();
+}
+
+DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *progress, const Item *item, Step step) {
+    const Problem *p = &params->tiled.problem;
+    const uint32_t stage = progress->steps % STAGES;
+    Barrier *full = &shared->stage.full[stage];
+    Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_landed : full;
+    await_empty(&shared->stage, progress->steps++, STAGES);
+    if (lane_index() == 0) {
+        barrier_arrive_expecting(landed, STAGE_BYTES);
+        UNROLL
+        for (int32_t i = 0; i < 2; i++)
+            load_slabs(shared->tiles[stage][i], SLABS, TILE_KEYS, &params->maps[2 + i], i ? &p->v : &p->k, landed, 0,
+                       step.flags & STEP_LIVE ? item->sequence.k_start + step.first_key : p->k_rows,
+                       streamed_head(item), item->sequence.k_batch);
+    }
+    sync_warp();
+    bool has_excess = false;
+    UNROLL
+    for (int32_t first = 0; TRANSPOSED && first < TILE_KEYS; first += WARP) {
+        const QueryFacts facts = facts_of(params, item, step.first_key, first + lane_index());
+        if (first + lane_index() < TILE_KEYS) set_column(shared->columns + (TRANSPOSED ? stage : 0), first + lane_index(), facts);
+        has_excess |= facts.excess != 0;
+    }
+    if (warp_any(has_excess)) step.flags |= STEP_HAS_EXCESS;
+    if (step.flags & STEP_PADDING) {
+        barrier_wait(landed, progress->padded_steps++ % 2);
+        zero_padding(&params->tiled, item, step, shared->tiles[stage][0], 2 * SLABS);
+        if (lane_index() == 0) barrier_arrive(full);
+    }
+    sync_warp();
+    if (lane_index() == 0) {
+        shared->steps[stage] = step;
+        barrier_arrive(full);
+    }
+}
+
+/* Each head gets at least one step, even a dead one, so that the ring cannot be overrun. */
+DEVICE void issue_item(const GradientParams *params, Shared *shared, Progress *progress, uint32_t piece) {
+    uint32_t first = STEP_FIRST;
+    for (int32_t heads = TRANSPOSED ? params->forward.group : 1; heads--;) {
+        const uint32_t entry = progress->entries++ % RING;
+        const Item *item = &shared->items[entry];
+        Walk walk = start_walk(&params->tiled.problem, item);
+        Step step = next_step(&walk, &params->tiled, item);
+        do {
+            const Step next = next_step(&walk, &params->tiled, item);
+            if (!heads && !(next.flags & STEP_LIVE)) step.flags |= STEP_LAST;
+            step.flags |= first | entry << STEP_ENTRY_SHIFT | piece << STEP_PIECE_SHIFT;
+            if (first && RESIDENTS > 1) load_residents(params, shared, item, progress->items++);
+            issue_step(params, shared, progress, item, step);
+            if (first && RESIDENTS == 1) load_residents(params, shared, item, progress->items++);
+            first = 0;
+            step = next;
+        } while (step.flags & STEP_LIVE);
+        if (heads && lane_index() == 0) {
+            shared->items[progress->entries % RING] = *item;
+            shared->items[progress->entries % RING].head++;
+        }
+        sync_warp();
+    }
+}
+
+DEVICE void produce(const GradientParams *params, Shared *shared) {
+    const Schedule *schedule = &params->tiled.schedule;
+    Progress progress = {0, 0, 0, 0};
+    for (int32_t round = 0, number = block_index(); number < schedule->items * params->pieces;
+         number = next_item(schedule, ++round)) {
+        const bool used = lane_index() == 0 &&
+                          find_gradient_item(params, number / params->pieces, &shared->items[progress.entries % RING]);
+        sync_warp();
+        if (warp_any(used)) issue_item(params, shared, &progress, number % params->pieces);
+    }
+    await_empty(&shared->stage, progress.steps, STAGES);
+    if (lane_index() == 0) shared->steps[progress.steps % STAGES].flags = STEP_STOP;
+    sync_warp();
+    if (lane_index() < 2) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
+}
+
+typedef struct Consumer {
+    float x[SCORE_COUNT], y[SCORE_COUNT], sums[SUM_COUNT][VALUE_COUNT];
+    QueryFacts rows[2];
+    bool rows_have_excess;
+    int32_t index;
+    uint32_t item_number;
+} Consumer;
+
+DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared, uint32_t stage, Step step) {
+    const Item *item = &shared->items[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
+    const int32_t piece = (int32_t)(step.flags >> STEP_PIECE_SHIFT);
+    if (step.flags & STEP_FIRST) {
+        UNROLL
+        for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
+            c->rows[row] = facts_of(params, item, item->first_row, thread_row() + 8 * row);
+        await_full(&shared->resident, ++c->item_number, RESIDENTS);
+        c->rows_have_excess = !TRANSPOSED && warp_any(c->rows[0].excess != 0 || c->rows[1].excess != 0);
+    }
+    const GradientStep g = {params, item, step, thread_row(), c->rows_have_excess || step.flags & STEP_HAS_EXCESS,
+                            shared->columns + (TRANSPOSED ? stage : 0), c->rows};
+    take_turn(c->index, X_TURNS & 1);
+    start_row_products(c->x, shared->residents[c->item_number % RESIDENTS][0] + c->index * 64 * ROW_VECTORS, shared->tiles[stage][0]);
+    start_row_products(c->y, shared->residents[c->item_number % RESIDENTS][1] + c->index * 64 * ROW_VECTORS, shared->tiles[stage][1]);
+    give_turn(c->index, X_TURNS & 1);
+    wgmma_wait(GENERAL ? 0 : 1);
+    pin_registers(c->x, SCORE_COUNT);
+    if (GENERAL) {
+        pin_registers(c->y, SCORE_COUNT);
+        centre(c->y, &g);
+    }
+    weigh(c->x, c->y, &g);
+    if (!GENERAL) {
+        wgmma_wait(0);
+        pin_registers(c->y, SCORE_COUNT);
+        centre(c->y, &g);
+    }
+    if (step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
+    apply_weights(c->y, c->x, &g);
+    if (TRANSPOSED) keep_weights(c->x, &g);
+
+    uint32_t packed[SUM_COUNT][SCORE_COUNT / 2];
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++) {
+        pack_floats(packed[i], i ? c->x : c->y, SCORE_COUNT);
+        pin_registers(c->sums[i], VALUE_COUNT);
+    }
+    take_turn(c->index, X_TURNS & 2);
+    wgmma_fence();
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        start_weighted_rows(c->sums[i], packed[i], shared->tiles[stage][i] + piece * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
+                            !(step.flags & STEP_FIRST));
+    wgmma_commit();
+    give_turn(c->index, X_TURNS & 2);
+    wgmma_wait(0);
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        pin_registers(c->sums[i], VALUE_COUNT);
+    release(&shared->stage, stage, STAGES);
+    if (!(step.flags & STEP_LAST)) return;
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        store_sums(params, item, thread_row(), piece, c->sums[i], i);
+}
+
+DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
+    Consumer c = {{0}, {0}, {{0}}, {{0}}, false, index, UINT32_MAX};
+    if (index == CONSUMERS - 1) give_turn(index, X_TURNS);
+    for (uint32_t n = 0;; n++) {
+        await_full(&shared->stage, n, STAGES);
+        Step step = shared->steps[n % STAGES];
+        step.flags = shuffle(step.flags, 0);
+        if (step.flags & STEP_STOP) break;
+        take_step(&c, params, shared, n % STAGES, step);
+    }
+    if (index == 0) take_turn(index, X_TURNS);
+}
+
+KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
+    Shared *shared = (Shared *)shared_memory();
+    const int32_t warp = (int32_t)shuffle(warp_index(), 0);
+    if (thread_index() == 0) {
+        init_pipe(&shared->resident, RESIDENTS, 1);
+        init_pipe(&shared->stage, STAGES, 2);
+        barrier_init(&shared->padded_landed, 1);
+        fence_async_proxy();
+    }
+    sync_block();
+    await_previous_kernel();
+    allow_next_kernel();
+    if (warp < WARPGROUP / WARP) {
+        release_registers(PRODUCER_REGISTERS);
+        if (warp == 0) produce(&params, shared);
+    } else {
+        claim_registers(CONSUMER_REGISTERS);
+        consume(&params, shared, warp / (WARPGROUP / WARP) - 1);
+    }
+}

@@ -1,0 +1,62 @@
+/* Simple jobs that are written once for both devices. A task is a number of independent rows, each
+ * shared by TASK_LANES lanes: a warp on a GPU, and one thread on the host. */
+#ifndef RAPT_TASKS_TASK_H
+#define RAPT_TASKS_TASK_H
+
+#include "core/gradients.h"
+
+typedef struct Fill {
+    View view;
+    int32_t extent[4];
+} Fill;
+
+typedef struct Merge {
+    View outs[RAPT_MAX_MERGE_PARTS], lses[RAPT_MAX_MERGE_PARTS], out, lse;
+    int32_t count, extent[4];
+} Merge;
+
+/* `cache` has the new tokens as its queries, and the caches as k and v. */
+typedef struct Append {
+    Problem cache;
+    View k, v, cos, sin, new_lengths;
+    int32_t positions, pairs; /* of the rotary tables */
+    bool interleaved;
+} Append;
+
+typedef struct ReferenceGradient {
+    Problem problem;
+    Gradients gradients;
+} ReferenceGradient;
+
+typedef enum TaskKind {
+    TASK_ZERO,
+    TASK_MERGE,
+    TASK_APPEND,
+    TASK_QUERY_GRADIENT,
+    TASK_KEY_GRADIENT,
+    TASK_BIAS_GRADIENT,
+    TASK_SINK_GRADIENT,
+} TaskKind;
+
+typedef struct Task {
+    TaskKind kind;
+    int64_t rows;
+    union {
+        Fill fill;
+        Merge merge;
+        Append append;
+        ReferenceGradient reference;
+    };
+} Task;
+
+typedef struct RowPlace {
+    int32_t batch, head, row;
+} RowPlace;
+
+SHARED_INLINE RowPlace place_of_row(int64_t number, int32_t heads, int32_t rows) {
+    const RowPlace place = {(int32_t)(number / rows / heads), (int32_t)(number / rows % heads),
+                            (int32_t)(number % rows)};
+    return place;
+}
+
+#endif

@@ -191,6 +191,19 @@ typedef struct rapt_cache_args {
     uint8_t interleaved;  /* pair columns 2i and 2i + 1, rather than i and i + R / 2 */
 } rapt_cache_args;
 
+/* A multi-head attention layer: out = linear(attention(linear(query), linear(key), linear(value))),
+ * where linear(x) = x weight^T + bias. All tensors have one float dtype. The parts of a packed
+ * weight are given as three views. */
+typedef struct rapt_layer_args {
+    uint32_t size;
+    int32_t heads;                 /* divides E */
+    rapt_tensor query, key, value; /* (B, Lq, Eq), (B, Lk, Ek), (B, Lk, Ev) */
+    rapt_tensor q_weight, k_weight, v_weight; /* (E, Eq), (E, Ek), (E, Ev) */
+    rapt_tensor out_weight;                   /* (Eo, E) */
+    rapt_tensor q_bias, k_bias, v_bias, out_bias; /* optional (E), (E), (E), (Eo) */
+    rapt_tensor out;                          /* (B, Lq, Eo) */
+} rapt_layer_args;
+
 typedef struct rapt_explanation {
     uint32_t size;
     int32_t backend; /* a rapt_backend */
@@ -244,6 +257,14 @@ RAPT_API rapt_status rapt_attention_backward_workspace(const rapt_attention_args
 /* These two need no workspace, and can be captured like rapt_attention. */
 RAPT_API rapt_status rapt_merge(const rapt_merge_args *args);
 RAPT_API rapt_status rapt_cache_append(const rapt_cache_args *args);
+
+/* Runs a layer. `attention` gives the device, the workspace, the masks and every other option; its
+ * q, k, v and out are absent. On a GPU a small layer is one kernel and needs no workspace. A larger
+ * one loads cuBLAS on its first call, which must not be under graph capture. */
+RAPT_API rapt_status rapt_layer(const rapt_layer_args *layer, const rapt_attention_args *attention);
+
+RAPT_API rapt_status rapt_layer_workspace(const rapt_layer_args *layer,
+                                          const rapt_attention_args *attention, uint64_t *bytes);
 
 #ifdef __cplusplus
 }

@@ -19,8 +19,24 @@ FieldTable attention_fields = {(const Field[]){
     FIELD(causal, BYTE),          FIELD(precise, BYTE),
     FIELD(batch_invariant, BYTE), FIELD(dropout, DOUBLE),
     FIELD(seed, INT64),           FIELD(seed_offset, TENSOR),
-    FIELD(lse_rest, TENSOR),      {0},
+    FIELD(lse_rest, TENSOR), {"deterministic", UNUSED},      {0},
 }};
+#undef STRUCT
+
+#define STRUCT rapt_gradient_args
+FieldTable gradient_fields = {(const Field[]){FIELD(deterministic, BYTE),FIELD(d_out, HEADS_TENSOR),FIELD(d_q, HEADS_TENSOR),FIELD(d_k, HEADS_TENSOR),FIELD(d_v, HEADS_TENSOR),FIELD(d_lse, TENSOR),FIELD(d_bias, TENSOR),FIELD(d_sinks, TENSOR),{0},}};
+#undef STRUCT
+
+#define STRUCT rapt_merge_args
+FieldTable merge_fields = {(const Field[]){FIELD(out, HEADS_TENSOR),FIELD(lse, TENSOR),{0},}};
+#undef STRUCT
+
+#define STRUCT rapt_cache_args
+FieldTable cache_fields = {(const Field[]){FIELD(k, HEADS_TENSOR),FIELD(v, HEADS_TENSOR),FIELD(k_cache, HEADS_TENSOR),FIELD(v_cache, HEADS_TENSOR),FIELD(q, HEADS_TENSOR),FIELD(q_out, HEADS_TENSOR),FIELD(k_lengths, TENSOR),FIELD(pages, TENSOR),FIELD(offsets, TENSOR),FIELD(new_lengths, TENSOR),FIELD(cos, TENSOR),FIELD(sin, TENSOR),FIELD(interleaved, BYTE),{0},}};
+#undef STRUCT
+
+#define STRUCT rapt_layer_args
+FieldTable layer_fields = {(const Field[]){FIELD(heads, INT32),FIELD(query, TENSOR),FIELD(key, TENSOR),FIELD(value, TENSOR),FIELD(q_weight, TENSOR),FIELD(k_weight, TENSOR),FIELD(v_weight, TENSOR),FIELD(out_weight, TENSOR),FIELD(q_bias, TENSOR),FIELD(k_bias, TENSOR),FIELD(v_bias, TENSOR),FIELD(out_bias, TENSOR),FIELD(out, TENSOR),{0},}};
 #undef STRUCT
 
 static const Field *find_field(FieldTable *table, PyObject *name) {
@@ -37,10 +53,10 @@ static const Field *find_field(FieldTable *table, PyObject *name) {
     return number ? &table->fields[PyLong_AsLong(number)] : NULL;
 }
 
-static void swap(int64_t *pair) {
-    const int64_t first = pair[0];
-    pair[0] = pair[1];
-    pair[1] = first;
+void swap_heads_and_rows(rapt_tensor *t) {
+    const rapt_tensor given = *t;
+    t->shape[1] = given.shape[2], t->shape[2] = given.shape[1];
+    t->stride[1] = given.stride[2], t->stride[2] = given.stride[1];
 }
 
 static bool fill_number(const Field *field, PyObject *value, void *slot) {
@@ -57,6 +73,7 @@ static bool fill_number(const Field *field, PyObject *value, void *slot) {
 
 bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *place, void *args) {
     PyObject *name, *value;
+    if (!PyDict_Check(values)) return PyErr_BadArgument();
     for (Py_ssize_t cursor = 0; PyDict_Next(values, &cursor, &name, &value);) {
         if (value == Py_None) continue;
         const Field *field = find_field(table, name);
@@ -65,10 +82,7 @@ bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *p
         if (field->kind > HEADS_TENSOR ? !fill_number(field, value, slot)
                                        : !read_tensor(value, field->name, place, slot))
             return false;
-        if (field->kind == HEADS_TENSOR && token_major) {
-            swap(((rapt_tensor *)slot)->shape + 1);
-            swap(((rapt_tensor *)slot)->stride + 1);
-        }
+if (field->kind == HEADS_TENSOR && token_major) swap_heads_and_rows(slot);
         if (field->presence_offset) ((uint8_t *)args)[field->presence_offset] = 1;
     }
     return true;

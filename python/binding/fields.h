@@ -11,6 +11,7 @@ typedef enum FieldKind {
     INT64,
     DOUBLE,
     BYTE,
+ UNUSED, /* an option that only the backward pass reads */
 } FieldKind;
 
 typedef struct Field {
@@ -27,6 +28,8 @@ typedef struct FieldTable {
 /* Fields that are None stay zero. Returns false with an exception set. */
 bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *place, void *args);
 
-extern FieldTable attention_fields;
+void swap_heads_and_rows(rapt_tensor *tensor);
+
+extern FieldTable attention_fields, gradient_fields, merge_fields, cache_fields, layer_fields;
 
 #endif

@@ -15,11 +15,9 @@ static bool check(rapt_status status) {
     return false;
 }
 
-/* Expects `expected` arguments, of which the first is a dictionary. */
-static bool check_arguments(PyObject *const *arguments, Py_ssize_t count, Py_ssize_t expected) {
-    if (count == expected && PyDict_Check(arguments[0])) return true;
-    PyErr_Format(PyExc_TypeError, "expected %zd arguments, starting with a dict", expected);
-    return false;
+static bool check_count(Py_ssize_t count, Py_ssize_t expected) {
+    if (count != expected) PyErr_Format(PyExc_TypeError, "expected %zd arguments", expected);
+    return count == expected;
 }
 
 #define SET_PLACE(args, place)                                              \
@@ -31,7 +29,7 @@ static bool read_attention(PyObject *fields, PyObject *token_major, Place *place
     *args = (rapt_attention_args){.size = sizeof *args};
     if (!fill_fields(&attention_fields, fields, token_major == Py_True, place, args)) return false;
     SET_PLACE(args, *place);
-    if (args->device == RAPT_CPU && !PyTuple_CheckExact(PyDict_GetItemString(fields, "q")))
+    if (args->device == RAPT_CPU && place->of_torch)
         borrow_torch_threads(&args->threads, &args->parallel_for);
     return true;
 }
@@ -72,7 +70,7 @@ static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_
     rapt_attention_args args;
     Place place = {0};
     Workspace workspace = {0};
-    if (!check_arguments(arguments, count, 3) ||
+    if (!check_count(count, 3) ||
         !read_attention(arguments[0], arguments[1], &place, &args) ||
         !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
         !take_workspace(args.workspace_bytes, &place, arguments[2], &workspace))
@@ -83,10 +81,86 @@ static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_
     return finish(status, &workspace);
 }
 
+static PyObject *attention_backward(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    rapt_attention_args args;
+    rapt_gradient_args gradients = {.size = sizeof gradients};
+    Place place = {0};
+    Workspace workspace = {0};
+    if (!check_count(count, 4) || !read_attention(arguments[0], arguments[2], &place, &args) ||
+        !fill_fields(&gradient_fields, arguments[1], arguments[2] == Py_True, &place, &gradients) ||
+        !check(rapt_attention_backward_workspace(&args, &gradients, &args.workspace_bytes)) ||
+        !take_workspace(args.workspace_bytes, &place, arguments[3], &workspace))
+        return NULL;
+    args.workspace = workspace.memory;
+    rapt_status status;
+    WITHOUT_GIL(status = rapt_attention_backward(&args, &gradients));
+    return finish(status, &workspace);
+}
+
+/* Cuts a weight or bias that was given as Q's, but holds all three, into its parts. */
+static void split_packed(rapt_tensor *q, rapt_tensor *k, rapt_tensor *v) {
+    if (!q->dtype || k->dtype || q->shape[0] % 3) return;
+    const int64_t bytes = q->dtype == RAPT_FLOAT64 ? 8 : q->dtype == RAPT_FLOAT32 ? 4 : 2;
+    q->shape[0] /= 3;
+    *k = *v = *q;
+    k->data = (char *)q->data + q->shape[0] * q->stride[0] * bytes;
+    v->data = (char *)k->data + q->shape[0] * q->stride[0] * bytes;
+}
+
+static PyObject *small_layer(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    rapt_layer_args layer = {.size = sizeof layer};
+    rapt_attention_args args;
+    Place place = {0};
+    Workspace workspace = {0};
+    if (!check_count(count, 2) || !fill_fields(&layer_fields, arguments[0], false, &place, &layer) ||
+        !read_attention(arguments[1], Py_False, &place, &args))
+        return NULL;
+    split_packed(&layer.q_weight, &layer.k_weight, &layer.v_weight);
+    split_packed(&layer.q_bias, &layer.k_bias, &layer.v_bias);
+    if (!check(rapt_layer_workspace(&layer, &args, &args.workspace_bytes))) return NULL;
+    if (args.device == RAPT_CUDA && args.workspace_bytes) Py_RETURN_FALSE;
+    if (!take_workspace(args.workspace_bytes, &place, NULL, &workspace)) return NULL;
+    args.workspace = workspace.memory;
+    const rapt_status status = rapt_layer(&layer, &args);
+    free(workspace.memory);
+    return check(status) ? Py_NewRef(Py_True) : NULL;
+}
+
+static PyObject *merge(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    rapt_tensor outs[RAPT_MAX_MERGE_PARTS] = {0}, lses[RAPT_MAX_MERGE_PARTS] = {0};
+    rapt_merge_args args = {.size = sizeof args, .outs = outs, .lses = lses};
+    Place place = {0};
+    if (!check_count(count, 4) || !check_count(PyList_Size(arguments[1]), PyList_Size(arguments[0])) ||
+        !fill_fields(&merge_fields, arguments[2], arguments[3] == Py_True, &place, &args))
+        return NULL;
+    args.count = (int32_t)PyList_Size(arguments[0]);
+    for (int32_t i = 0; i < args.count && i < RAPT_MAX_MERGE_PARTS; i++) {
+        if (!read_tensor(PyList_GetItem(arguments[0], i), "outs", &place, &outs[i]) ||
+            !read_tensor(PyList_GetItem(arguments[1], i), "lses", &place, &lses[i]))
+            return NULL;
+        if (arguments[3] == Py_True) swap_heads_and_rows(&outs[i]);
+    }
+    SET_PLACE(&args, place);
+    rapt_status status;
+    WITHOUT_GIL(status = rapt_merge(&args));
+    return finish(status, &(Workspace){0});
+}
+
+static PyObject *cache_append(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    rapt_cache_args args = {.size = sizeof args};
+    Place place = {0};
+    if (!check_count(count, 2) || !fill_fields(&cache_fields, arguments[0], arguments[1] == Py_True, &place, &args))
+        return NULL;
+    SET_PLACE(&args, place);
+    rapt_status status;
+    WITHOUT_GIL(status = rapt_cache_append(&args));
+    return finish(status, &(Workspace){0});
+}
+
 static PyObject *explain(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     rapt_attention_args args;
     rapt_explanation plan = {.size = sizeof plan};
-    if (!check_arguments(arguments, count, 2) ||
+    if (!check_count(count, 2) ||
         !read_attention(arguments[0], arguments[1], &(Place){0}, &args) ||
         !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
         !check(rapt_attention_explain(&args, &plan)))
@@ -114,7 +188,7 @@ static PyObject *backend_name(PyObject *self, PyObject *number) {
 
 static PyMethodDef functions[] = {
     FAST(attention),
-    FAST(explain),
+FAST(attention_backward), FAST(small_layer), FAST(merge), FAST(cache_append), FAST(explain),
     {"describe_device", describe_device, METH_VARARGS},
     {"backend_name", backend_name, METH_O},
     {0},

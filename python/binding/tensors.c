@@ -105,7 +105,7 @@ static const char *place_name(const Place *place, char (*name)[24]) {
 }
 
 bool read_tensor(PyObject *object, const char *name, Place *place, rapt_tensor *tensor) {
-    Place own = {name, RAPT_CPU};
+    Place own = {name, RAPT_CPU, .of_torch = !PyTuple_CheckExact(object)};
     if (PyTuple_CheckExact(object)
             ? !read_described(object, name, &own, tensor)
             : !read_exchanged(object, name, !place->first_name, &own, tensor))

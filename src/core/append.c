@@ -1,5 +1,4 @@
 /* The entry point that writes new tokens into a cache. */
-#include "tasks/append.h"
 #include "core/device.h"
 #include "core/validate.h"
 

@@ -62,9 +62,26 @@ typedef struct BackwardBackend {
     rapt_status (*run)(const Backward *);
 } BackwardBackend;
 
+enum { INTO_Q, INTO_K, INTO_V, INTO_OUT, PROJECTIONS };
+
+/* The problem's q, k, v and out are the projections' results and the last one's input. */
+typedef struct Layer {
+    Problem problem;
+    Projection projections[PROJECTIONS];
+} Layer;
+
+typedef struct LayerBackend {
+    /* Optional: whether `run_whole` takes the layer. It reads no view of the intermediate results. */
+    bool (*is_small)(const Layer *);
+    rapt_status (*run_whole)(const Layer *, const Device *, void *stream);
+    uint64_t (*projection_workspace)(const Device *);
+    rapt_status (*project)(const Projection *, const Device *, const Resources *);
+} LayerBackend;
+
 typedef struct Platform {
     const Backend *const *backends; /* best first, ended by NULL */
     const BackwardBackend *const *backward_backends;
+    const LayerBackend *layers;
     rapt_status (*run_task)(const Device *, void *stream, const Task *);
     /* Fills in a device whose kind and index are set. Cheap after the first time. */
     rapt_status (*open)(Device *);

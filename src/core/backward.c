@@ -75,7 +75,7 @@ rapt_status rapt_attention_backward_workspace(const rapt_attention_args *args,
 }
 
 static rapt_status zero(const Backward *backward, const rapt_tensor *tensor) {
-    Task task = {TASK_ZERO, .fill = {rapt_view_of(tensor, 4), {1, 1, 1, 1}}};
+    Task task = {TASK_FILL, .fill = {rapt_view_of(tensor, 4), .extent = {1, 1, 1, 1}}};
     int32_t *extent = task.fill.extent;
     for (int32_t i = 0; i < tensor->rank; i++)
         extent[4 - tensor->rank + i] = (int32_t)tensor->shape[i];

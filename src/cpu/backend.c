@@ -7,7 +7,6 @@ enum {
     /* Keys are split into about this many items, whatever the threads, so that bits do not vary. */
     SPLIT_ITEMS = 128,
     MAX_SPLIT_ROWS = 64,
-    WORK_PER_THREAD = 1 << 19, /* multiply-adds that pay for waking a thread */
 };
 
 static const char *refusal(const Problem *p, const Device *device) {
@@ -64,7 +63,7 @@ static uint64_t lay_out(Job *job, const CpuKernels *kernels, int32_t workers, vo
 int32_t rapt_cpu_workers(const Problem *p, const Device *device, int64_t items) {
     const double work = (double)p->batch * p->kv_heads * fmax((double)rows_per_kv_head(p), 8) *
                         (p->k_len + 16.0) * (p->qk_width + p->v_width + 16);
-    return (int32_t)fmax(fmin(work / WORK_PER_THREAD, (double)min_i64(device->processors, items)), 1);
+    return rapt_threads_for(work, items, device);
 }
 
 static void plan(const Problem *p, const Device *device, Plan *chosen) {

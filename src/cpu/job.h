@@ -48,6 +48,16 @@ typedef struct GradientKernels {
     rapt_task differentiate; /* takes items of a GradientJob until none is left */
 } GradientKernels;
 
+enum { PROJECTION_ROWS = 192, PROJECTION_OUTPUTS = 96, PROJECTION_SCRATCH_BYTES = 320 << 10 };
+
+/* An item is PROJECTION_ROWS by PROJECTION_OUTPUTS of the result. */
+typedef struct ProjectionJob {
+    const Projection *projection;
+    char *scratch; /* for each worker */
+    int64_t items;
+    _Atomic int64_t next_item;
+} ProjectionJob;
+
 /* In a file that is compiled for each instruction set, names one of its tables. */
 #define KERNELS__(set, table) rapt_##set##_##table
 #define KERNELS_(set, table) KERNELS__(set, table)
@@ -59,7 +69,8 @@ typedef struct CpuKernels {
     int32_t tile_keys;
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
     rapt_task attend; /* takes items of a Job until none is left */
- const GradientKernels *gradients; /* NULL if bf16_only */
+ const GradientKernels *gradients; /* NULL if bf16_only, like the next */
+ rapt_task project; /* takes items of a ProjectionJob */
 } CpuKernels;
 
 extern const CpuKernels rapt_scalar_kernels, rapt_avx2_kernels, rapt_avx512_kernels,

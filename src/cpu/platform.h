@@ -5,6 +5,7 @@
 
 extern const Backend rapt_cpu_backend;
 extern const BackwardBackend rapt_cpu_backward;
+extern const LayerBackend rapt_cpu_layers;
 
 /* How many threads a problem that is cut into `items` is worth. */
 int32_t rapt_cpu_workers(const Problem *problem, const Device *device, int64_t items);

@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { SPIN_NANOSECONDS = 100000 };
+enum { SPIN_NANOSECONDS = 100000, WORK_PER_THREAD = 1 << 19 };
 
 /* `lock` guards every field. The atomic ones are also watched without it, while spinning. */
 typedef struct Pool {
@@ -109,6 +109,10 @@ static bool run_on_pool(int32_t count, rapt_task task, void *argument) {
     }
     pthread_mutex_unlock(&pool.lock);
     return idle;
+}
+
+int32_t rapt_threads_for(double work, int64_t items, const Device *device) {
+return (int32_t)fmax(fmin(work / WORK_PER_THREAD, (double)min_i64(device->processors, items)), 1);
 }
 
 void rapt_run_tasks(const Resources *resources, int32_t count, rapt_task task, void *argument) {

@@ -7,6 +7,9 @@
 /* The CPUs in the process's affinity, or its cgroup's quota if that is less. */
 int32_t rapt_available_threads(void);
 
+/* How many threads so many multiply-adds, cut into `items`, are worth waking. */
+int32_t rapt_threads_for(double work, int64_t items, const Device *device);
+
 void rapt_run_tasks(const Resources *resources, int32_t count, rapt_task task, void *argument);
 
 /* Starts the library's threads ahead of their first use. */

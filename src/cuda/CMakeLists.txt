@@ -5,6 +5,7 @@ endif()
 
 set(RAPT_KERNEL_FOLDER ${CMAKE_BINARY_DIR}/kernels CACHE PATH "Where compiled kernels are kept")
 option(RAPT_COMPILE_KERNELS "Off: take the kernels that another build left in that folder" ON)
+option(RAPT_HOPPER_ONLY "Build for sm_90 alone, in two thirds of the time" OFF)
 option(RAPT_BARRIER_TIMEOUT "Make a stuck barrier fault instead of hanging the GPU" OFF)
 
 set(flags -fatbin -std=c++17 -O3 -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include
@@ -19,6 +20,9 @@ set(hopper_only -gencode=arch=compute_90a,code=sm_90a)
 # The driver compiles the PTX for GPUs newer than Hopper.
 set(every_gpu -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
               -gencode=arch=compute_90,code=compute_90)
+if(RAPT_HOPPER_ONLY)
+  set(every_gpu ${hopper_only})
+endif()
 
 # The emulator builds the same kernels from the global properties that are set here.
 function(add_kernel name source targets)
@@ -73,7 +77,7 @@ endforeach()
 add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
 target_sources(rapt_objects PRIVATE
-  backward.c decode.c driver.c hopper.c launch.c mma.c platform.c reference.c repack.c
+  backward.c blas.c decode.c driver.c hopper.c launch.c layer.c mma.c platform.c reference.c repack.c
   tensor_map.c tiled.c)
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
 set_source_files_properties(launch.c TARGET_DIRECTORY rapt_objects PROPERTIES

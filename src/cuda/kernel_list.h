@@ -36,6 +36,7 @@ UTILITY(query_facts)
 UTILITY(reference)
 UTILITY(repack)
 UTILITY(sink_gradient)
+UTILITY(small_layer)
 UTILITY(summarise)
 UTILITY(task)
 

@@ -50,5 +50,5 @@ static const Backend *const backends[] = {&rapt_decode_backend, &rapt_hopper_bac
 
 static const BackwardBackend *const backward_backends[] = {&rapt_hopper_backward, &rapt_mma_backward, &rapt_reference_backward, NULL};
 
-const Platform rapt_cuda_platform = {backends, backward_backends, rapt_launch_task,       open_gpu,       rapt_load_kernels,       describe,
+const Platform rapt_cuda_platform = {backends, backward_backends, &rapt_gpu_layers, rapt_launch_task,       open_gpu,       rapt_load_kernels,       describe,
     rapt_enter_gpu, rapt_leave_gpu, rapt_check_cache_layout, check_pointer};

@@ -5,10 +5,6 @@
 
 #include "tasks/task.h"
 
-SHARED_INLINE int32_t heads_to_append(const Problem *p) {
-    return 2 * p->kv_heads + (p->q.dtype ? p->heads : 0);
-}
-
 SHARED_INLINE int64_t held_keys(const Problem *p, int32_t sequence) {
     return load_integer(&p->k_lengths, sequence * p->k_lengths.stride[0]);
 }

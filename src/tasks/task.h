@@ -5,10 +5,17 @@
 
 #include "core/gradients.h"
 
+/* `source` may broadcast. Without it, the view is zeroed. */
 typedef struct Fill {
-    View view;
+    View view, source;
     int32_t extent[4];
 } Fill;
+
+/* y = x weight^T + bias. x and y are (batch, 1, rows, columns); the weight's rows are its ROW. */
+typedef struct Projection {
+    View x, weight, bias, y;
+    int32_t batch, rows, inputs, outputs;
+} Projection;
 
 typedef struct Merge {
     View outs[RAPT_MAX_MERGE_PARTS], lses[RAPT_MAX_MERGE_PARTS], out, lse;
@@ -23,13 +30,18 @@ typedef struct Append {
     bool interleaved;
 } Append;
 
+SHARED_INLINE int32_t heads_to_append(const Problem *p) {
+    return 2 * p->kv_heads + (p->q.dtype ? p->heads : 0);
+}
+
 typedef struct ReferenceGradient {
     Problem problem;
     Gradients gradients;
 } ReferenceGradient;
 
 typedef enum TaskKind {
-    TASK_ZERO,
+    TASK_FILL,
+TASK_PROJECT,
     TASK_MERGE,
     TASK_APPEND,
     TASK_QUERY_GRADIENT,
@@ -43,6 +55,7 @@ typedef struct Task {
     int64_t rows;
     union {
         Fill fill;
+Projection projection;
         Merge merge;
         Append append;
         ReferenceGradient reference;

@@ -6,6 +6,7 @@
 
 #define DEVICE static inline
 #define UNROLL
+#define UNROLL_BY(count)
 #define NO_UNROLL
 
 #define KERNEL(name, Params, threads, blocks_per_sm)                         \

@@ -192,5 +192,6 @@ static int64_t scratch_bytes(const Problem *p, int32_t tile_rows) {
 const CpuKernels KERNELS(kernels) = {KERNELS_NAME, true, TILE_KEYS, scratch_bytes, attend};
 #else
 extern const GradientKernels KERNELS(gradients);
-const CpuKernels KERNELS(kernels) = {KERNELS_NAME, false, TILE_KEYS, scratch_bytes, attend, &KERNELS(gradients)};
+void KERNELS(project)(void *job, int32_t worker);
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME, false, TILE_KEYS, scratch_bytes, attend, &KERNELS(gradients), KERNELS(project)};
 #endif

@@ -133,11 +133,12 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     wgmma_wait(0);
     do {
         const Item *item = &shared->items[c.item_number % RING];
-        float offset[2], decay[2] = {1, 1}, weights[SCORE_COUNT];
+        float offset[2], decay[2] = {1, 1}, apart[SCORE_COUNT];
+float *weights = SCORES_AHEAD ? apart : c.scores;
         shape_scores(&c, params, shared, step);
         if (step.flags & STEP_FIRST) set_totals_aside(&c, shared);
         const bool decays = cover_scores(c.scores, &c.totals, tiled->scaling.log2_unit, offset, decay);
-        const Step next = await_step(shared, c.step_number + 1);
+        Step next = SCORES_AHEAD ? await_step(shared, c.step_number + 1) : step;
         if (SCORES_AHEAD) settle_values(&c, tiled, shared, step, decays, decay);
         take_exponents(weights, c.scores, tiled->scaling.log2_unit, offset);
         if (SCORES_AHEAD) {
@@ -150,7 +151,7 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
         if (!SCORES_AHEAD) settle_values(&c, tiled, shared, step, decays, decay);
         pack_floats(c.weights, weights, SCORE_COUNT);
         if (PRECISE) pack_remainders(c.remainders, c.weights, weights, SCORE_COUNT);
-        if (!SCORES_AHEAD) start_next_scores(&c, shared, next);
+        if (!SCORES_AHEAD) start_next_scores(&c, shared, next = await_step(shared, c.step_number + 1));
         start_values(&c, shared, !(step.flags & STEP_FIRST));
         give_turn(index, true);
         wgmma_wait(1);

@@ -7,6 +7,7 @@
 
 #define DEVICE static __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_BY(count) _Pragma(STRING(unroll count))
 #define NO_UNROLL _Pragma("unroll 1")
 
 /* Heads a kernel's body, which reads its one argument as `params`. */

@@ -27,7 +27,7 @@ DEVICE float lane_product(const FactsParams *params, int64_t out_row, int64_t d_
     return sum;
 }
 
-KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 8) {
+KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 6) {
     const Problem *p = &params.problem;
     const uint32_t blocks_per_head = (uint32_t)ceil_div(p->q_len, FACTS_THREADS / FACTS_ROW_LANES);
     const uint32_t pair = block_index() / blocks_per_head;

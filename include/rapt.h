@@ -181,8 +181,8 @@ typedef struct rapt_cache_args {
     rapt_tensor k_cache, v_cache; /* as k and v of rapt_attention_args, of any float dtype */
     rapt_tensor k_lengths;        /* (sequences): the keys that each holds before the call */
     rapt_tensor pages;            /* optional, as in rapt_attention_args */
-    rapt_tensor offsets;          /* optional (sequences + 1): the new tokens are packed, with B = 1 */
-    rapt_tensor new_lengths;      /* optional (sequences), int32 or int64: gets the lengths after it */
+    rapt_tensor offsets;     /* optional (sequences + 1): the new tokens are packed, with B = 1 */
+    rapt_tensor new_lengths; /* optional (sequences), int32 or int64: gets the lengths after it */
 
     /* Optional rotary embedding of the first R columns of k, by the token's place in its sequence.
      * A GPU skips a token that the tables do not reach, and gives zeros for its query. */
@@ -196,12 +196,12 @@ typedef struct rapt_cache_args {
  * weight are given as three views. */
 typedef struct rapt_layer_args {
     uint32_t size;
-    int32_t heads;                 /* divides E */
-    rapt_tensor query, key, value; /* (B, Lq, Eq), (B, Lk, Ek), (B, Lk, Ev) */
-    rapt_tensor q_weight, k_weight, v_weight; /* (E, Eq), (E, Ek), (E, Ev) */
-    rapt_tensor out_weight;                   /* (Eo, E) */
+    int32_t heads;                                /* divides E */
+    rapt_tensor query, key, value;                /* (B, Lq, Eq), (B, Lk, Ek), (B, Lk, Ev) */
+    rapt_tensor q_weight, k_weight, v_weight;     /* (E, Eq), (E, Ek), (E, Ev) */
+    rapt_tensor out_weight;                       /* (Eo, E) */
     rapt_tensor q_bias, k_bias, v_bias, out_bias; /* optional (E), (E), (E), (Eo) */
-    rapt_tensor out;                          /* (B, Lq, Eo) */
+    rapt_tensor out;                              /* (B, Lq, Eo) */
 } rapt_layer_args;
 
 typedef struct rapt_explanation {

@@ -7,36 +7,76 @@
 
 #define STRUCT rapt_attention_args
 FieldTable attention_fields = {(const Field[]){
-    FIELD(backend, INT32),        FIELD(q, HEADS_TENSOR),
-    FIELD(k, HEADS_TENSOR),       FIELD(v, HEADS_TENSOR),
-    FIELD(out, HEADS_TENSOR),     FIELD(lse, TENSOR),
-    FIELD(mask, TENSOR),          FIELD(bias, TENSOR),
-    FIELD(alibi, TENSOR),         FIELD(sinks, TENSOR),
-    FIELD(q_offsets, TENSOR),     FIELD(k_offsets, TENSOR),
-    FIELD(k_lengths, TENSOR),     FIELD(pages, TENSOR),
-    OPTIONAL(scale, DOUBLE),      FIELD(softcap, DOUBLE),
-    OPTIONAL(window_left, INT64), OPTIONAL(window_right, INT64),
-    FIELD(causal, BYTE),          FIELD(precise, BYTE),
-    FIELD(batch_invariant, BYTE), FIELD(dropout, DOUBLE),
-    FIELD(seed, INT64),           FIELD(seed_offset, TENSOR),
-    FIELD(lse_rest, TENSOR), {"deterministic", UNUSED},      {0},
+    FIELD(backend, INT32),    FIELD(q, HEADS_TENSOR),       FIELD(k, HEADS_TENSOR),
+    FIELD(v, HEADS_TENSOR),   FIELD(out, HEADS_TENSOR),     FIELD(lse, TENSOR),
+    FIELD(mask, TENSOR),      FIELD(bias, TENSOR),          FIELD(alibi, TENSOR),
+    FIELD(sinks, TENSOR),     FIELD(q_offsets, TENSOR),     FIELD(k_offsets, TENSOR),
+    FIELD(k_lengths, TENSOR), FIELD(pages, TENSOR),         OPTIONAL(scale, DOUBLE),
+    FIELD(softcap, DOUBLE),   OPTIONAL(window_left, INT64), OPTIONAL(window_right, INT64),
+    FIELD(causal, BYTE),      FIELD(precise, BYTE),         FIELD(batch_invariant, BYTE),
+    FIELD(dropout, DOUBLE),   FIELD(seed, INT64),           FIELD(seed_offset, TENSOR),
+    FIELD(lse_rest, TENSOR),  {"deterministic", UNUSED},    {0},
 }};
 #undef STRUCT
 
 #define STRUCT rapt_gradient_args
-FieldTable gradient_fields = {(const Field[]){FIELD(deterministic, BYTE),FIELD(d_out, HEADS_TENSOR),FIELD(d_q, HEADS_TENSOR),FIELD(d_k, HEADS_TENSOR),FIELD(d_v, HEADS_TENSOR),FIELD(d_lse, TENSOR),FIELD(d_bias, TENSOR),FIELD(d_sinks, TENSOR),{0},}};
+FieldTable gradient_fields = {(const Field[]){
+    FIELD(deterministic, BYTE),
+    FIELD(d_out, HEADS_TENSOR),
+    FIELD(d_q, HEADS_TENSOR),
+    FIELD(d_k, HEADS_TENSOR),
+    FIELD(d_v, HEADS_TENSOR),
+    FIELD(d_lse, TENSOR),
+    FIELD(d_bias, TENSOR),
+    FIELD(d_sinks, TENSOR),
+    {0},
+}};
 #undef STRUCT
 
 #define STRUCT rapt_merge_args
-FieldTable merge_fields = {(const Field[]){FIELD(out, HEADS_TENSOR),FIELD(lse, TENSOR),{0},}};
+FieldTable merge_fields = {(const Field[]){
+    FIELD(out, HEADS_TENSOR),
+    FIELD(lse, TENSOR),
+    {0},
+}};
 #undef STRUCT
 
 #define STRUCT rapt_cache_args
-FieldTable cache_fields = {(const Field[]){FIELD(k, HEADS_TENSOR),FIELD(v, HEADS_TENSOR),FIELD(k_cache, HEADS_TENSOR),FIELD(v_cache, HEADS_TENSOR),FIELD(q, HEADS_TENSOR),FIELD(q_out, HEADS_TENSOR),FIELD(k_lengths, TENSOR),FIELD(pages, TENSOR),FIELD(offsets, TENSOR),FIELD(new_lengths, TENSOR),FIELD(cos, TENSOR),FIELD(sin, TENSOR),FIELD(interleaved, BYTE),{0},}};
+FieldTable cache_fields = {(const Field[]){
+    FIELD(k, HEADS_TENSOR),
+    FIELD(v, HEADS_TENSOR),
+    FIELD(k_cache, HEADS_TENSOR),
+    FIELD(v_cache, HEADS_TENSOR),
+    FIELD(q, HEADS_TENSOR),
+    FIELD(q_out, HEADS_TENSOR),
+    FIELD(k_lengths, TENSOR),
+    FIELD(pages, TENSOR),
+    FIELD(offsets, TENSOR),
+    FIELD(new_lengths, TENSOR),
+    FIELD(cos, TENSOR),
+    FIELD(sin, TENSOR),
+    FIELD(interleaved, BYTE),
+    {0},
+}};
 #undef STRUCT
 
 #define STRUCT rapt_layer_args
-FieldTable layer_fields = {(const Field[]){FIELD(heads, INT32),FIELD(query, TENSOR),FIELD(key, TENSOR),FIELD(value, TENSOR),FIELD(q_weight, TENSOR),FIELD(k_weight, TENSOR),FIELD(v_weight, TENSOR),FIELD(out_weight, TENSOR),FIELD(q_bias, TENSOR),FIELD(k_bias, TENSOR),FIELD(v_bias, TENSOR),FIELD(out_bias, TENSOR),FIELD(out, TENSOR),{0},}};
+FieldTable layer_fields = {(const Field[]){
+    FIELD(heads, INT32),
+    FIELD(query, TENSOR),
+    FIELD(key, TENSOR),
+    FIELD(value, TENSOR),
+    FIELD(q_weight, TENSOR),
+    FIELD(k_weight, TENSOR),
+    FIELD(v_weight, TENSOR),
+    FIELD(out_weight, TENSOR),
+    FIELD(q_bias, TENSOR),
+    FIELD(k_bias, TENSOR),
+    FIELD(v_bias, TENSOR),
+    FIELD(out_bias, TENSOR),
+    FIELD(out, TENSOR),
+    {0},
+}};
 #undef STRUCT
 
 static const Field *find_field(FieldTable *table, PyObject *name) {
@@ -82,7 +122,7 @@ bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *p
         if (field->kind > HEADS_TENSOR ? !fill_number(field, value, slot)
                                        : !read_tensor(value, field->name, place, slot))
             return false;
-if (field->kind == HEADS_TENSOR && token_major) swap_heads_and_rows(slot);
+        if (field->kind == HEADS_TENSOR && token_major) swap_heads_and_rows(slot);
         if (field->presence_offset) ((uint8_t *)args)[field->presence_offset] = 1;
     }
     return true;

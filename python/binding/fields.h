@@ -11,7 +11,7 @@ typedef enum FieldKind {
     INT64,
     DOUBLE,
     BYTE,
- UNUSED, /* an option that only the backward pass reads */
+    UNUSED, /* an option that only the backward pass reads */
 } FieldKind;
 
 typedef struct Field {

@@ -70,8 +70,7 @@ static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_
     rapt_attention_args args;
     Place place = {0};
     Workspace workspace = {0};
-    if (!check_count(count, 3) ||
-        !read_attention(arguments[0], arguments[1], &place, &args) ||
+    if (!check_count(count, 3) || !read_attention(arguments[0], arguments[1], &place, &args) ||
         !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
         !take_workspace(args.workspace_bytes, &place, arguments[2], &workspace))
         return NULL;
@@ -112,7 +111,8 @@ static PyObject *small_layer(PyObject *self, PyObject *const *arguments, Py_ssiz
     rapt_attention_args args;
     Place place = {0};
     Workspace workspace = {0};
-    if (!check_count(count, 2) || !fill_fields(&layer_fields, arguments[0], false, &place, &layer) ||
+    if (!check_count(count, 2) ||
+        !fill_fields(&layer_fields, arguments[0], false, &place, &layer) ||
         !read_attention(arguments[1], Py_False, &place, &args))
         return NULL;
     split_packed(&layer.q_weight, &layer.k_weight, &layer.v_weight);
@@ -130,7 +130,8 @@ static PyObject *merge(PyObject *self, PyObject *const *arguments, Py_ssize_t co
     rapt_tensor outs[RAPT_MAX_MERGE_PARTS] = {0}, lses[RAPT_MAX_MERGE_PARTS] = {0};
     rapt_merge_args args = {.size = sizeof args, .outs = outs, .lses = lses};
     Place place = {0};
-    if (!check_count(count, 4) || !check_count(PyList_Size(arguments[1]), PyList_Size(arguments[0])) ||
+    if (!check_count(count, 4) ||
+        !check_count(PyList_Size(arguments[1]), PyList_Size(arguments[0])) ||
         !fill_fields(&merge_fields, arguments[2], arguments[3] == Py_True, &place, &args))
         return NULL;
     args.count = (int32_t)PyList_Size(arguments[0]);
@@ -149,7 +150,8 @@ static PyObject *merge(PyObject *self, PyObject *const *arguments, Py_ssize_t co
 static PyObject *cache_append(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     rapt_cache_args args = {.size = sizeof args};
     Place place = {0};
-    if (!check_count(count, 2) || !fill_fields(&cache_fields, arguments[0], arguments[1] == Py_True, &place, &args))
+    if (!check_count(count, 2) ||
+        !fill_fields(&cache_fields, arguments[0], arguments[1] == Py_True, &place, &args))
         return NULL;
     SET_PLACE(&args, place);
     rapt_status status;
@@ -160,8 +162,7 @@ static PyObject *cache_append(PyObject *self, PyObject *const *arguments, Py_ssi
 static PyObject *explain(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     rapt_attention_args args;
     rapt_explanation plan = {.size = sizeof plan};
-    if (!check_count(count, 2) ||
-        !read_attention(arguments[0], arguments[1], &(Place){0}, &args) ||
+    if (!check_count(count, 2) || !read_attention(arguments[0], arguments[1], &(Place){0}, &args) ||
         !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
         !check(rapt_attention_explain(&args, &plan)))
         return NULL;
@@ -188,7 +189,11 @@ static PyObject *backend_name(PyObject *self, PyObject *number) {
 
 static PyMethodDef functions[] = {
     FAST(attention),
-FAST(attention_backward), FAST(small_layer), FAST(merge), FAST(cache_append), FAST(explain),
+    FAST(attention_backward),
+    FAST(small_layer),
+    FAST(merge),
+    FAST(cache_append),
+    FAST(explain),
     {"describe_device", describe_device, METH_VARARGS},
     {"backend_name", backend_name, METH_O},
     {0},

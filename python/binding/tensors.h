@@ -12,7 +12,7 @@ typedef struct Place {
     const char *first_name; /* NULL until a tensor has been read */
     int32_t device, index;
     void *stream;
- bool of_torch;
+    bool of_torch;
 } Place;
 
 /* Takes an object with DLPack's exchange table, or a tuple of (address, dtype, shape, strides,

@@ -6,14 +6,25 @@ from types import ModuleType
 from . import _binding
 from ._attention import Explanation, attention, explain
 from ._binding import UnsupportedError
+from ._cache import append
+from ._merge import merge
 from ._options import options, set_options
 
 __version__ = (
     f"{_binding.version // 10000}.{_binding.version // 100 % 100}.{_binding.version % 100}"
 )
-__all__ = ["Explanation", "UnsupportedError", "attention", "explain", "options", "set_options"]
+__all__ = [
+    "Explanation",
+    "UnsupportedError",
+    "append",
+    "attention",
+    "explain",
+    "merge",
+    "options",
+    "set_options",
+]
 
-_ADAPTERS = ("torch",)
+_ADAPTERS = ("distributed", "flash_attn", "torch", "transformers", "xformers")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,11 +1,12 @@
 """NumPy and CuPy arrays."""
 
+import secrets
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 from . import _binding
-from ._frameworks import TENSOR_FIELDS, Array, Fields, lse_shape, memory_order
+from ._frameworks import INPUTS, Array, Fields, lse_shape, memory_order
 from ._options import with_current_options
 
 _DTYPES = {
@@ -17,7 +18,8 @@ _DTYPES = {
     "int32": 6,
     "int64": 7,
 }
-_WRITTEN = ("out",)
+_WRITTEN = ("out", "k_cache", "v_cache")
+_ARRAYS = frozenset((*INPUTS, *_WRITTEN, "lse", "offsets", "new_lengths", "cos", "sin", "q_out"))
 
 
 def _is_on_gpu(array: Array) -> bool:
@@ -42,27 +44,27 @@ def _describe(array: Array, name: str) -> tuple[Any, ...]:
     return (array.__array_interface__["data"][0], *layout, 0, 0, 0)
 
 
-def exported(fields: Fields) -> Fields:
+def _exported(fields: Fields) -> Fields:
     return {
-        name: _describe(value, name) if name in TENSOR_FIELDS and value is not None else value
+        name: _describe(value, name) if name in _ARRAYS and value is not None else value
         for name, value in fields.items()
     }
 
 
-def new_array(like: Array, shape: Sequence[int], dtype: Any) -> Array:
+def _new_array(like: Array, shape: Sequence[int], dtype: Any) -> Array:
     if not _is_on_gpu(like):
         return sys.modules["numpy"].empty(shape, dtype)
     with like.device:
         return sys.modules["cupy"].empty(shape, dtype)
 
 
-def new_output(q: Array, v: Array) -> Array:
+def _new_output(q: Array, v: Array) -> Array:
     shape, order = (*q.shape[:-1], v.shape[-1]), memory_order(q.strides)
-    dense = new_array(q, [shape[i] for i in order], q.dtype)
+    dense = _new_array(q, [shape[i] for i in order], q.dtype)
     return dense.transpose([order.index(i) for i in range(q.ndim)])
 
 
-def allocate(size: int, index: int) -> tuple[int, Any]:
+def _allocate(size: int, index: int) -> tuple[int, Any]:
     cuda = sys.modules["cupy"].cuda
     with cuda.Device(index):
         memory = cuda.alloc(size)
@@ -71,8 +73,34 @@ def allocate(size: int, index: int) -> tuple[int, Any]:
 
 def attend(fields: Fields, token_major: bool, return_lse: bool) -> tuple[Array, Array]:
     q = fields["q"]
+    if fields.get("dropout"):
+        fields["seed"] = secrets.randbits(63)
     if fields.get("out") is None:
-        fields["out"] = new_output(q, fields["v"])
-    fields["lse"] = new_array(q, lse_shape(q, token_major), "float32") if return_lse else None
-    _binding.attention(exported(with_current_options(fields)), token_major, allocate)
+        fields["out"] = _new_output(q, fields["v"])
+    fields["lse"] = _new_array(q, lse_shape(q, token_major), "float32") if return_lse else None
+    _binding.attention(_exported(with_current_options(fields)), token_major, _allocate)
     return fields["out"], fields["lse"]
+
+
+def explain(fields: Fields, token_major: bool) -> tuple[str, str, int, str]:
+    fields = {"out": _new_output(fields["q"], fields["v"]), **with_current_options(fields)}
+    return _binding.explain(_exported(fields), token_major)
+
+
+def merge(
+    outs: list[Array], lses: list[Array], token_major: bool, wide: bool
+) -> tuple[Array, Array]:
+    last = outs[-1]
+    out = _new_array(last, last.shape, "float64") if wide else _new_output(last, last)
+    results = {"out": out, "lse": _new_array(out, lse_shape(out, token_major), "float32")}
+    parts = [_describe(x, "outs") for x in outs], [_describe(x, "lses") for x in lses]
+    _binding.merge(*parts, _exported(results), token_major)
+    return out, results["lse"]
+
+
+def append(fields: Fields, token_major: bool) -> tuple[Array, Array]:
+    lengths, q = fields["k_lengths"], fields["q"]
+    fields["new_lengths"] = _new_array(lengths, lengths.shape, lengths.dtype)
+    fields["q_out"] = None if q is None else _new_output(q, q)
+    _binding.cache_append(_exported(fields), token_major)
+    return fields["new_lengths"], fields["q_out"]

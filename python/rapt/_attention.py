@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from . import _binding
 from ._frameworks import Array, Fields, framework_of
-from ._options import option_fields, with_current_options
+from ._options import option_fields
 
 TOP_LEFT, BOTTOM_RIGHT = 1, 2
 _ALIGNMENTS = {False: 0, "top_left": TOP_LEFT, "bottom_right": BOTTOM_RIGHT}
@@ -34,32 +33,30 @@ def _alignment(causal: bool | str, fields: Fields, token_major: bool) -> int:
     raise ValueError(f"causal is True, with {doubt}; expected 'top_left' or 'bottom_right'")
 
 
-def _check_rank(name: str, array: Array) -> None:
+def check_rank(name: str, array: Array) -> None:
     if getattr(array, "ndim", None) != 4:
         framework_of(array, name)
         raise ValueError(f"{name} has shape {tuple(array.shape)}; expected rank 4")
 
 
-def _fields(
+def _translated(
+    fields: Fields,
     token_major: bool,
-    causal: bool | str = False,
-    window: tuple[int | None, int | None] | None = None,
-    backend: str | None = None,
-    **given: Any,
+    causal: bool | str,
+    window: tuple[int | None, int | None] | None,
 ) -> Fields:
-    fields = {name: value for name, value in given.items() if value is not None}
+    fields = {name: value for name, value in fields.items() if value is not None}
     for name in ("q", "k", "v"):
-        _check_rank(name, given[name])
+        check_rank(name, fields.get(name))
     for name in ("mask", "bias"):
         if name in fields:
-            _check_rank(name, fields[name])
+            check_rank(name, fields[name])
     if causal is not False:
         fields["causal"] = _alignment(causal, fields, token_major)
     if window is not None:
-        if not isinstance(window, tuple | list) or len(window) != 2:
+        if not isinstance(window, (tuple, list)) or len(window) != 2:
             raise ValueError(f"window is {window!r}; expected (left, right)")
         fields["window_left"], fields["window_right"] = window
-    fields.update(option_fields(backend))
     return fields
 
 
@@ -77,6 +74,7 @@ def attention(
     softcap: float | None = None,
     alibi: Array | None = None,
     sinks: Array | None = None,
+    dropout: float = 0.0,
     q_offsets: Array | None = None,
     k_offsets: Array | None = None,
     k_lengths: Array | None = None,
@@ -84,6 +82,9 @@ def attention(
     return_lse: bool = False,
     out: Array | None = None,
     backend: str | None = None,
+    precise: bool | None = None,
+    deterministic: bool | None = None,
+    batch_invariant: bool | None = None,
 ) -> Any:
     """Compute softmax(scale * q @ k.T + bias) @ v for arrays of rank 4 with any strides.
 
@@ -98,23 +99,26 @@ def attention(
         softcap: scores become softcap * tanh(scores / softcap), before the bias.
         alibi: slopes, (heads) or (sequences, heads).
         sinks: a logit for each head, which joins the softmax's denominator.
+        dropout: the probability of zeroing each weight. With PyTorch it follows its seed.
         q_offsets, k_offsets: the bounds of sequences that are packed into a batch of 1.
         k_lengths: how many keys each sequence uses.
         pages: each sequence's page numbers. The batch dimension of k and v then counts pages.
         return_lse: also return each row's log-sum-exp, as float32 (batch, heads, queries).
         out: where to write, in q's dtype or float32.
-        backend: as in `options`, for this call alone.
+        backend, precise, deterministic, batch_invariant: see `set_options`; for this call alone.
 
     Returns:
         The output, dense and in q's memory order; or (output, lse).
     """
     token_major = is_token_major(layout)
     framework = framework_of(q, "q")
-    fields = _fields(
-        token_major, causal, window, backend, q=q, k=k, v=v, mask=mask, bias=bias, scale=scale,
-        softcap=softcap, alibi=alibi, sinks=sinks, q_offsets=q_offsets, k_offsets=k_offsets,
-        k_lengths=k_lengths, pages=pages, out=out,
-    )  # fmt: skip
+    fields = {
+        "q": q, "k": k, "v": v, "mask": mask, "bias": bias, "scale": scale, "softcap": softcap,
+        "alibi": alibi, "sinks": sinks, "dropout": dropout or None, "q_offsets": q_offsets,
+        "k_offsets": k_offsets, "k_lengths": k_lengths, "pages": pages, "out": out,
+        **option_fields(backend, precise, deterministic, batch_invariant),
+    }  # fmt: skip
+    fields = _translated(fields, token_major, causal, window)
     result = framework.attend(fields, token_major, return_lse)
     return result if return_lse else result[0]
 
@@ -132,15 +136,19 @@ class Explanation:
         return self.text.rstrip()
 
 
-def explain(
-    q: Array, k: Array, v: Array, *, layout: str = "bhld", return_lse: bool = False, **keywords: Any
-) -> Explanation:
+def explain(q: Array, k: Array, v: Array, **keywords: Any) -> Explanation:
     """Say how `attention` would run with the same arguments, without running it."""
-    token_major = is_token_major(layout)
-    framework = framework_of(q, "q")
-    if unknown := keywords.keys() - (attention.__kwdefaults__ or {}).keys():
+    defaults = attention.__kwdefaults__ or {}
+    if unknown := keywords.keys() - defaults.keys():
         raise TypeError(f"explain() got an unexpected keyword argument {unknown.pop()!r}")
-    fields = with_current_options(_fields(token_major, q=q, k=k, v=v, **keywords))
-    if "out" not in fields:
-        fields["out"] = framework.new_output(q, v)
-    return Explanation(*_binding.explain(framework.exported(fields), token_major))
+    given = {"q": q, "k": k, "v": v, **defaults, **keywords, "return_lse": None}
+    token_major, causal, window = (
+        is_token_major(given.pop("layout")),
+        given.pop("causal"),
+        given.pop("window"),
+    )
+    options = [
+        given.pop(name) for name in ("backend", "precise", "deterministic", "batch_invariant")
+    ]
+    fields = _translated(given | option_fields(*options), token_major, causal, window)
+    return Explanation(*framework_of(q, "q").explain(fields, token_major))

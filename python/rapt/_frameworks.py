@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 Array = Any
-Fields = dict[str, Any]
+Fields = dict[str, Any]  # of a C struct, by name
 
 INPUTS = (
     "q",
@@ -19,8 +19,9 @@ INPUTS = (
     "k_offsets",
     "k_lengths",
     "pages",
+    "seed_offset",
 )
-TENSOR_FIELDS = frozenset((*INPUTS, "out", "lse"))
+MAX_MERGE_PARTS = 16
 
 
 class Framework(Protocol):
@@ -29,30 +30,29 @@ class Framework(Protocol):
     def attend(self, fields: Fields, token_major: bool, return_lse: bool) -> tuple[Array, Array]:
         """Run attention. The output is made here unless `fields` has one."""
 
-    def new_output(self, q: Array, v: Array) -> Array: ...
+    def explain(self, fields: Fields, token_major: bool) -> tuple[str, str, int, str]: ...
 
-    def exported(self, fields: Fields) -> Fields:
-        """The fields as the binding reads them."""
+    def merge(
+        self, outs: list[Array], lses: list[Array], token_major: bool, wide: bool
+    ) -> tuple[Array, Array]:
+        """Join up to MAX_MERGE_PARTS, into the last part's dtype or, if `wide`, at least fp32."""
 
-
-_known: dict[type, Framework] = {}
+    def append(self, fields: Fields, token_major: bool) -> tuple[Array, Array]:
+        """Return the new lengths, and the rotated queries if there are any."""
 
 
 def framework_of(array: Array, name: str) -> Framework:
-    framework = _known.get(type(array))
-    if framework is None:
-        if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        if "rapt._tensors" not in sys.modules:
             from . import _tensors
 
-            framework = _tensors
-        elif type(array).__module__.partition(".")[0] in ("numpy", "cupy"):
-            from . import _arrays
+            return _tensors
+        return sys.modules["rapt._tensors"]
+    if hasattr(array, "__array_interface__") or hasattr(array, "__cuda_array_interface__"):
+        from . import _arrays
 
-            framework = _arrays
-        else:
-            raise TypeError(f"{name} is of {type(array)}; expected a PyTorch, NumPy or CuPy array")
-        _known[type(array)] = framework
-    return framework
+        return _arrays
+    raise TypeError(f"{name} is of {type(array)}; expected a PyTorch, NumPy or CuPy array")
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:

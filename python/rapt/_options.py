@@ -1,8 +1,8 @@
 """Options that hold for every entry point: for the process, for a block, or for one call."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from itertools import count, takewhile
 from typing import Any
 
@@ -11,21 +11,32 @@ from . import _binding
 BACKENDS = list(takewhile(bool, map(_binding.backend_name, count())))
 
 _defaults: dict[str, int] = {}
-_overrides: ContextVar[dict[str, int] | None] = ContextVar("rapt_options", default=None)
+_thread = threading.local()  # which torch.compile can trace and guard, unlike a ContextVar
 
 
-def option_fields(backend: str | None = None, **switches: bool | None) -> dict[str, int]:
+def option_fields(
+    backend: str | None,
+    precise: bool | None,
+    deterministic: bool | None,
+    batch_invariant: bool | None,
+) -> dict[str, int]:
     """The options that are given, as fields of the C call."""
-    fields = {name: int(bool(on)) for name, on in switches.items() if on is not None}
+    fields = {}
     if backend is not None:
         if backend not in BACKENDS:
             raise ValueError(f"backend is {backend!r}; expected one of {BACKENDS}")
         fields["backend"] = BACKENDS.index(backend)
+    if precise is not None:
+        fields["precise"] = bool(precise)
+    if deterministic is not None:
+        fields["deterministic"] = bool(deterministic)
+    if batch_invariant is not None:
+        fields["batch_invariant"] = bool(batch_invariant)
     return fields
 
 
 def with_current_options(fields: dict[str, Any]) -> dict[str, Any]:
-    overrides = _overrides.get()
+    overrides = getattr(_thread, "overrides", None)
     return {**_defaults, **(overrides or {}), **fields} if overrides or _defaults else fields
 
 
@@ -36,12 +47,15 @@ def set_options(
     deterministic: bool | None = None,
     batch_invariant: bool | None = None,
 ) -> None:
-    """Change the defaults of the whole process. An option that is None stays as it is."""
-    _defaults.update(
-        option_fields(
-            backend, precise=precise, deterministic=deterministic, batch_invariant=batch_invariant
-        )
-    )
+    """Change the defaults of the whole process. An option that is None stays as it is.
+
+    Args:
+        backend: "auto", or one to force: "hopper", "decode", "mma", "cpu" or "reference".
+        precise: keep a 16-bit call's softmax weights at twice their usual precision.
+        deterministic: make every gradient repeat bit for bit.
+        batch_invariant: make a sequence's bits independent of its batch and its padding.
+    """
+    _defaults.update(option_fields(backend, precise, deterministic, batch_invariant))
 
 
 @contextmanager
@@ -52,12 +66,11 @@ def options(
     deterministic: bool | None = None,
     batch_invariant: bool | None = None,
 ) -> Iterator[None]:
-    """Override options for a block, in this thread or task. Blocks nest."""
-    given = option_fields(
-        backend, precise=precise, deterministic=deterministic, batch_invariant=batch_invariant
-    )
-    token = _overrides.set({**(_overrides.get() or {}), **given})
+    """Override the options of `set_options` for a block, in this thread. Blocks nest."""
+    given = option_fields(backend, precise, deterministic, batch_invariant)
+    before = getattr(_thread, "overrides", None)
+    _thread.overrides = {**(before or {}), **given}
     try:
         yield
     finally:
-        _overrides.reset(token)
+        _thread.overrides = before

@@ -25,21 +25,29 @@ static rapt_status check_shapes(const rapt_cache_args *a, int64_t sequences) {
     const int64_t slots = a->pages.dtype ? cache[BATCH] : sequences;
     const char *cache_meaning = "(sequences or pages, k's heads, capacity or page size, width)";
     if (a->offsets.dtype && (sequences < 0 || k[BATCH] != 1))
-        return INVALID("offsets has %ld entries and k has batch %ld; expected some, and 1", sequences + 1, k[BATCH]);
+        return INVALID("offsets has %ld entries and k has batch %ld; expected some, and 1",
+                       sequences + 1, k[BATCH]);
     if (k[COLUMN] > MAX_WIDTH || v_width > MAX_WIDTH || k[HEAD] + a->q.shape[HEAD] > INT32_MAX / 2)
-        return INVALID("k has %ld heads of width %ld; expected fewer than 2^30, of at most %d", k[HEAD], max_i64(k[COLUMN], v_width), MAX_WIDTH);
+        return INVALID("k has %ld heads of width %ld; expected fewer than 2^30, of at most %d",
+                       k[HEAD], max_i64(k[COLUMN], v_width), MAX_WIDTH);
     if (!k[HEAD]) return INVALID("k has 0 heads; expected at least 1");
-    TRY(rapt_check_shape("v", &a->v, (int64_t[]){k[BATCH], k[HEAD], k[ROW], v_width}, "(k's batch, heads and tokens, width)"));
-    TRY(rapt_check_shape("k_cache", &a->k_cache, (int64_t[]){slots, k[HEAD], cache[ROW], k[COLUMN]}, cache_meaning));
-    TRY(rapt_check_shape("v_cache", &a->v_cache, (int64_t[]){slots, k[HEAD], cache[ROW], v_width}, cache_meaning));
+    TRY(rapt_check_shape("v", &a->v, (int64_t[]){k[BATCH], k[HEAD], k[ROW], v_width},
+                         "(k's batch, heads and tokens, width)"));
+    TRY(rapt_check_shape("k_cache", &a->k_cache, (int64_t[]){slots, k[HEAD], cache[ROW], k[COLUMN]},
+                         cache_meaning));
+    TRY(rapt_check_shape("v_cache", &a->v_cache, (int64_t[]){slots, k[HEAD], cache[ROW], v_width},
+                         cache_meaning));
     TRY(rapt_check_shape("k_lengths", &a->k_lengths, &sequences, "(sequences)"));
     TRY(rapt_check_shape("new_lengths", &a->new_lengths, &sequences, "(sequences)"));
-    TRY(rapt_check_shape("pages", &a->pages, (int64_t[]){sequences, a->pages.shape[1]}, "(sequences, pages of each)"));
+    TRY(rapt_check_shape("pages", &a->pages, (int64_t[]){sequences, a->pages.shape[1]},
+                         "(sequences, pages of each)"));
     TRY(rapt_check_shape("sin", &a->sin, a->cos.shape, "that of cos"));
     if (2 * a->cos.shape[1] > k[COLUMN])
-        return INVALID("cos has %ld columns; expected at most half of k's width, %ld", a->cos.shape[1], k[COLUMN]);
+        return INVALID("cos has %ld columns; expected at most half of k's width, %ld",
+                       a->cos.shape[1], k[COLUMN]);
     if (a->pages.dtype && (!cache[ROW] || a->pages.shape[1] * cache[ROW] > INT32_MAX))
-        return INVALID("pages lists %ld pages of %ld keys a sequence; expected 1 to 2^31 - 1 keys", a->pages.shape[1], cache[ROW]);
+        return INVALID("pages lists %ld pages of %ld keys a sequence; expected 1 to 2^31 - 1 keys",
+                       a->pages.shape[1], cache[ROW]);
     const int64_t q[] = {k[BATCH], a->q.shape[HEAD], k[ROW], k[COLUMN]};
     TRY(rapt_check_shape("q", &a->q, q, "(k's batch, heads, k's tokens, k's width)"));
     return rapt_check_shape("q_out", &a->q_out, q, "that of q");
@@ -47,15 +55,32 @@ static rapt_status check_shapes(const rapt_cache_args *a, int64_t sequences) {
 
 static Append make_append(const rapt_cache_args *a, int32_t sequences) {
     const int32_t k_rows = (int32_t)a->k_cache.shape[ROW];
-    const Problem cache = {.q = rapt_view_of(&a->q, 4), .k = rapt_view_of(&a->k_cache, 4), .v = rapt_view_of(&a->v_cache, 4),
-        .out = rapt_view_of(&a->q_out, 4), .q_offsets = rapt_view_of(&a->offsets, 1),
-        .k_lengths = rapt_view_of(&a->k_lengths, 1), .pages = rapt_view_of(&a->pages, 2),
-        .batch = (int32_t)a->k.shape[BATCH], .heads = (int32_t)a->q.shape[HEAD], .kv_heads = (int32_t)a->k.shape[HEAD],
-        .q_len = (int32_t)a->k.shape[ROW], .k_len = k_rows * (a->pages.dtype ? (int32_t)a->pages.shape[1] : 1),
-        .qk_width = (int32_t)a->k.shape[COLUMN], .v_width = (int32_t)a->v.shape[COLUMN], .sequences = sequences,
-        .k_batch = (int32_t)a->k_cache.shape[BATCH], .k_rows = k_rows};
-    return (Append){cache, rapt_view_of(&a->k, 4), rapt_view_of(&a->v, 4), rapt_view_of(&a->cos, 2), rapt_view_of(&a->sin, 2),
-                    rapt_view_of(&a->new_lengths, 1), (int32_t)a->cos.shape[0], (int32_t)a->cos.shape[1], a->interleaved};
+    const Problem cache = {.q = rapt_view_of(&a->q, 4),
+                           .k = rapt_view_of(&a->k_cache, 4),
+                           .v = rapt_view_of(&a->v_cache, 4),
+                           .out = rapt_view_of(&a->q_out, 4),
+                           .q_offsets = rapt_view_of(&a->offsets, 1),
+                           .k_lengths = rapt_view_of(&a->k_lengths, 1),
+                           .pages = rapt_view_of(&a->pages, 2),
+                           .batch = (int32_t)a->k.shape[BATCH],
+                           .heads = (int32_t)a->q.shape[HEAD],
+                           .kv_heads = (int32_t)a->k.shape[HEAD],
+                           .q_len = (int32_t)a->k.shape[ROW],
+                           .k_len = k_rows * (a->pages.dtype ? (int32_t)a->pages.shape[1] : 1),
+                           .qk_width = (int32_t)a->k.shape[COLUMN],
+                           .v_width = (int32_t)a->v.shape[COLUMN],
+                           .sequences = sequences,
+                           .k_batch = (int32_t)a->k_cache.shape[BATCH],
+                           .k_rows = k_rows};
+    return (Append){cache,
+                    rapt_view_of(&a->k, 4),
+                    rapt_view_of(&a->v, 4),
+                    rapt_view_of(&a->cos, 2),
+                    rapt_view_of(&a->sin, 2),
+                    rapt_view_of(&a->new_lengths, 1),
+                    (int32_t)a->cos.shape[0],
+                    (int32_t)a->cos.shape[1],
+                    a->interleaved};
 }
 
 static rapt_status check_room(const Append *a, int32_t sequence) {
@@ -63,9 +88,12 @@ static rapt_status check_room(const Append *a, int32_t sequence) {
     const Sequence s = sequence_at(p, sequence);
     const int64_t end = (int64_t)s.k_len + s.q_len;
     if (end > p->k_len)
-        return INVALID("k_lengths[%d] is %d, with %d new tokens; expected at most the capacity, %d, in all", sequence, s.k_len, s.q_len, p->k_len);
+        return INVALID(
+            "k_lengths[%d] is %d, with %d new tokens; expected at most the capacity, %d, in all",
+            sequence, s.k_len, s.q_len, p->k_len);
     if (a->pairs && s.q_len && end > a->positions)
-        return INVALID("cos has %d positions; expected at least %ld, for sequence %d", a->positions, end, sequence);
+        return INVALID("cos has %d positions; expected at least %ld, for sequence %d", a->positions,
+                       end, sequence);
     for (int32_t key = s.k_len; key < end; key++)
         TRY(rapt_check_page(p, &s, key));
     return RAPT_OK;
@@ -75,7 +103,8 @@ rapt_status rapt_cache_append(const rapt_cache_args *given) {
     rapt_cache_args a;
     TRY(rapt_read_struct("args", given, &a, sizeof a, END_OF(rapt_cache_args, interleaved)));
     TRY(check_tensors(&a));
-    rapt_tensor *optional[] = {&a.pages, &a.offsets, &a.new_lengths, &a.cos, &a.sin, &a.q, &a.q_out};
+    rapt_tensor *optional[] = {&a.pages, &a.offsets, &a.new_lengths, &a.cos,
+                               &a.sin,   &a.q,       &a.q_out};
     for (size_t i = 0; i < sizeof optional / sizeof(rapt_tensor *); i++)
         if (!optional[i]->dtype) *optional[i] = (rapt_tensor){0};
     const int64_t sequences = a.offsets.dtype ? a.offsets.shape[0] - 1 : a.k.shape[BATCH];
@@ -86,13 +115,23 @@ rapt_status rapt_cache_append(const rapt_cache_args *given) {
         return INVALID("k has more than 2^63 rows; expected fewer");
     task.rows += sequences;
 
-    const Argument arguments[] = {{"k", &a.k}, {"v", &a.v}, {"k_cache", &a.k_cache, true}, {"v_cache", &a.v_cache, true},
-        {"k_lengths", &a.k_lengths}, {"pages", &a.pages}, {"offsets", &a.offsets}, {"new_lengths", &a.new_lengths, true},
-        {"cos", &a.cos}, {"sin", &a.sin}, {"q", &a.q}, {"q_out", &a.q_out, true}};
+    const Argument arguments[] = {{"k", &a.k},
+                                  {"v", &a.v},
+                                  {"k_cache", &a.k_cache, true},
+                                  {"v_cache", &a.v_cache, true},
+                                  {"k_lengths", &a.k_lengths},
+                                  {"pages", &a.pages},
+                                  {"offsets", &a.offsets},
+                                  {"new_lengths", &a.new_lengths, true},
+                                  {"cos", &a.cos},
+                                  {"sin", &a.sin},
+                                  {"q", &a.q},
+                                  {"q_out", &a.q_out, true}};
     Device device;
     const Platform *platform;
     TRY(rapt_open_device(a.device, a.device_index, &device, &platform));
-    TRY(rapt_check_memory(platform, &device, a.stream, arguments, sizeof arguments / sizeof *arguments));
+    TRY(rapt_check_memory(platform, &device, a.stream, arguments,
+                          sizeof arguments / sizeof *arguments));
     if (device.kind == RAPT_CPU) TRY(rapt_check_indices(p));
     for (int32_t i = 0; device.kind == RAPT_CPU && i < sequences; i++)
         TRY(check_room(&task.append, i));

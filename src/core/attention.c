@@ -3,7 +3,6 @@
 #include "core/validate.h"
 #include <inttypes.h>
 
-
 typedef struct Call {
     rapt_attention_args args;
     Problem problem;
@@ -52,10 +51,10 @@ rapt_status rapt_attention(const rapt_attention_args *args) {
     Call call;
     TRY(plan_call(args, &call));
     const uint64_t bytes = with_alignment_room(call.plan.workspace_bytes);
-TRY(rapt_check_attention_memory(&call.args, &call.device, bytes, true, NULL, 0));
+    TRY(rapt_check_attention_memory(&call.args, &call.device, bytes, true, NULL, 0));
     if (call.device.kind == RAPT_CPU) TRY(rapt_check_indices(&call.problem));
     if (!has_rows(&call.problem)) return RAPT_OK;
-const Resources resources = rapt_resources_of(&call.args, bytes);
+    const Resources resources = rapt_resources_of(&call.args, bytes);
     bool state;
     TRY(enter_device(call.platform, &call.device, &state));
     return leave_device(call.platform, state,

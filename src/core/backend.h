@@ -71,7 +71,8 @@ typedef struct Layer {
 } Layer;
 
 typedef struct LayerBackend {
-    /* Optional: whether `run_whole` takes the layer. It reads no view of the intermediate results. */
+    /* Optional: whether `run_whole` takes the layer. It reads no view of the intermediate results.
+     */
     bool (*is_small)(const Layer *);
     rapt_status (*run_whole)(const Layer *, const Device *, void *stream);
     uint64_t (*projection_workspace)(const Device *);

@@ -8,7 +8,9 @@ const char *rapt_backend_name(int32_t backend) {
     return (size_t)backend < sizeof names / sizeof *names ? names[backend] : NULL;
 }
 
-const Platform *rapt_platform_of(int32_t kind) { return kind == RAPT_CPU ? &rapt_cpu_platform : &rapt_cuda_platform; }
+const Platform *rapt_platform_of(int32_t kind) {
+    return kind == RAPT_CPU ? &rapt_cpu_platform : &rapt_cuda_platform;
+}
 
 rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
                              const Platform **platform) {
@@ -22,7 +24,8 @@ rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
     return (*platform)->open(device);
 }
 
-rapt_status rapt_open_for(const rapt_attention_args *args, Device *device, const Platform **platform) {
+rapt_status rapt_open_for(const rapt_attention_args *args, Device *device,
+                          const Platform **platform) {
     if (args->threads < 0) return INVALID("threads is %d; expected 0 or more", args->threads);
     TRY(rapt_open_device(args->device, args->device_index, device, platform));
     if (args->device == RAPT_CPU && args->threads) device->processors = args->threads;

@@ -11,7 +11,8 @@
  *   d_v      = P^T d_out                    d_sinks = -sum of exp(sink - lse) * delta
  *
  * Dropout multiplies d_out V^T, and the P of d_v. A softcap multiplies the d_logits of d_q and d_k
- * by 1 - tanh^2. Backends find d_bias zeroed, and d_k and d_v too if some keys are in no sequence. */
+ * by 1 - tanh^2. Backends find d_bias zeroed, and d_k and d_v too if some keys are in no sequence.
+ */
 typedef struct Gradients {
     View d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks;
     bool deterministic;

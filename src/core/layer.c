@@ -36,10 +36,15 @@ static rapt_status check_linear(const rapt_layer_args *a, int32_t which) {
     TRY(check_optional(l.bias.name, l.bias.tensor, DTYPE_BIT(a->query.dtype), 1));
     const int64_t embedding = a->q_weight.shape[0], own = l.x.tensor->shape[2];
     const int64_t rows = (which == INTO_K || which == INTO_V ? &a->key : &a->query)->shape[1];
-    const int64_t weight[] = {which == INTO_OUT ? own : embedding, which == INTO_OUT ? embedding : own};
-    TRY(rapt_check_shape(l.x.name, l.x.tensor, (int64_t[]){a->query.shape[0], rows, own}, "(batch, length, features)"));
-    TRY(rapt_check_shape(l.weight.name, l.weight.tensor, weight, "(output features, input features)"));
-    return l.bias.tensor->dtype ? rapt_check_shape(l.bias.name, l.bias.tensor, weight, "(output features)") : RAPT_OK;
+    const int64_t weight[] = {which == INTO_OUT ? own : embedding,
+                              which == INTO_OUT ? embedding : own};
+    TRY(rapt_check_shape(l.x.name, l.x.tensor, (int64_t[]){a->query.shape[0], rows, own},
+                         "(batch, length, features)"));
+    TRY(rapt_check_shape(l.weight.name, l.weight.tensor, weight,
+                         "(output features, input features)"));
+    return l.bias.tensor->dtype
+               ? rapt_check_shape(l.bias.name, l.bias.tensor, weight, "(output features)")
+               : RAPT_OK;
 }
 
 static View features_view(const rapt_tensor *tensor) {
@@ -49,34 +54,52 @@ static View features_view(const rapt_tensor *tensor) {
 
 static void place_between(Call *call, void *workspace) {
     const rapt_layer_args *a = &call->given;
-    rapt_tensor *between[] = {&call->attention.q, &call->attention.k, &call->attention.v, &call->attention.out};
-    const int64_t batch = a->query.shape[0], embedding = a->q_weight.shape[0], width = embedding / a->heads;
+    rapt_tensor *between[] = {&call->attention.q, &call->attention.k, &call->attention.v,
+                              &call->attention.out};
+    const int64_t batch = a->query.shape[0], embedding = a->q_weight.shape[0],
+                  width = embedding / a->heads;
     Arena arena = {workspace, 0};
     for (int32_t i = 0; i < PROJECTIONS; i++) {
         const Linear l = linear_of(a, i);
         const int64_t rows = l.x.tensor->shape[1];
         void *data = arena_take(&arena, batch * rows * embedding * dtype_bytes(a->query.dtype));
-        *between[i] = (rapt_tensor){data, a->query.dtype, 4, {batch, a->heads, rows, width}, {rows * embedding, width, embedding, 1}};
-        const View own = features_view(l.x.tensor), inner = {data, {rows * embedding, 0, embedding, 1}, a->query.dtype};
-        call->layer.projections[i] = (Projection){i == INTO_OUT ? inner : own, rapt_view_of(l.weight.tensor, 4), rapt_view_of(l.bias.tensor, 4),
-            i == INTO_OUT ? own : inner, (int32_t)batch, (int32_t)rows, (int32_t)l.weight.tensor->shape[1], (int32_t)l.weight.tensor->shape[0]};
+        *between[i] = (rapt_tensor){data,
+                                    a->query.dtype,
+                                    4,
+                                    {batch, a->heads, rows, width},
+                                    {rows * embedding, width, embedding, 1}};
+        const View own = features_view(l.x.tensor),
+                   inner = {data, {rows * embedding, 0, embedding, 1}, a->query.dtype};
+        call->layer.projections[i] = (Projection){i == INTO_OUT ? inner : own,
+                                                  rapt_view_of(l.weight.tensor, 4),
+                                                  rapt_view_of(l.bias.tensor, 4),
+                                                  i == INTO_OUT ? own : inner,
+                                                  (int32_t)batch,
+                                                  (int32_t)rows,
+                                                  (int32_t)l.weight.tensor->shape[1],
+                                                  (int32_t)l.weight.tensor->shape[0]};
     }
     call->between_bytes = arena.used;
 }
 
-static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_args *attention, Call *call) {
+static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_args *attention,
+                             Call *call) {
     const rapt_layer_args *a = &call->given;
     rapt_attention_args *inner = &call->attention, checked;
     TRY(rapt_read_struct("layer", layer, &call->given, sizeof *a, END_OF(rapt_layer_args, out)));
-    TRY(rapt_read_struct("attention", attention, inner, sizeof *inner, END_OF(rapt_attention_args, pool)));
+    TRY(rapt_read_struct("attention", attention, inner, sizeof *inner,
+                         END_OF(rapt_attention_args, pool)));
     inner->size = sizeof *inner;
     if (is_given(&inner->q) || is_given(&inner->k) || is_given(&inner->v) || is_given(&inner->out))
         return INVALID("attention has q, k, v or out; expected none, as the layer makes them");
     for (int32_t i = 0; i < PROJECTIONS; i++)
         TRY(check_linear(a, i));
     if (a->heads < 1 || a->q_weight.shape[0] % a->heads)
-        return INVALID("heads is %d; expected a divisor of q_weight's %ld rows", a->heads, a->q_weight.shape[0]);
-    if ((double)a->query.shape[0] * (double)(a->query.shape[1] + a->key.shape[1]) * (double)a->q_weight.shape[0] > 0x1p56)
+        return INVALID("heads is %d; expected a divisor of q_weight's %ld rows", a->heads,
+                       a->q_weight.shape[0]);
+    if ((double)a->query.shape[0] * (double)(a->query.shape[1] + a->key.shape[1]) *
+            (double)a->q_weight.shape[0] >
+        0x1p56)
         return INVALID("query and key have more than 2^56 projected elements; expected fewer");
     place_between(call, NULL);
     TRY(rapt_read_attention(inner, &checked, &call->layer.problem));
@@ -92,7 +115,8 @@ static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_
     return RAPT_OK;
 }
 
-rapt_status rapt_layer_workspace(const rapt_layer_args *layer, const rapt_attention_args *attention, uint64_t *bytes) {
+rapt_status rapt_layer_workspace(const rapt_layer_args *layer, const rapt_attention_args *attention,
+                                 uint64_t *bytes) {
     if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
     Call call;
     TRY(plan_call(layer, attention, &call));
@@ -108,23 +132,30 @@ static rapt_status check_memory(const Call *call) {
     for (int32_t i = 0; i < PROJECTIONS; i++)
         linears[i] = linear_of(&call->given, i);
     memcpy(arguments, linears, sizeof arguments);
-    return rapt_check_attention_memory(&options, &call->device, call->workspace_bytes, true, arguments, 3 * PROJECTIONS);
+    return rapt_check_attention_memory(&options, &call->device, call->workspace_bytes, true,
+                                       arguments, 3 * PROJECTIONS);
 }
 
 static rapt_status project(const Call *call, int32_t which, const Resources *resources) {
     const Projection *p = &call->layer.projections[which];
-    const Task plain = {TASK_PROJECT, p->outputs ? (int64_t)p->batch * p->rows : 0, .projection = *p};
-    if (p->x.dtype == RAPT_FLOAT64 || call->attention.backend == RAPT_BACKEND_REFERENCE || !plain.rows || !p->inputs)
+    const Task plain = {TASK_PROJECT, p->outputs ? (int64_t)p->batch * p->rows : 0,
+                        .projection = *p};
+    if (p->x.dtype == RAPT_FLOAT64 || call->attention.backend == RAPT_BACKEND_REFERENCE ||
+        !plain.rows || !p->inputs)
         return rapt_run_task(&call->device, resources->stream, &plain);
     return call->platform->layers->project(p, &call->device, resources);
 }
 
 static rapt_status run(Call *call) {
-    if (call->is_small) return call->platform->layers->run_whole(&call->layer, &call->device, call->attention.stream);
+    if (call->is_small)
+        return call->platform->layers->run_whole(&call->layer, &call->device,
+                                                 call->attention.stream);
     Resources resources = rapt_resources_of(&call->attention, call->workspace_bytes);
     place_between(call, resources.workspace);
-    call->attention.workspace = resources.workspace = (char *)resources.workspace + call->between_bytes;
-    call->attention.workspace_bytes = call->workspace_bytes - call->between_bytes - (WORKSPACE_ALIGNMENT - 1);
+    call->attention.workspace = resources.workspace =
+        (char *)resources.workspace + call->between_bytes;
+    call->attention.workspace_bytes =
+        call->workspace_bytes - call->between_bytes - (WORKSPACE_ALIGNMENT - 1);
     for (int32_t i = INTO_Q; i <= INTO_V; i++)
         TRY(project(call, i, &resources));
     TRY(rapt_attention(&call->attention));

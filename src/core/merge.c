@@ -19,7 +19,8 @@ rapt_status rapt_merge(const rapt_merge_args *given) {
     if (!a.outs || !a.lses) return INVALID("outs or lses is NULL; expected %d tensors", a.count);
     const int64_t *shape = a.outs->shape;
     Task task = {TASK_MERGE, .merge = {.count = a.count}};
-    Argument arguments[2 * RAPT_MAX_MERGE_PARTS + 2] = {{"out", &a.out, true}, {"lse", &a.lse, true}};
+    Argument arguments[2 * RAPT_MAX_MERGE_PARTS + 2] = {{"out", &a.out, true},
+                                                        {"lse", &a.lse, true}};
     char names[RAPT_MAX_MERGE_PARTS][2][16];
     for (int32_t i = 0; i < a.count; i++) {
         rapt_append(&(Text){names[i][0], sizeof names[i][0]}, "outs[%d]", i);
@@ -31,7 +32,8 @@ rapt_status rapt_merge(const rapt_merge_args *given) {
         task.merge.lses[i] = rapt_view_of(&a.lses[i], 3);
     }
     TRY(check_part("out", &a.out, "lse", is_given(&a.lse) ? &a.lse : NULL, shape));
-    if (shape[COLUMN] > MAX_WIDTH) return INVALID("out has width %ld; expected at most %d", shape[COLUMN], MAX_WIDTH);
+    if (shape[COLUMN] > MAX_WIDTH)
+        return INVALID("out has width %ld; expected at most %d", shape[COLUMN], MAX_WIDTH);
     task.merge.out = rapt_view_of(&a.out, 4);
     task.merge.lse = rapt_view_of(&a.lse, 3);
     for (int32_t i = 0; i < 4; i++)

@@ -31,8 +31,8 @@ static inline bool is_given(const rapt_tensor *tensor) { return tensor->dtype ||
 rapt_status rapt_check_tensor(const char *name, const rapt_tensor *tensor, uint32_t dtypes,
                               int32_t rank);
 
-static inline rapt_status check_optional(const char *name, const rapt_tensor *tensor, uint32_t dtypes,
-                                  int32_t rank) {
+static inline rapt_status check_optional(const char *name, const rapt_tensor *tensor,
+                                         uint32_t dtypes, int32_t rank) {
     return is_given(tensor) ? rapt_check_tensor(name, tensor, dtypes, rank) : RAPT_OK;
 }
 

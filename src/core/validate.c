@@ -155,8 +155,9 @@ static rapt_status check_size(const Problem *p) {
                    p->q_len);
 }
 
-rapt_status rapt_read_attention(const rapt_attention_args *given, rapt_attention_args *args, Problem *problem) {
-TRY(rapt_read_struct("args", given, args, sizeof *args, END_OF(rapt_attention_args, pool)));
+rapt_status rapt_read_attention(const rapt_attention_args *given, rapt_attention_args *args,
+                                Problem *problem) {
+    TRY(rapt_read_struct("args", given, args, sizeof *args, END_OF(rapt_attention_args, pool)));
     TRY(check_tensors(args));
     TRY(read_heads_and_widths(args, problem));
     TRY(read_queries(args, problem));
@@ -184,8 +185,9 @@ static rapt_status check_offsets(const char *name, const View *offsets, int32_t 
 rapt_status rapt_check_page(const Problem *p, const Sequence *s, int32_t key) {
     if (locate_key(p, s, key).batch >= 0) return RAPT_OK;
     const int32_t entry = key / p->k_rows;
-    return INVALID("pages[%d][%d] is %" PRId64 "; expected 0 to %d, the cache's last page", s->k_batch, entry,
-                   load_integer(&p->pages, view_index(&p->pages, s->k_batch, entry, 0, 0)), p->k_batch - 1);
+    return INVALID(
+        "pages[%d][%d] is %" PRId64 "; expected 0 to %d, the cache's last page", s->k_batch, entry,
+        load_integer(&p->pages, view_index(&p->pages, s->k_batch, entry, 0, 0)), p->k_batch - 1);
 }
 
 static rapt_status check_cache(const Problem *p, int32_t index) {
@@ -197,7 +199,7 @@ static rapt_status check_cache(const Problem *p, int32_t index) {
                            used, used > 0 ? s.k_len : p->k_len);
     }
     for (int32_t i = 0; p->pages.dtype && i < ceil_div(s.k_len, p->k_rows); i++)
-TRY(rapt_check_page(p, &s, i * p->k_rows));
+        TRY(rapt_check_page(p, &s, i * p->k_rows));
     return RAPT_OK;
 }
 
@@ -214,21 +216,37 @@ rapt_status rapt_check_attention_memory(const rapt_attention_args *a, const Devi
                                         const Argument *more, int32_t count) {
     enum { OWN = 16 };
     if (a->workspace_bytes < workspace_bytes)
-        return INVALID("workspace_bytes is %" PRIu64 "; expected at least %" PRIu64 ", from the call's workspace function",
+        return INVALID("workspace_bytes is %" PRIu64 "; expected at least %" PRIu64
+                       ", from the call's workspace function",
                        a->workspace_bytes, workspace_bytes);
     const rapt_tensor workspace = {a->workspace, RAPT_BOOL, 1, {(int64_t)workspace_bytes}, {1}};
     Argument arguments[OWN + MOST_MORE_ARGUMENTS] = {
-        {"q", &a->q}, {"k", &a->k}, {"v", &a->v}, {"out", &a->out, writes_results}, {"lse", &a->lse, writes_results},
-        {"lse_rest", &a->lse_rest, writes_results}, {"seed_offset", &a->seed_offset}, {"mask", &a->mask}, {"bias", &a->bias},
-        {"alibi", &a->alibi}, {"sinks", &a->sinks}, {"q_offsets", &a->q_offsets}, {"k_offsets", &a->k_offsets},
-        {"k_lengths", &a->k_lengths}, {"pages", &a->pages}, {"workspace", &workspace, true},
+        {"q", &a->q},
+        {"k", &a->k},
+        {"v", &a->v},
+        {"out", &a->out, writes_results},
+        {"lse", &a->lse, writes_results},
+        {"lse_rest", &a->lse_rest, writes_results},
+        {"seed_offset", &a->seed_offset},
+        {"mask", &a->mask},
+        {"bias", &a->bias},
+        {"alibi", &a->alibi},
+        {"sinks", &a->sinks},
+        {"q_offsets", &a->q_offsets},
+        {"k_offsets", &a->k_offsets},
+        {"k_lengths", &a->k_lengths},
+        {"pages", &a->pages},
+        {"workspace", &workspace, true},
     };
     for (int32_t i = 0; i < count; i++)
         arguments[OWN + i] = more[i];
-    return rapt_check_memory(rapt_platform_of(device->kind), device, a->stream, arguments, OWN + count);
+    return rapt_check_memory(rapt_platform_of(device->kind), device, a->stream, arguments,
+                             OWN + count);
 }
 
 Resources rapt_resources_of(const rapt_attention_args *a, uint64_t workspace_bytes) {
-    char *aligned = workspace_bytes ? (char *)a->workspace + -(uintptr_t)a->workspace % WORKSPACE_ALIGNMENT : NULL;
+    char *aligned = workspace_bytes
+                        ? (char *)a->workspace + -(uintptr_t)a->workspace % WORKSPACE_ALIGNMENT
+                        : NULL;
     return (Resources){aligned, a->stream, a->parallel_for, a->pool};
 }

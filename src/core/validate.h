@@ -5,7 +5,8 @@
 #include "core/tensor.h"
 
 /* Copies `given` to `args`. Reads no tensor's data. */
-rapt_status rapt_read_attention(const rapt_attention_args *given, rapt_attention_args *args, Problem *problem);
+rapt_status rapt_read_attention(const rapt_attention_args *given, rapt_attention_args *args,
+                                Problem *problem);
 
 /* Checks offsets, lengths and pages, which must be in host memory. */
 rapt_status rapt_check_indices(const Problem *problem);

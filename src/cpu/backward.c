@@ -20,8 +20,10 @@ static void divide_work(GradientJob *job, const GradientKernels *kernels) {
     job->head_run = d_bias->dtype && !d_bias->stride[HEAD] ? p->kv_heads : 1;
     const int64_t runs = (int64_t)(sequences / job->sequence_run) * (p->kv_heads / job->head_run);
     const int64_t tile_pairs = (int64_t)p->q_len * p->group / kernels->tile_rows / 2;
-    const bool whole = job->sequence_run > 1 || job->head_run > 1 || (d_bias->dtype && !d_bias->stride[ROW]);
-    job->parts = whole ? 1 : clamp_to_i32(min_i64(WANTED_ITEMS / runs, tile_pairs), 1, WANTED_ITEMS);
+    const bool whole =
+        job->sequence_run > 1 || job->head_run > 1 || (d_bias->dtype && !d_bias->stride[ROW]);
+    job->parts =
+        whole ? 1 : clamp_to_i32(min_i64(WANTED_ITEMS / runs, tile_pairs), 1, WANTED_ITEMS);
     job->items = runs * job->parts;
 }
 
@@ -34,7 +36,8 @@ static uint64_t lay_out(const Backward *call, void *workspace, GradientJob *job)
     Arena arena = {workspace, 0};
     job->scratch_bytes = kernels->scratch_bytes(p);
     job->scratch = arena_take(&arena, job->workers * job->scratch_bytes);
-    job->key_sums = arena_take(&arena, (job->parts > 1 ? job->items : job->workers) * kernels->key_sum_bytes(p));
+    job->key_sums = arena_take(&arena, (job->parts > 1 ? job->items : job->workers) *
+                                           kernels->key_sum_bytes(p));
     return arena.used;
 }
 
@@ -44,7 +47,8 @@ static rapt_status run(const Backward *call) {
     _Atomic int32_t finished_parts[WANTED_ITEMS] = {0};
     GradientJob job = {.finished_parts = finished_parts};
     lay_out(call, call->resources.workspace, &job);
-    rapt_run_tasks(&call->resources, job.workers, rapt_cpu_kernels(&call->device, false)->gradients->differentiate, &job);
+    rapt_run_tasks(&call->resources, job.workers,
+                   rapt_cpu_kernels(&call->device, false)->gradients->differentiate, &job);
     return rapt_reference_sink_gradient(call);
 }
 

@@ -68,9 +68,9 @@ typedef struct CpuKernels {
     bool bf16_only;
     int32_t tile_keys;
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
-    rapt_task attend; /* takes items of a Job until none is left */
- const GradientKernels *gradients; /* NULL if bf16_only, like the next */
- rapt_task project; /* takes items of a ProjectionJob */
+    rapt_task attend;                 /* takes items of a Job until none is left */
+    const GradientKernels *gradients; /* NULL if bf16_only, like the next */
+    rapt_task project;                /* takes items of a ProjectionJob */
 } CpuKernels;
 
 extern const CpuKernels rapt_scalar_kernels, rapt_avx2_kernels, rapt_avx512_kernels,

@@ -97,6 +97,8 @@ static rapt_status run_task(const Device *device, void *stream, const Task *task
 }
 
 static const Backend *const backends[] = {&rapt_cpu_backend, &rapt_host_reference, NULL};
-static const BackwardBackend *const backward_backends[] = {&rapt_cpu_backward, &rapt_reference_backward, NULL};
+static const BackwardBackend *const backward_backends[] = {&rapt_cpu_backward,
+                                                           &rapt_reference_backward, NULL};
 
-const Platform rapt_cpu_platform = {backends, backward_backends, &rapt_cpu_layers, run_task, open_cpu, prepare, describe};
+const Platform rapt_cpu_platform = {backends, backward_backends, &rapt_cpu_layers, run_task,
+                                    open_cpu, prepare,           describe};

@@ -112,7 +112,8 @@ static bool run_on_pool(int32_t count, rapt_task task, void *argument) {
 }
 
 int32_t rapt_threads_for(double work, int64_t items, const Device *device) {
-return (int32_t)fmax(fmin(work / WORK_PER_THREAD, (double)min_i64(device->processors, items)), 1);
+    return (int32_t)fmax(fmin(work / WORK_PER_THREAD, (double)min_i64(device->processors, items)),
+                         1);
 }
 
 void rapt_run_tasks(const Resources *resources, int32_t count, rapt_task task, void *argument) {

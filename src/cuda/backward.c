@@ -42,12 +42,15 @@ static int32_t widest(const Problem *p) { return max_i32(max_i32(p->qk_width, p-
 static const Variant *choose_variant(const Variant *variant, const Problem *p) {
     const Variant *chosen = NULL;
     for (; variant->dtype && (!chosen || chosen->qk_width < widest(p)); variant++)
-        if (variant->dtype == p->q.dtype && variant->scores >= needs_general_scores(p)) chosen = variant;
+        if (variant->dtype == p->q.dtype && variant->scores >= needs_general_scores(p))
+            chosen = variant;
     return chosen;
 }
 
 static View transposed_view(View view) {
-    return (View){view.data, {view.stride[BATCH], view.stride[HEAD], view.stride[COLUMN], view.stride[ROW]}, view.dtype};
+    return (View){view.data,
+                  {view.stride[BATCH], view.stride[HEAD], view.stride[COLUMN], view.stride[ROW]},
+                  view.dtype};
 }
 
 static Problem transposed(const Problem *p) {
@@ -71,16 +74,22 @@ static bool runs_pair_by_pair(const Backward *call) {
 }
 
 static void lay_out_pass(const Backward *call, Layout *layout, bool for_keys, Arena *arena) {
-    static const Variant *const tables[2][2] = {{mma_for_queries, mma_for_keys}, {hopper_for_queries, hopper_for_keys}};
+    static const Variant *const tables[2][2] = {{mma_for_queries, mma_for_keys},
+                                                {hopper_for_queries, hopper_for_keys}};
     const Gradients *g = &call->gradients;
     const Problem *p = &call->problem;
     Pass *pass = &layout->passes[for_keys];
-    const bool wanted = for_keys ? (g->d_k.dtype || g->d_v.dtype || g->d_bias.dtype) && p->k_len && p->k_batch : g->d_q.dtype;
-    const Variant *variant = pass->variant = wanted ? choose_variant(tables[layout->on_hopper][for_keys], p) : NULL;
+    const bool wanted =
+        for_keys ? (g->d_k.dtype || g->d_v.dtype || g->d_bias.dtype) && p->k_len && p->k_batch
+                 : g->d_q.dtype;
+    const Variant *variant = pass->variant =
+        wanted ? choose_variant(tables[layout->on_hopper][for_keys], p) : NULL;
     if (!variant) return;
     GradientParams *params = &pass->params;
-    *params = (GradientParams){.forward = layout->placed, .facts = layout->facts.facts,
-                               .sums = {for_keys ? g->d_k : g->d_q, g->d_v}, .d_bias = transposed_view(g->d_bias),
+    *params = (GradientParams){.forward = layout->placed,
+                               .facts = layout->facts.facts,
+                               .sums = {for_keys ? g->d_k : g->d_q, g->d_v},
+                               .d_bias = transposed_view(g->d_bias),
                                .pieces = (int32_t)ceil_div(widest(p), variant->v_width)};
     params->forward.out = layout->placed_d_out.q;
     TiledParams *tiled = &params->tiled;
@@ -88,7 +97,8 @@ static void lay_out_pass(const Backward *call, Layout *layout, bool for_keys, Ar
     tiled->scaling = rapt_scaling(p, variant->scores != SCORES_lean);
     pass->plan = plan_for(variant, variant);
     const int64_t blocks = rapt_count_items(&tiled->problem, variant->rows) * params->pieces;
-    pass->plan.workers = (int32_t)(layout->on_hopper ? min_i64(blocks, call->device.processors) : blocks);
+    pass->plan.workers =
+        (int32_t)(layout->on_hopper ? min_i64(blocks, call->device.processors) : blocks);
     const Overlays overlays = {p->batch, p->heads};
     rapt_lay_out_tiles(tiled, overlays, &call->device, &pass->plan, layout->on_hopper, arena);
     tiled->schedule.first_slots_first = for_keys;
@@ -110,9 +120,11 @@ static uint64_t lay_out(const Backward *call, bool on_hopper, void *workspace, L
     layout->placed_d_out = layout->given_d_out;
     rapt_place_copies(&layout->placed, on_hopper ? ALIGNED_ROWS : WHOLE_VECTORS, &arena);
     rapt_place_copies(&layout->placed_d_out, on_hopper ? ALIGNED_ROWS : WHOLE_VECTORS, &arena);
-    layout->facts = (FactsParams){*p, call->gradients,
+    layout->facts = (FactsParams){
+        *p, call->gradients,
         arena_take(&arena, (int64_t)p->batch * p->heads * p->q_len * (int64_t)sizeof(QueryFacts)),
-        dtype_bytes(p->out.dtype) == 2 && p->v_width % 8 == 0 && rapt_is_addressable(&p->out, 1, p->v_width) &&
+        dtype_bytes(p->out.dtype) == 2 && p->v_width % 8 == 0 &&
+            rapt_is_addressable(&p->out, 1, p->v_width) &&
             rapt_is_addressable(&layout->placed_d_out.q, 1, p->v_width)};
     layout->facts.gradients.d_out = layout->placed_d_out.q;
     lay_out_pass(call, layout, false, &arena);
@@ -125,9 +137,12 @@ static rapt_status encode_maps(Pass *pass, bool for_keys) {
     const View *views[] = {&p->q, &p->out, &p->k, &p->v};
     for (int32_t i = 0; i < 4; i++) {
         const bool resident = i < 2;
-        const int32_t extent[] = {resident ? p->batch : p->k_batch, resident == for_keys ? forward->kv_heads : forward->heads,
-                                  resident ? p->q_len : p->k_rows, i % 2 ? p->v_width : p->qk_width};
-        TRY(rapt_encode_tensor_map(&pass->params.maps[i], views[i], extent, resident ? pass->plan.tile_rows : pass->plan.tile_keys));
+        const int32_t extent[] = {resident ? p->batch : p->k_batch,
+                                  resident == for_keys ? forward->kv_heads : forward->heads,
+                                  resident ? p->q_len : p->k_rows,
+                                  i % 2 ? p->v_width : p->qk_width};
+        TRY(rapt_encode_tensor_map(&pass->params.maps[i], views[i], extent,
+                                   resident ? pass->plan.tile_rows : pass->plan.tile_keys));
     }
     return RAPT_OK;
 }
@@ -140,12 +155,15 @@ static rapt_status run_pass(const Backward *call, Layout *layout, bool for_keys)
     TRY(rapt_prepare_tiles(&params->tiled, &call->device, &pass->plan, call->resources.stream));
     if (layout->on_hopper) {
         TRY(encode_maps(pass, for_keys));
-        const Launch launch = {v->kernel, pass->plan.workers, 2 * v->rows + WARPGROUP, HOPPER_SHARED_BYTES, params};
+        const Launch launch = {v->kernel, pass->plan.workers, 2 * v->rows + WARPGROUP,
+                               HOPPER_SHARED_BYTES, params};
         return rapt_launch(&call->device, call->resources.stream, &launch);
     }
-    const Launch launch = {v->kernel, pass->plan.workers, MMA_THREADS,
-                           MMA_GRADIENT_SHARED_BYTES(dtype_bytes(v->dtype), v->v_width, v->rows, v->keys), params};
-    for (; params->first_item < params->tiled.schedule.items; params->first_item += launch.blocks / params->pieces)
+    const Launch launch = {
+        v->kernel, pass->plan.workers, MMA_THREADS,
+        MMA_GRADIENT_SHARED_BYTES(dtype_bytes(v->dtype), v->v_width, v->rows, v->keys), params};
+    for (; params->first_item < params->tiled.schedule.items;
+         params->first_item += launch.blocks / params->pieces)
         TRY(rapt_launch(&call->device, call->resources.stream, &launch));
     return RAPT_OK;
 }
@@ -159,11 +177,15 @@ static rapt_status run(const Backward *call, bool on_hopper) {
     lay_out(call, on_hopper, call->resources.workspace, &layout);
     TRY(rapt_fill_copies(p, &layout.placed, device, stream));
     TRY(rapt_fill_copies(&layout.given_d_out, &layout.placed_d_out, device, stream));
-    const int64_t blocks = ceil_div(p->q_len, FACTS_THREADS / FACTS_ROW_LANES) * p->batch * p->heads;
-    TRY(rapt_launch(device, stream, &(Launch){KERNEL_query_facts, (int32_t)blocks, FACTS_THREADS, 0, &layout.facts}));
+    const int64_t blocks =
+        ceil_div(p->q_len, FACTS_THREADS / FACTS_ROW_LANES) * p->batch * p->heads;
+    TRY(rapt_launch(
+        device, stream,
+        &(Launch){KERNEL_query_facts, (int32_t)blocks, FACTS_THREADS, 0, &layout.facts}));
     if (d_sinks->dtype)
-        TRY(rapt_launch(device, stream, &(Launch){KERNEL_sink_gradient, d_sinks->stride[HEAD] ? p->heads : 1, FACTS_THREADS,
-                                                  FACTS_THREADS * sizeof(double), &layout.facts}));
+        TRY(rapt_launch(device, stream,
+                        &(Launch){KERNEL_sink_gradient, d_sinks->stride[HEAD] ? p->heads : 1,
+                                  FACTS_THREADS, FACTS_THREADS * sizeof(double), &layout.facts}));
     TRY(run_pass(call, &layout, true));
     return run_pass(call, &layout, false);
 }
@@ -173,7 +195,8 @@ static const char *mma_refusal(const Backward *call) {
     const View *d_bias = &call->gradients.d_bias;
     if (p->q.dtype == RAPT_FLOAT64) return "q is float64";
     const bool keys_share = p->k_len > 1 && !d_bias->stride[COLUMN];
-    if (call->gradients.deterministic && d_bias->dtype && keys_share) return "a deterministic d_bias would be summed over the keys";
+    if (call->gradients.deterministic && d_bias->dtype && keys_share)
+        return "a deterministic d_bias would be summed over the keys";
     return rapt_size_refusal(p) ? rapt_size_refusal(p) : rapt_size_refusal(&t);
 }
 
@@ -187,10 +210,15 @@ static const char *hopper_refusal(const Backward *call) {
     return mma_refusal(call);
 }
 
-static uint64_t hopper_workspace(const Backward *call) { return lay_out(call, true, NULL, &(Layout){0}); }
-static uint64_t mma_workspace(const Backward *call) { return lay_out(call, false, NULL, &(Layout){0}); }
+static uint64_t hopper_workspace(const Backward *call) {
+    return lay_out(call, true, NULL, &(Layout){0});
+}
+static uint64_t mma_workspace(const Backward *call) {
+    return lay_out(call, false, NULL, &(Layout){0});
+}
 static rapt_status hopper_run(const Backward *call) { return run(call, true); }
 static rapt_status mma_run(const Backward *call) { return run(call, false); }
 
-const BackwardBackend rapt_hopper_backward = {RAPT_BACKEND_HOPPER, hopper_refusal, hopper_workspace, hopper_run};
+const BackwardBackend rapt_hopper_backward = {RAPT_BACKEND_HOPPER, hopper_refusal, hopper_workspace,
+                                              hopper_run};
 const BackwardBackend rapt_mma_backward = {RAPT_BACKEND_MMA, mma_refusal, mma_workspace, mma_run};

@@ -7,6 +7,7 @@
 enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
 
 /* Fails for a matrix with no dense dimension, or if cuBLAS is not installed. */
-rapt_status rapt_blas_project(const Projection *projection, const Device *device, const Resources *resources);
+rapt_status rapt_blas_project(const Projection *projection, const Device *device,
+                              const Resources *resources);
 
 #endif

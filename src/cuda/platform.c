@@ -48,7 +48,10 @@ static rapt_status check_pointer(const Device *device, void *stream, const char 
 static const Backend *const backends[] = {&rapt_decode_backend, &rapt_hopper_backend,
                                           &rapt_mma_backend, &rapt_gpu_reference, NULL};
 
-static const BackwardBackend *const backward_backends[] = {&rapt_hopper_backward, &rapt_mma_backward, &rapt_reference_backward, NULL};
+static const BackwardBackend *const backward_backends[] = {
+    &rapt_hopper_backward, &rapt_mma_backward, &rapt_reference_backward, NULL};
 
-const Platform rapt_cuda_platform = {backends, backward_backends, &rapt_gpu_layers, rapt_launch_task,       open_gpu,       rapt_load_kernels,       describe,
-    rapt_enter_gpu, rapt_leave_gpu, rapt_check_cache_layout, check_pointer};
+const Platform rapt_cuda_platform = {
+    backends,       backward_backends,       &rapt_gpu_layers, rapt_launch_task,
+    open_gpu,       rapt_load_kernels,       describe,         rapt_enter_gpu,
+    rapt_leave_gpu, rapt_check_cache_layout, check_pointer};

@@ -5,16 +5,20 @@
 #include "cuda/launch.h"
 #include "reference/definition.h"
 
-static rapt_status launch_rows(const Device *device, void *stream, KernelId kernel, int64_t rows, const void *params) {
-    const int64_t blocks = min_i64(ceil_div(rows, REFERENCE_THREADS / WARP), 16L * device->processors);
-    return rapt_launch(device, stream, &(Launch){kernel, (int32_t)blocks, REFERENCE_THREADS, 0, params});
+static rapt_status launch_rows(const Device *device, void *stream, KernelId kernel, int64_t rows,
+                               const void *params) {
+    const int64_t blocks =
+        min_i64(ceil_div(rows, REFERENCE_THREADS / WARP), 16L * device->processors);
+    return rapt_launch(device, stream,
+                       &(Launch){kernel, (int32_t)blocks, REFERENCE_THREADS, 0, params});
 }
 
 rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task) {
     return launch_rows(device, stream, KERNEL_task, task->rows, task);
 }
 
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan, const Resources *resources) {
+static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
+                       const Resources *resources) {
     return launch_rows(device, resources->stream, KERNEL_reference, row_numbers(p), p);
 }
 

@@ -52,8 +52,8 @@ static int32_t section_pairs(const Problem *p, const Device *device, bool batch_
     return (int32_t)min_i64(fitting * p->group, pairs);
 }
 
-static Summary lay_out_summary(const Problem *p, Overlays overlays, const View *source, const Plan *plan,
-                               Arena *arena) {
+static Summary lay_out_summary(const Problem *p, Overlays overlays, const View *source,
+                               const Plan *plan, Arena *arena) {
     if (!source->dtype || !p->k_len) return (Summary){0};
     const int64_t *stride = source->stride;
     Summary s = {.extent = {stride[BATCH] ? overlays.batch : 1, stride[HEAD] ? overlays.heads : 1,
@@ -73,8 +73,8 @@ static bool wants_counter(const Problem *p, int32_t items, int32_t workers) {
     return !is_uniform(p) && items > (launches_anyway ? 1 : 3) * workers;
 }
 
-void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device, const Plan *plan,
-                        bool persistent, Arena *arena) {
+void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device,
+                        const Plan *plan, bool persistent, Arena *arena) {
     const Problem *p = &params->problem;
     Schedule *schedule = &params->schedule;
     *schedule = (Schedule){.items = (int32_t)rapt_count_items(p, plan->tile_rows),

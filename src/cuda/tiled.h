@@ -26,8 +26,8 @@ typedef struct Overlays {
 
 /* Fills in all of `params` but its problem and scaling. With `persistent`, the plan's workers share
  * the items out; without, there is a block for each. */
-void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device, const Plan *plan,
-                        bool persistent, Arena *arena);
+void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device,
+                        const Plan *plan, bool persistent, Arena *arena);
 
 /* Builds the summaries and clears the counter. */
 rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,

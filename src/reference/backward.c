@@ -10,7 +10,9 @@ static rapt_status run_rows(const Backward *call, TaskKind kind, int64_t rows) {
 
 rapt_status rapt_reference_sink_gradient(const Backward *call) {
     const View *d_sinks = &call->gradients.d_sinks;
-    return d_sinks->dtype ? run_rows(call, TASK_SINK_GRADIENT, d_sinks->stride[HEAD] ? call->problem.heads : 1) : RAPT_OK;
+    return d_sinks->dtype
+               ? run_rows(call, TASK_SINK_GRADIENT, d_sinks->stride[HEAD] ? call->problem.heads : 1)
+               : RAPT_OK;
 }
 
 static const char *refusal(const Backward *call) { return NULL; }
@@ -24,7 +26,9 @@ static rapt_status run(const Backward *call) {
     if (g->d_k.dtype || g->d_v.dtype)
         TRY(run_rows(call, TASK_KEY_GRADIENT, (int64_t)p->k_batch * p->kv_heads * p->k_len));
     if (g->d_bias.dtype && p->k_len)
-        TRY(run_rows(call, TASK_BIAS_GRADIENT, (stride[BATCH] ? p->batch : 1L) * (stride[HEAD] ? p->heads : 1) * (stride[ROW] ? p->q_len : 1)));
+        TRY(run_rows(call, TASK_BIAS_GRADIENT,
+                     (stride[BATCH] ? p->batch : 1L) * (stride[HEAD] ? p->heads : 1) *
+                         (stride[ROW] ? p->q_len : 1)));
     return rapt_reference_sink_gradient(call);
 }
 

@@ -33,7 +33,8 @@ typedef struct PairGradient {
     double kept_weight, d_logit, d_product;
 } PairGradient;
 
-SHARED_INLINE PairGradient pair_gradient(const Problem *p, const Gradients *g, const QueryRow *row, int32_t key) {
+SHARED_INLINE PairGradient pair_gradient(const Problem *p, const Gradients *g, const QueryRow *row,
+                                         int32_t key) {
     PairGradient pair = {0, 0, 0};
     if (key < row->keys.begin || key >= row->keys.end) return pair;
     const double weight = weight_of(p, row, score_of(p, row, key));
@@ -42,7 +43,8 @@ SHARED_INLINE PairGradient pair_gradient(const Problem *p, const Gradients *g, c
     const double kept = dropout_factor(p, row, key);
     double d_weight = 0;
     for (int32_t i = 0; i < p->v_width; i++)
-        d_weight += load_double(&g->d_out, index_in_row(&g->d_out, row, i)) * cache_element(p, &p->v, row, place, i);
+        d_weight += load_double(&g->d_out, index_in_row(&g->d_out, row, i)) *
+                    cache_element(p, &p->v, row, place, i);
     const double squashed = p->softcap > 0 ? tanh(product_of(p, row, key) / p->softcap) : 0;
     pair.kept_weight = weight * kept;
     pair.d_logit = weight * (d_weight * kept - delta_of(p, g, row));
@@ -55,30 +57,35 @@ typedef struct RowSums {
     double sum[MAX_WIDTH / TASK_LANES];
 } RowSums;
 
-SHARED_INLINE void add_row(RowSums *sums, double factor, const View *view, int64_t index, int32_t width, int32_t lane) {
+SHARED_INLINE void add_row(RowSums *sums, double factor, const View *view, int64_t index,
+                           int32_t width, int32_t lane) {
     for (int32_t i = lane; factor != 0 && i < width; i += TASK_LANES)
         sums->sum[i / TASK_LANES] += factor * load_double(view, index + i * view->stride[COLUMN]);
 }
 
-SHARED_INLINE void store_sums(const RowSums *sums, const View *view, int64_t index, int32_t width, int32_t lane) {
+SHARED_INLINE void store_sums(const RowSums *sums, const View *view, int64_t index, int32_t width,
+                              int32_t lane) {
     for (int32_t i = lane; view->dtype && i < width; i += TASK_LANES)
         store_double(view, index + i * view->stride[COLUMN], sums->sum[i / TASK_LANES]);
 }
 
 /* Numbered as in row_numbers. */
-SHARED_INLINE void query_gradient(const Problem *p, const Gradients *g, int64_t number, int32_t lane) {
+SHARED_INLINE void query_gradient(const Problem *p, const Gradients *g, int64_t number,
+                                  int32_t lane) {
     QueryRow row;
     if (!find_row(p, number, &row)) return;
     RowSums sums = {{0}};
     const Sequence *s = &row.sequence;
     for (int32_t key = row.keys.begin; key < row.keys.end; key++)
         add_row(&sums, pair_gradient(p, g, &row, key).d_product, &p->k,
-                view_index(&p->k, s->k_batch, row.head / p->group, s->k_start + key, 0), p->qk_width, lane);
+                view_index(&p->k, s->k_batch, row.head / p->group, s->k_start + key, 0),
+                p->qk_width, lane);
     store_sums(&sums, &g->d_q, index_in_row(&g->d_q, &row, 0), p->qk_width, lane);
 }
 
 /* The sequence that a row of packed keys or queries is in, or -1. */
-SHARED_INLINE int32_t sequence_holding(const Problem *p, const View *offsets, int32_t length, int32_t row) {
+SHARED_INLINE int32_t sequence_holding(const Problem *p, const View *offsets, int32_t length,
+                                       int32_t row) {
     for (int32_t i = 0; i < p->sequences; i++)
         if (row >= packed_offset(offsets, p->sequences, length, i) &&
             row < packed_offset(offsets, p->sequences, length, i + 1))
@@ -87,9 +94,11 @@ SHARED_INLINE int32_t sequence_holding(const Problem *p, const View *offsets, in
 }
 
 /* Numbered by (k_batch, kv_heads, k_len). */
-SHARED_INLINE void key_gradient(const Problem *p, const Gradients *g, int64_t number, int32_t lane) {
+SHARED_INLINE void key_gradient(const Problem *p, const Gradients *g, int64_t number,
+                                int32_t lane) {
     const RowPlace at = place_of_row(number, p->kv_heads, p->k_len);
-    const int32_t sequence = p->k_offsets.dtype ? sequence_holding(p, &p->k_offsets, p->k_len, at.row) : at.batch;
+    const int32_t sequence =
+        p->k_offsets.dtype ? sequence_holding(p, &p->k_offsets, p->k_len, at.row) : at.batch;
     if (sequence < 0) return;
     const Sequence s = sequence_at(p, sequence);
     RowSums d_k = {{0}}, d_v = {{0}};
@@ -98,14 +107,16 @@ SHARED_INLINE void key_gradient(const Problem *p, const Gradients *g, int64_t nu
             const QueryRow row = query_row(p, sequence, head, query);
             const PairGradient pair = pair_gradient(p, g, &row, at.row - s.k_start);
             add_row(&d_k, pair.d_product, &p->q, index_in_row(&p->q, &row, 0), p->qk_width, lane);
-            add_row(&d_v, pair.kept_weight, &g->d_out, index_in_row(&g->d_out, &row, 0), p->v_width, lane);
+            add_row(&d_v, pair.kept_weight, &g->d_out, index_in_row(&g->d_out, &row, 0), p->v_width,
+                    lane);
         }
     store_sums(&d_k, &g->d_k, view_index(&g->d_k, at.batch, at.head, at.row, 0), p->qk_width, lane);
     store_sums(&d_v, &g->d_v, view_index(&g->d_v, at.batch, at.head, at.row, 0), p->v_width, lane);
 }
 
 /* What one index of a dimension of d_bias stands for: itself, or all if the dimension is summed. */
-SHARED_INLINE Range summed_range(const View *view, int32_t dimension, int32_t index, int32_t extent) {
+SHARED_INLINE Range summed_range(const View *view, int32_t dimension, int32_t index,
+                                 int32_t extent) {
     const Range range = {index, view->stride[dimension] ? index + 1 : extent};
     return range;
 }
@@ -114,8 +125,10 @@ SHARED_INLINE int32_t own_extent(const View *view, int32_t dimension, int32_t ex
     return view->stride[dimension] ? extent : 1;
 }
 
-SHARED_INLINE double sum_over_keys(const Problem *p, const Gradients *g, RowPlace at, Range columns) {
-    const int32_t sequence = p->q_offsets.dtype ? sequence_holding(p, &p->q_offsets, p->q_len, at.row) : at.batch;
+SHARED_INLINE double sum_over_keys(const Problem *p, const Gradients *g, RowPlace at,
+                                   Range columns) {
+    const int32_t sequence =
+        p->q_offsets.dtype ? sequence_holding(p, &p->q_offsets, p->q_len, at.row) : at.batch;
     if (sequence < 0) return 0;
     const Sequence s = sequence_at(p, sequence);
     const QueryRow row = query_row(p, sequence, at.head, at.row - s.q_start);
@@ -126,28 +139,36 @@ SHARED_INLINE double sum_over_keys(const Problem *p, const Gradients *g, RowPlac
 }
 
 /* Numbered by d_bias's own (batch, heads, queries). */
-SHARED_INLINE void bias_gradient(const Problem *p, const Gradients *g, int64_t number, int32_t lane) {
+SHARED_INLINE void bias_gradient(const Problem *p, const Gradients *g, int64_t number,
+                                 int32_t lane) {
     const View *d = &g->d_bias;
-    const RowPlace own = place_of_row(number, own_extent(d, HEAD, p->heads), own_extent(d, ROW, p->q_len));
+    const RowPlace own =
+        place_of_row(number, own_extent(d, HEAD, p->heads), own_extent(d, ROW, p->q_len));
     for (int32_t column = lane; column < own_extent(d, COLUMN, p->k_len); column += TASK_LANES) {
         double sum = 0;
         RowPlace at;
-        for (at.batch = own.batch; at.batch < summed_range(d, BATCH, own.batch, p->batch).end; at.batch++)
-            for (at.head = own.head; at.head < summed_range(d, HEAD, own.head, p->heads).end; at.head++)
-                for (at.row = own.row; at.row < summed_range(d, ROW, own.row, p->q_len).end; at.row++)
+        for (at.batch = own.batch; at.batch < summed_range(d, BATCH, own.batch, p->batch).end;
+             at.batch++)
+            for (at.head = own.head; at.head < summed_range(d, HEAD, own.head, p->heads).end;
+                 at.head++)
+                for (at.row = own.row; at.row < summed_range(d, ROW, own.row, p->q_len).end;
+                     at.row++)
                     sum += sum_over_keys(p, g, at, summed_range(d, COLUMN, column, p->k_len));
         store_double(d, view_index(d, own.batch, own.head, own.row, column), sum);
     }
 }
 
 /* Numbered by d_sinks's own heads. */
-SHARED_INLINE void sink_gradient(const Problem *p, const Gradients *g, int32_t number, int32_t lane) {
+SHARED_INLINE void sink_gradient(const Problem *p, const Gradients *g, int32_t number,
+                                 int32_t lane) {
     if (lane) return;
     double sum = 0;
-    for (int32_t head = number; head < summed_range(&g->d_sinks, HEAD, number, p->heads).end; head++)
+    for (int32_t head = number; head < summed_range(&g->d_sinks, HEAD, number, p->heads).end;
+         head++)
         for (int64_t i = 0; i < (int64_t)p->batch * p->q_len; i++) {
             const QueryRow row = {{(int32_t)(i / p->q_len)}, 0, head, (int32_t)(i % p->q_len)};
-            sum -= weight_of(p, &row, load_double(&p->sinks, head * p->sinks.stride[HEAD])) * delta_of(p, g, &row);
+            sum -= weight_of(p, &row, load_double(&p->sinks, head * p->sinks.stride[HEAD])) *
+                   delta_of(p, g, &row);
         }
     store_double(&g->d_sinks, number * g->d_sinks.stride[HEAD], sum);
 }

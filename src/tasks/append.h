@@ -1,5 +1,5 @@
-/* rapt_cache_append. Its rows are one for each sequence's new length, and then each token's K heads,
- * V heads and query heads. */
+/* rapt_cache_append. Its rows are one for each sequence's new length, and then each token's K
+ * heads, V heads and query heads. */
 #ifndef RAPT_TASKS_APPEND_H
 #define RAPT_TASKS_APPEND_H
 
@@ -26,7 +26,8 @@ SHARED_INLINE double rotated(const Append *a, const View *from, int64_t row, int
     const int32_t partner = a->interleaved ? column ^ 1 : second ? pair : pair + a->pairs;
     const double other = load_double(from, row + partner * from->stride[COLUMN]);
     return own * load_double(&a->cos, view_index(&a->cos, position, pair, 0, 0)) +
-           (second ? other : -other) * load_double(&a->sin, view_index(&a->sin, position, pair, 0, 0));
+           (second ? other : -other) *
+               load_double(&a->sin, view_index(&a->sin, position, pair, 0, 0));
 }
 
 SHARED_INLINE void append_row(const Append *a, int64_t number, int32_t lane) {

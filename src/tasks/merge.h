@@ -19,10 +19,13 @@ SHARED_INLINE void merge_row(const Merge *m, int64_t number, int32_t lane) {
         double whole = 0;
         for (int32_t i = 0; i < m->count; i++)
             if (shares[i] != 0)
-                whole += shares[i] / sum * load_double(&m->outs[i], view_index(&m->outs[i], at.batch, at.head, at.row, column));
+                whole += shares[i] / sum *
+                         load_double(&m->outs[i],
+                                     view_index(&m->outs[i], at.batch, at.head, at.row, column));
         store_double(&m->out, view_index(&m->out, at.batch, at.head, at.row, column), whole);
     }
-    if (lane == 0) store_float(&m->lse, view_index(&m->lse, at.batch, at.head, at.row, 0), top + logf(sum));
+    if (lane == 0)
+        store_float(&m->lse, view_index(&m->lse, at.batch, at.head, at.row, 0), top + logf(sum));
 }
 
 #endif

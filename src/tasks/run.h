@@ -11,7 +11,9 @@ SHARED_INLINE void fill_row(const Fill *fill, int64_t number, int32_t lane) {
     const View *source = &fill->source;
     for (int64_t i = lane; i < fill->extent[COLUMN]; i += TASK_LANES)
         store_double(&fill->view, view_index(&fill->view, at.batch, at.head, at.row, i),
-                     source->dtype ? load_double(source, view_index(source, at.batch, at.head, at.row, i)) : 0);
+                     source->dtype
+                         ? load_double(source, view_index(source, at.batch, at.head, at.row, i))
+                         : 0);
 }
 
 SHARED_INLINE void project_row(const Projection *p, int64_t number, int32_t lane) {
@@ -30,7 +32,7 @@ SHARED_INLINE void run_task_row(const Task *task, int64_t number, int32_t lane) 
     const Gradients *g = &task->reference.gradients;
     switch (task->kind) {
     case TASK_FILL: fill_row(&task->fill, number, lane); break;
-case TASK_PROJECT: project_row(&task->projection, number, lane); break;
+    case TASK_PROJECT: project_row(&task->projection, number, lane); break;
     case TASK_MERGE: merge_row(&task->merge, number, lane); break;
     case TASK_APPEND: append_row(&task->append, number, lane); break;
     case TASK_QUERY_GRADIENT: query_gradient(p, g, number, lane); break;

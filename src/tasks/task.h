@@ -41,7 +41,7 @@ typedef struct ReferenceGradient {
 
 typedef enum TaskKind {
     TASK_FILL,
-TASK_PROJECT,
+    TASK_PROJECT,
     TASK_MERGE,
     TASK_APPEND,
     TASK_QUERY_GRADIENT,
@@ -55,7 +55,7 @@ typedef struct Task {
     int64_t rows;
     union {
         Fill fill;
-Projection projection;
+        Projection projection;
         Merge merge;
         Append append;
         ReferenceGradient reference;

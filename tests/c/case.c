@@ -85,7 +85,7 @@ static double cache_value(const Case *c, int32_t tensor, const int32_t *stored, 
 static double value_of(const Case *c, int32_t tensor, const int32_t *at, bool plain) {
     switch (tensor) {
     case D_OUT:
- case D_LSE: return normal(hash(c, tensor, at));
+    case D_LSE: return normal(hash(c, tensor, at));
     case Q: return input_value(c, Q, at);
     case K:
     case V: return cache_value(c, tensor, at, plain);
@@ -160,12 +160,14 @@ Call make_call(const Case *c, bool plain) {
                           .dropout = c->dropout,
                           .seed = c->seed,
                           .threads = plain ? 1 : 3},
-                 .expand_heads = c->expand_heads && !plain && !c->backward, .deterministic = c->deterministic};
+                 .expand_heads = c->expand_heads && !plain && !c->backward,
+                 .deterministic = c->deterministic};
     allocate_tensors(c, plain, call.tensors);
- if (c->backward) allocate_gradients(c, plain, call.tensors);
+    if (c->backward) allocate_gradients(c, plain, call.tensors);
     for (int32_t i = 0; i < TENSORS; i++) {
         const Tensor *t = &call.tensors[i];
-        for (int64_t n = 0; i != OUT && i != LSE && i != LSE_REST && i < D_Q && n < element_count(t); n++) {
+        for (int64_t n = 0;
+             i != OUT && i != LSE && i != LSE_REST && i < D_Q && n < element_count(t); n++) {
             int32_t at[4];
             const int64_t index = locate(t, n, at);
             set_element(t, index, value_of(c, i, at, plain));
@@ -176,14 +178,15 @@ Call make_call(const Case *c, bool plain) {
 
 static rapt_attention_args with_tensors(const Call *call, rapt_tensor *t) {
     rapt_attention_args a = call->args;
-    rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,   &a.lse,
-                             &a.mask,      &a.bias,      &a.alibi, &a.sinks, &a.q_offsets,
+    rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,     &a.lse,
+                             &a.mask,      &a.bias,      &a.alibi, &a.sinks,   &a.q_offsets,
                              &a.k_offsets, &a.k_lengths, &a.pages, &a.lse_rest};
     for (int32_t i = K; i <= V && call->expand_heads; i++) {
         t[i].shape[HEAD] = t[Q].shape[HEAD];
         t[i].stride[HEAD] = 0;
     }
-    for (int32_t i = 0; i <= LSE_REST; i++) *fields[i] = t[i];
+    for (int32_t i = 0; i <= LSE_REST; i++)
+        *fields[i] = t[i];
     return a;
 }
 
@@ -208,7 +211,8 @@ rapt_gradient_args gradients_of(const Call *call, bool on_target) {
     rapt_gradient_args g = {sizeof g, call->deterministic};
     rapt_tensor *fields[] = {&g.d_out, &g.d_lse, &g.d_q, &g.d_k, &g.d_v, &g.d_bias, &g.d_sinks};
     for (int32_t i = D_OUT; i < TENSORS; i++)
-        *fields[i - D_OUT] = on_target ? describe_on_target(&call->tensors[i]) : call->tensors[i].host;
+        *fields[i - D_OUT] =
+            on_target ? describe_on_target(&call->tensors[i]) : call->tensors[i].host;
     return g;
 }
 

@@ -68,7 +68,14 @@ enum {
     K_OFFSETS,
     K_LENGTHS,
     PAGES,
-    LSE_REST, D_OUT, D_LSE, D_Q, D_K, D_V, D_BIAS, D_SINKS,
+    LSE_REST,
+    D_OUT,
+    D_LSE,
+    D_Q,
+    D_K,
+    D_V,
+    D_BIAS,
+    D_SINKS,
     TENSORS
 };
 

@@ -1,13 +1,17 @@
 /* Runs a case on the target and judges the result. */
 #include "case.h"
 
-static const char *const names[TENSORS] = {[OUT] = "out", "lse", [D_Q] = "d_q", "d_k", "d_v", "d_bias", "d_sinks"};
+static const char *const names[TENSORS] = {[OUT] = "out", "lse",    [D_Q] = "d_q", "d_k",
+                                           "d_v",         "d_bias", "d_sinks"};
 
-static rapt_status run_with_workspace(rapt_attention_args args, const rapt_gradient_args *gradients) {
-    rapt_status status = gradients ? rapt_attention_backward_workspace(&args, gradients, &args.workspace_bytes)
-                                   : rapt_attention_workspace(&args, &args.workspace_bytes);
+static rapt_status run_with_workspace(rapt_attention_args args,
+                                      const rapt_gradient_args *gradients) {
+    rapt_status status =
+        gradients ? rapt_attention_backward_workspace(&args, gradients, &args.workspace_bytes)
+                  : rapt_attention_workspace(&args, &args.workspace_bytes);
     if (status) return status;
-    Tensor workspace = new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)args.workspace_bytes}, MISALIGNED);
+    Tensor workspace =
+        new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)args.workspace_bytes}, MISALIGNED);
     args.workspace = upload(&workspace).data;
     status = gradients ? rapt_attention_backward(&args, gradients) : rapt_attention(&args);
     download(&workspace); /* waits for the GPU */
@@ -60,16 +64,16 @@ static void compare(const Case *c, const char *what, const Tensor *actual, const
 
 /* A gradient is a sum that may cancel, so its error is measured against its terms: the largest
  * element, or `least`. */
-static void compare_gradient(const Case *c, const char *what, const Tensor *actual, const Tensor *expected,
-                             double unit, double least) {
+static void compare_gradient(const Case *c, const char *what, const Tensor *actual,
+                             const Tensor *expected, double unit, double least) {
     double largest = least;
     int32_t at[4];
     for (int64_t n = 0; n < element_count(expected); n++)
         largest = fmax(largest, fabs(element(expected, n, at)));
     for (int64_t n = 0; n < element_count(actual); n++) {
         const double a = element(actual, n, at), e = element(expected, n, at);
-        if (!EXPECT(is_close(a, e, unit * largest), "%s: %s[%d, %d, %d, %d] is %.9g, not %.9g", c->name, what,
-                    at[0], at[1], at[2], at[3], a, e))
+        if (!EXPECT(is_close(a, e, unit * largest), "%s: %s[%d, %d, %d, %d] is %.9g, not %.9g",
+                    c->name, what, at[0], at[1], at[2], at[3], a, e))
             return;
     }
 }
@@ -81,11 +85,12 @@ static void compare_gradients(const Case *c, const Call *call, const Call *oracl
     args.backend = RAPT_BACKEND_REFERENCE;
     args.out = call->tensors[OUT].host;
     EXPECT(!rapt_attention_backward(&args, &gradients), "%s: %s", c->name, rapt_last_error());
-    const double terms = (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
+    const double terms =
+        (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
     for (int32_t i = D_Q; i < TENSORS; i++)
         if (call->tensors[i].memory)
-            compare_gradient(c, names[i], &call->tensors[i], &oracle->tensors[i], i < D_BIAS ? 3 * unit : 2e-5,
-                             i < D_BIAS ? 1 : 1 + sqrt(terms));
+            compare_gradient(c, names[i], &call->tensors[i], &oracle->tensors[i],
+                             i < D_BIAS ? 3 * unit : 2e-5, i < D_BIAS ? 1 : 1 + sqrt(terms));
 }
 
 static void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b) {
@@ -136,7 +141,8 @@ const char *check_case(const Case *c) {
         compare_with_reference(c, &call);
         for (int32_t i = 0; i < TENSORS; i++) {
             if (!names[i] || !call.tensors[i].memory) continue;
-            if (i != D_BIAS || c->deterministic) compare_bits(c, names[i], &call.tensors[i], &plain.tensors[i]);
+            if (i != D_BIAS || c->deterministic)
+                compare_bits(c, names[i], &call.tensors[i], &plain.tensors[i]);
             check_gaps(c, &call.tensors[i]);
         }
     }

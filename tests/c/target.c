@@ -154,8 +154,7 @@ rapt_tensor upload(Tensor *t) {
 
 rapt_tensor describe_on_target(const Tensor *t) {
     rapt_tensor there = t->host;
- if (t->device_memory)
-    there.data = t->device_memory + ((char *)t->host.data - t->memory);
+    if (t->device_memory) there.data = t->device_memory + ((char *)t->host.data - t->memory);
     return there;
 }
 

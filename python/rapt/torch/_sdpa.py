@@ -8,15 +8,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .._attention import BOTTOM_RIGHT, TOP_LEFT
 from .._frameworks import Fields
-from .._tensors import attend
-
-
-def autocast(device_type: str, *tensors: Tensor | None) -> list[Tensor | None]:
-    dtype = torch.get_autocast_dtype(device_type)
-    return [
-        x.to(dtype) if x is not None and x.is_floating_point() and x.dtype != torch.float64 else x
-        for x in tensors
-    ]
+from .._tensors import attend, autocast, is_autocasting
 
 
 def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,14 +96,17 @@ def scaled_dot_product_attention(
 
     A mask and `is_causal` may be given together. `sdpa_kernel` has no effect on it.
     """
+    fields: Fields = {}
+    if is_causal:
+        fields["causal"] = TOP_LEFT
+    if scale is not None:
+        fields["scale"] = scale
     if dropout_p:
-        raise NotImplementedError("rapt has no dropout")
-    settings: Fields = {"causal": TOP_LEFT if is_causal else None, "scale": scale}
+        fields["dropout"] = dropout_p
     if attn_mask is not None and isinstance(attn_mask, CausalBias):
-        settings["causal"], attn_mask = _alignment_of(attn_mask, query, key, is_causal), None
-    device_type = "cuda" if query.is_cuda else "cpu"
-    if torch.is_autocast_enabled(device_type):
-        query, key, value, attn_mask = autocast(device_type, query, key, value, attn_mask)
+        fields["causal"], attn_mask = _alignment_of(attn_mask, query, key, is_causal), None
+    if is_autocasting(query):
+        query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     if key.dtype != query.dtype:
         raise ValueError(f"key has dtype {key.dtype}; expected query's, {query.dtype}")
     tensors = {"q": query, "k": key, "v": value}
@@ -124,10 +119,10 @@ def scaled_dot_product_attention(
         and k[1] == v[1]
         and (enable_gqa or q[1] == k[1])
     ):
-        return attend({**tensors, **settings}, False, False)[0]
+        return attend({**tensors, **fields}, False, False)[0]
     rank = max(len(q), len(k), len(v))
     if attn_mask is not None and attn_mask.ndim > rank:
         raise ValueError(f"attn_mask has rank {attn_mask.ndim}; expected at most {rank}")
     tensors["q"], tensors["k"], tensors["v"] = _broadcast(query, key, value, enable_gqa)
-    out = _attend_any_rank(tensors, settings)
-    return out.view(out.shape[-rank:])
+    out = _attend_any_rank(tensors, fields)
+    return out[(0,) * (out.ndim - rank)]

@@ -25,7 +25,9 @@ static int32_t strips_in(int32_t width) { return (width + PANEL - 1) / PANEL; }
 static int64_t strip_lines(const Problem *p) { return round_up(p->k_len, TILE_KEYS) + MAX_GROUP; }
 
 static int64_t key_sum_bytes(const Problem *p) {
-    return round_up((strips_in(p->qk_width) + strips_in(p->v_width)) * strip_lines(p) * (int64_t)sizeof(Line), WORKSPACE_ALIGNMENT);
+    return round_up((strips_in(p->qk_width) + strips_in(p->v_width)) * strip_lines(p) *
+                        (int64_t)sizeof(Line),
+                    WORKSPACE_ALIGNMENT);
 }
 
 static void lay_out(GradientWork *g, const Problem *p, Arena *arena) {
@@ -42,7 +44,8 @@ static void lay_out(GradientWork *g, const Problem *p, Arena *arena) {
 }
 
 /* Packs a panel's rows both transposed and as strips, and leaves them in dense_rows. */
-static void pack_panel(Work *w, const Panel *panel, const View *view, int32_t width, Line *transposed, Line *strips) {
+static void pack_panel(Work *w, const Panel *panel, const View *view, int32_t width,
+                       Line *transposed, Line *strips) {
     read_panel(w, panel, view, width);
     transpose((float *)transposed, PANEL, w->dense_rows, w->dense_pitch, panel->rows, width);
     for (int32_t i = 0; i < panel->rows; i++)
@@ -60,15 +63,19 @@ static void open_panel(GradientWork *g, int32_t index) {
     memset(g->panels[index].d_queries, 0, round_up(p->qk_width + MAX_GROUP, LANES) * sizeof(Line));
     for (int32_t i = 0; i < panel->vectors * LANES; i++) {
         const int32_t row = panel->first_row + min_i32(i, panel->rows - 1), head = head_of(w, row);
-        const int32_t batch = w->sequence.q_batch, position = w->sequence.q_start + position_of(w, row);
+        const int32_t batch = w->sequence.q_batch,
+                      position = w->sequence.q_start + position_of(w, row);
         const float lse = row_value(&p->lse, batch, head, position);
         Floats sum = splat(0);
         read_row(w->v_tile, &p->out, row_index(w, &p->out, row, 0), p->v_width);
         for (int32_t column = 0; column < p->v_width; column += LANES)
-            sum = multiply_add(load(w->v_tile + column), load(w->dense_rows + i * w->dense_pitch + column), sum);
+            sum = multiply_add(load(w->v_tile + column),
+                               load(w->dense_rows + i * w->dense_pitch + column), sum);
         g->panels[index].lse[i / LANES][i % LANES] = lse == -INFINITY ? 0 : lse;
-        g->panels[index].rest[i / LANES][i % LANES] = row_value(&p->lse_rest, batch, head, position);
-        g->panels[index].delta[i / LANES][i % LANES] = sum_of_lanes(sum) - row_value(&g->gradients->d_lse, batch, head, position);
+        g->panels[index].rest[i / LANES][i % LANES] =
+            row_value(&p->lse_rest, batch, head, position);
+        g->panels[index].delta[i / LANES][i % LANES] =
+            sum_of_lanes(sum) - row_value(&g->gradients->d_lse, batch, head, position);
     }
 }
 
@@ -85,9 +92,12 @@ static void add_bias_gradient(GradientWork *g, const Panel *panel, Range keys) {
     Work *w = &g->work;
     const View *d_bias = &g->gradients->d_bias;
     const int32_t count = min_i32(keys.end, w->key_count) - keys.begin;
-    transpose(w->dense_rows, w->dense_pitch, (const float *)(g->d_scores + keys.begin), PANEL, count, panel->rows);
+    transpose(w->dense_rows, w->dense_pitch, (const float *)(g->d_scores + keys.begin), PANEL,
+              count, panel->rows);
     for (int32_t i = 0; i < panel->rows; i++) {
-        float *to = (float *)d_bias->data + row_index(w, d_bias, panel->first_row + i, w->sequence.k_start + w->first_key + keys.begin);
+        float *to =
+            (float *)d_bias->data + row_index(w, d_bias, panel->first_row + i,
+                                              w->sequence.k_start + w->first_key + keys.begin);
         for (int32_t key = 0; key < count; key++)
             to[key * d_bias->stride[COLUMN]] += w->dense_rows[i * w->dense_pitch + key];
     }
@@ -100,46 +110,65 @@ SIMD void weigh(GradientWork *g, int32_t index, Range keys, bool drops) {
     const float unit = w->general ? 1 : (float)w->problem->scale;
     Line *scores = w->scores, *d_scores = g->d_scores;
     for (int32_t v = 0; v < panel->vectors; v++) {
-        const Floats lse = g->panels[index].lse[v], rest = g->panels[index].rest[v], delta = g->panels[index].delta[v];
+        const Floats lse = g->panels[index].lse[v], rest = g->panels[index].rest[v],
+                     delta = g->panels[index].delta[v];
         float *wide = g->wide_weights + panel->first_row + v * LANES;
         for (int32_t key = keys.begin; key < keys.end; key++) {
             const Floats below = larger(splat(-1), (lse - scores[key][v] * unit) + rest);
             const Floats weight = power_of_two(below * (float)-M_LOG2E);
-            const Floats kept = drops ? drop_weights(w, panel, key, v, splat(w->problem->kept_scale)) : splat(1);
+            const Floats kept =
+                drops ? drop_weights(w, panel, key, v, splat(w->problem->kept_scale)) : splat(1);
             store(wide + key * WIDE_PITCH, weight * kept);
-            d_scores[key][v] = choose(weight == 0, weight, weight * (d_scores[key][v] * kept - delta));
+            d_scores[key][v] =
+                choose(weight == 0, weight, weight * (d_scores[key][v] * kept - delta));
         }
     }
 }
 
-static void differentiate_panel(GradientWork *g, int32_t index, Range keys, Overlay overlay, const Floats *ones) {
+static void differentiate_panel(GradientWork *g, int32_t index, Range keys, Overlay overlay,
+                                const Floats *ones) {
     Work *w = &g->work;
     const Problem *p = w->problem;
     const Panel *panel = &w->panels[index];
     const int32_t first = keys.begin, count = keys.end - first;
     const float *k = w->k_tile + first * w->k_pitch;
-    multiply(&(Product){w->scores + first, panel->queries, k, w->k_pitch, 1, count, p->qk_width, panel->vectors});
-    multiply(&(Product){g->d_scores + first, panel->values, w->v_tile + first * w->v_pitch, w->v_pitch, 1, count, p->v_width, panel->vectors});
-    if (p->softcap != 0) EACH_SCORE (panel, keys) {
-        const Floats squashed = hyperbolic_tangent(w->scores[key][v] * (float)(p->scale / p->softcap));
-        g->slopes[key][v] = choose(squashed == squashed, 1 - squashed * squashed, splat(0)); // NOLINT(misc-redundant-expression): false for NaN
-    }
+    multiply(&(Product){w->scores + first, panel->queries, k, w->k_pitch, 1, count, p->qk_width,
+                        panel->vectors});
+    multiply(&(Product){g->d_scores + first, panel->values, w->v_tile + first * w->v_pitch,
+                        w->v_pitch, 1, count, p->v_width, panel->vectors});
+    if (p->softcap != 0)
+        EACH_SCORE (panel, keys) {
+            const Floats squashed =
+                hyperbolic_tangent(w->scores[key][v] * (float)(p->scale / p->softcap));
+            g->slopes[key][v] =
+                choose(squashed == squashed, 1 - squashed * squashed,
+                       splat(0)); // NOLINT(misc-redundant-expression): false for NaN
+        }
     shape_scores(w, panel, keys, overlay);
     if (p->dropout_threshold)
         weigh(g, index, keys, true);
     else
         weigh(g, index, keys, false);
     if (g->gradients->d_bias.dtype) add_bias_gradient(g, panel, keys);
-    if (p->softcap != 0) EACH_SCORE (panel, keys) { g->d_scores[key][v] *= g->slopes[key][v]; }
-    EACH_SCORE (panel, keys) { store(g->wide_d_scores + key * WIDE_PITCH + panel->first_row + v * LANES, g->d_scores[key][v]); }
+    if (p->softcap != 0)
+        EACH_SCORE (panel, keys) {
+            g->d_scores[key][v] *= g->slopes[key][v];
+        }
+    EACH_SCORE (panel, keys) {
+        store(g->wide_d_scores + key * WIDE_PITCH + panel->first_row + v * LANES,
+              g->d_scores[key][v]);
+    }
     if (g->gradients->d_q.dtype)
-        multiply(&(Product){g->panels[index].d_queries, g->d_scores + first, k, 1, w->k_pitch, p->qk_width, count, panel->vectors, ones});
+        multiply(&(Product){g->panels[index].d_queries, g->d_scores + first, k, 1, w->k_pitch,
+                            p->qk_width, count, panel->vectors, ones});
 }
 
-static void add_key_sums(GradientWork *g, Line *sums, const float *wide, const Line *strips, int32_t width, Range rows, const Floats *ones) {
+static void add_key_sums(GradientWork *g, Line *sums, const float *wide, const Line *strips,
+                         int32_t width, Range rows, const Floats *ones) {
     for (int32_t strip = 0; strip < strips_in(width); strip++)
-        multiply(&(Product){sums + strip * g->strip_lines + g->work.first_key, strips + strip * TILE_ROWS + rows.begin,
-                            wide + rows.begin, WIDE_PITCH, 1, g->work.key_count, rows.end - rows.begin,
+        multiply(&(Product){sums + strip * g->strip_lines + g->work.first_key,
+                            strips + strip * TILE_ROWS + rows.begin, wide + rows.begin, WIDE_PITCH,
+                            1, g->work.key_count, rows.end - rows.begin,
                             (min_i32(width - strip * PANEL, PANEL) + LANES - 1) / LANES, ones});
 }
 
@@ -162,7 +191,8 @@ static void differentiate_key_tile(GradientWork *g) {
     if (rows.end && g->gradients->d_k.dtype)
         add_key_sums(g, g->key_sums, g->wide_d_scores, g->q_strips, p->qk_width, rows, ones);
     if (rows.end && g->gradients->d_v.dtype)
-        add_key_sums(g, g->key_sums + strips_in(p->qk_width) * g->strip_lines, g->wide_weights, g->d_out_strips, p->v_width, rows, ones);
+        add_key_sums(g, g->key_sums + strips_in(p->qk_width) * g->strip_lines, g->wide_weights,
+                     g->d_out_strips, p->v_width, rows, ones);
 }
 
 static void differentiate_tile(GradientWork *g) {
@@ -179,42 +209,53 @@ static void differentiate_tile(GradientWork *g) {
     }
     for (int32_t i = 0; d_q->dtype && i < panel_count(w); i++) {
         const Panel *panel = &w->panels[i];
-        EACH_SCORE (panel, ((Range){0, p->qk_width})) { g->panels[i].d_queries[key][v] *= (float)p->scale; }
-        transpose(w->dense_rows, w->dense_pitch, (const float *)g->panels[i].d_queries, PANEL, p->qk_width, panel->rows);
+        EACH_SCORE (panel, ((Range){0, p->qk_width})) {
+            g->panels[i].d_queries[key][v] *= (float)p->scale;
+        }
+        transpose(w->dense_rows, w->dense_pitch, (const float *)g->panels[i].d_queries, PANEL,
+                  p->qk_width, panel->rows);
         for (int32_t row = 0; row < panel->rows; row++)
-            write_row(d_q, row_index(w, d_q, panel->first_row + row, 0), w->dense_rows + row * w->dense_pitch, p->qk_width);
+            write_row(d_q, row_index(w, d_q, panel->first_row + row, 0),
+                      w->dense_rows + row * w->dense_pitch, p->qk_width);
     }
 }
 
 /* Adds up `parts` sets of sums, `part_lines` apart. */
-static void store_key_sums(GradientWork *g, const View *view, const Line *sums, int32_t width, float factor, int32_t parts, int64_t part_lines) {
+static void store_key_sums(GradientWork *g, const View *view, const Line *sums, int32_t width,
+                           float factor, int32_t parts, int64_t part_lines) {
     Work *w = &g->work;
     for (int32_t key = 0; view->dtype && key < w->sequence.k_len; key++) {
         for (int32_t column = 0; column < width; column += LANES) {
             Floats sum = splat(0);
             for (int32_t part = 0; part < parts; part++)
-                sum += sums[part * part_lines + column / PANEL * g->strip_lines + key][column % PANEL / LANES];
+                sum += sums[part * part_lines + column / PANEL * g->strip_lines + key]
+                           [column % PANEL / LANES];
             store(w->dense_rows + column, sum * factor);
         }
         write_row(view, key_index(w, view, key), w->dense_rows, width);
     }
 }
 
-static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequence, int32_t kv_head, int64_t item, int32_t worker) {
+static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequence, int32_t kv_head,
+                               int64_t item, int32_t worker) {
     Work *w = &g->work;
     const Problem *p = w->problem;
-    const int32_t parts = job->parts, part = (int32_t)(item % parts), pack = min_i32(p->group, TILE_ROWS);
+    const int32_t parts = job->parts, part = (int32_t)(item % parts),
+                  pack = min_i32(p->group, TILE_ROWS);
     const int64_t part_lines = key_sum_bytes(p) / (int64_t)sizeof(Line);
     g->key_sums = (Line *)job->key_sums + (parts > 1 ? item : worker) * part_lines;
     w->sequence = sequence_at(p, sequence);
     w->sequence_index = sequence;
     w->kv_head = kv_head;
     for (int32_t strip = 0; strip < strips_in(p->qk_width) + strips_in(p->v_width); strip++)
-        memset(g->key_sums + strip * g->strip_lines, 0, (w->sequence.k_len + (size_t)MAX_GROUP) * sizeof(Line));
+        memset(g->key_sums + strip * g->strip_lines, 0,
+               (w->sequence.k_len + (size_t)MAX_GROUP) * sizeof(Line));
     const int32_t positions = TILE_ROWS / pack;
     for (int64_t tile = 0; tile * positions < w->sequence.q_len; tile++) {
-        const int32_t turn = (int32_t)(tile % (2L * parts)); /* back and forth evens out a causal load */
-        for (int32_t head = 0; min_i32(turn, 2 * parts - 1 - turn) == part && head < p->group; head += pack) {
+        const int32_t turn =
+            (int32_t)(tile % (2L * parts)); /* back and forth evens out a causal load */
+        for (int32_t head = 0; min_i32(turn, 2 * parts - 1 - turn) == part && head < p->group;
+             head += pack) {
             open_rows(w, head, pack, (int32_t)tile * positions, positions);
             differentiate_tile(g);
         }
@@ -222,7 +263,8 @@ static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequen
     if (parts > 1 && ++job->finished_parts[item / parts] < parts) return;
     const Line *sums = g->key_sums - part * part_lines;
     store_key_sums(g, &g->gradients->d_k, sums, p->qk_width, (float)p->scale, parts, part_lines);
-    store_key_sums(g, &g->gradients->d_v, sums + strips_in(p->qk_width) * g->strip_lines, p->v_width, 1, parts, part_lines);
+    store_key_sums(g, &g->gradients->d_v, sums + strips_in(p->qk_width) * g->strip_lines,
+                   p->v_width, 1, parts, part_lines);
 }
 
 static void differentiate(void *argument, int32_t worker) {
@@ -231,13 +273,15 @@ static void differentiate(void *argument, int32_t worker) {
     GradientWork g = {.gradients = job->gradients};
     lay_out(&g, p, &(Arena){job->scratch + worker * job->scratch_bytes, 0});
     const uint32_t mode = flush_subnormals();
-    const int32_t head_runs = p->kv_heads / job->head_run, first_sequence = p->q_offsets.dtype ? -1 : 0;
+    const int32_t head_runs = p->kv_heads / job->head_run,
+                  first_sequence = p->q_offsets.dtype ? -1 : 0;
     for (int64_t item; (item = job->next_item++) < job->items;) {
         const int64_t run = item / job->parts;
         for (int32_t s = 0; s < job->sequence_run; s++)
             for (int32_t h = 0; h < job->head_run; h++)
-                differentiate_head(&g, job, first_sequence + (int32_t)(run / head_runs) * job->sequence_run + s,
-                                   (int32_t)(run % head_runs) * job->head_run + h, item, worker);
+                differentiate_head(
+                    &g, job, first_sequence + (int32_t)(run / head_runs) * job->sequence_run + s,
+                    (int32_t)(run % head_runs) * job->head_run + h, item, worker);
     }
     restore_float_mode(mode);
 }

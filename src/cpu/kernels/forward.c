@@ -193,5 +193,6 @@ const CpuKernels KERNELS(kernels) = {KERNELS_NAME, true, TILE_KEYS, scratch_byte
 #else
 extern const GradientKernels KERNELS(gradients);
 void KERNELS(project)(void *job, int32_t worker);
-const CpuKernels KERNELS(kernels) = {KERNELS_NAME, false, TILE_KEYS, scratch_bytes, attend, &KERNELS(gradients), KERNELS(project)};
+const CpuKernels KERNELS(kernels) = {
+    KERNELS_NAME, false, TILE_KEYS, scratch_bytes, attend, &KERNELS(gradients), KERNELS(project)};
 #endif

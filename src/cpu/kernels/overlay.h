@@ -56,7 +56,8 @@ static inline bool is_padding(const Work *w, int32_t key) {
 }
 
 /* Reads the key tile's rows of k or v, and zeros up to a whole step. */
-static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const View *view, int32_t width, bool zero_padding) {
+static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const View *view,
+                              int32_t width, bool zero_padding) {
     for (int32_t key = 0; key < round_up(w->key_count, KEY_STEP); key++, tile += pitch)
         if (key >= w->key_count || (zero_padding && is_padding(w, key)))
             memset(tile, 0, pitch * sizeof *tile);

@@ -27,7 +27,8 @@ static inline void bound_panel(const Work *w, Panel *panel, int32_t first_row) {
 }
 
 /* For the sequence and K/V head that are set. The counts are limits. */
-static inline void open_rows(Work *w, int32_t head_in_group, int32_t heads, int32_t first_position, int32_t positions) {
+static inline void open_rows(Work *w, int32_t head_in_group, int32_t heads, int32_t first_position,
+                             int32_t positions) {
     w->first_head = w->kv_head * w->problem->group + head_in_group;
     w->heads = min_i32(heads, w->problem->group - head_in_group);
     w->first_position = first_position;
@@ -48,7 +49,7 @@ static inline bool open_tile(Work *w, const Tiling *tiling, int64_t number) {
     w->sequence = sequence_at(p, tile.sequence);
     w->sequence_index = tile.sequence;
     w->kv_head = (int32_t)(pair % p->kv_heads);
-open_rows(w, head_in_group, tiling->pack, tile.first_row, tiling->positions);
+    open_rows(w, head_in_group, tiling->pack, tile.first_row, tiling->positions);
     return w->rows;
 }
 

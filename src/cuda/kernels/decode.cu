@@ -54,14 +54,17 @@ DEVICE PageEntry fetch_page(const Problem *p, const Unit *unit, uint32_t step) {
     if (!p->pages.dtype || key >= (uint32_t)unit->keys.end) return entry;
     const uint32_t number = key / p->k_rows;
     const bool wide = p->pages.dtype == RAPT_INT64;
-    const uint32_t *words = (const uint32_t *)p->pages.data + (wide ? 2 : 1) * view_index(&p->pages, unit->sequence.k_batch, number, 0, 0);
+    const uint32_t *words =
+        (const uint32_t *)p->pages.data +
+        (wide ? 2 : 1) * view_index(&p->pages, unit->sequence.k_batch, number, 0, 0);
     entry.low = words[0];
     if (wide) entry.high = words[1];
     entry.row = key - number * p->k_rows;
     return entry;
 }
 
-DEVICE void copy_stage(const Problem *p, const Unit *unit, Shared *shared, uint32_t step, PageEntry page) {
+DEVICE void copy_stage(const Problem *p, const Unit *unit, Shared *shared, uint32_t step,
+                       PageEntry page) {
     if (step * STAGE_KEYS >= (uint32_t)(unit->keys.end - unit->keys.begin)) return;
     const int32_t first_key = unit->keys.begin + (int32_t)step * STAGE_KEYS;
     Stage *stage = &shared->stages[step % DECODE_STAGES];
@@ -80,7 +83,8 @@ DEVICE void copy_stage(const Problem *p, const Unit *unit, Shared *shared, uint3
         place.batch = page.high || page.low >= (uint32_t)p->k_batch ? -1 : (int32_t)page.low;
         place.row = (int32_t)page.row;
     }
-    if (row >= present || (GENERAL && hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row)))
+    if (row >= present ||
+        (GENERAL && hides_from_heads(p, s, unit->kv_head * p->group, p->group, first_key + row)))
         place.batch = -1;
     copy_placed_rows(k, place);
     copy_placed_rows(v, place);
@@ -239,9 +243,9 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                        offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
-copy_stage(p, &unit, shared, ahead, page);
-copy_async_commit();
-page = fetch_page(p, &unit, ahead + 1);
+        copy_stage(p, &unit, shared, ahead, page);
+        copy_async_commit();
+        page = fetch_page(p, &unit, ahead + 1);
         if (offset >= (uint32_t)keys) continue;
 
         const Stage *stage = &shared->stages[step % DECODE_STAGES];

@@ -13,8 +13,10 @@ DEVICE bool find_gradient_item(const GradientParams *params, int32_t number, Ite
     const bool used = find_item(&params->tiled, number, item);
     if (!TRANSPOSED) return used;
     const bool real = item->sequence_index >= 0 && item->sequence_index < params->forward.sequences;
-    const Sequence none = {0}, s = real ? sequence_at(&params->forward, item->sequence_index) : none;
-    const Sequence transposed = {s.k_batch, s.k_start, s.k_len, s.q_batch, s.q_start, s.q_len, -s.shift};
+    const Sequence none = {0},
+                   s = real ? sequence_at(&params->forward, item->sequence_index) : none;
+    const Sequence transposed = {s.k_batch, s.k_start, s.k_len, s.q_batch,
+                                 s.q_start, s.q_len,   -s.shift};
     item->sequence = transposed;
     item->head *= params->forward.group;
     return item->first_row < s.k_len;
@@ -24,12 +26,15 @@ DEVICE int32_t resident_head(const Item *item) { return TRANSPOSED ? item->kv_he
 DEVICE int32_t streamed_head(const Item *item) { return TRANSPOSED ? item->head : item->kv_head; }
 
 /* A query past the end of the sequence gets weights of 0. */
-DEVICE QueryFacts facts_of(const GradientParams *params, const Item *item, int32_t first, int32_t offset) {
+DEVICE QueryFacts facts_of(const GradientParams *params, const Item *item, int32_t first,
+                           int32_t offset) {
     const Sequence *s = &item->sequence;
     const QueryFacts none = {INFINITY, 0, 0, 0};
     if (offset >= (TRANSPOSED ? s->k_len : s->q_len) - first) return none;
-    const int64_t pair = (int64_t)(TRANSPOSED ? s->k_batch : s->q_batch) * params->forward.heads + item->head;
-    return params->facts[pair * params->forward.q_len + (TRANSPOSED ? s->k_start : s->q_start) + first + offset];
+    const int64_t pair =
+        (int64_t)(TRANSPOSED ? s->k_batch : s->q_batch) * params->forward.heads + item->head;
+    return params->facts[pair * params->forward.q_len + (TRANSPOSED ? s->k_start : s->q_start) +
+                         first + offset];
 }
 
 /* The facts of a step's columns, laid out so that a thread reads two at once. */
@@ -45,7 +50,8 @@ DEVICE void set_column(ColumnFacts *columns, int32_t i, QueryFacts facts) {
     columns->stream[i] = facts.stream;
 }
 
-/* One step of one thread. It has facts for its columns if it is transposed, and else for its rows. */
+/* One step of one thread. It has facts for its columns if it is transposed, and else for its rows.
+ */
 typedef struct GradientStep {
     const GradientParams *params;
     const Item *item;
@@ -61,7 +67,8 @@ DEVICE float column_fact(const FloatPair *pairs, int32_t i) {
     return pair.value[i % 2];
 }
 
-#define FACT(g, name, i) (TRANSPOSED ? column_fact((g)->columns->name, i) : (g)->rows[row_of(i)].name)
+#define FACT(g, name, i) \
+    (TRANSPOSED ? column_fact((g)->columns->name, i) : (g)->rows[row_of(i)].name)
 
 DEVICE void drop_elements(float *x, const GradientStep *g, float kept_scale) {
     const Sequence *s = &g->item->sequence;
@@ -69,7 +76,8 @@ DEVICE void drop_elements(float *x, const GradientStep *g, float kept_scale) {
                                       : (uint32_t)s->k_start + g->step.first_key + quad_column();
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++) {
-        const uint32_t stream = TRANSPOSED ? g->columns->stream[quad_column() + column_of(i)] : g->rows[row_of(i)].stream;
+        const uint32_t stream = TRANSPOSED ? g->columns->stream[quad_column() + column_of(i)]
+                                           : g->rows[row_of(i)].stream;
         const uint32_t key = first + (TRANSPOSED ? 8 * row_of(i) : column_of(i));
         x[i] = is_dropped(&g->params->forward, stream, key) ? 0 : x[i] * kept_scale;
     }
@@ -77,7 +85,8 @@ DEVICE void drop_elements(float *x, const GradientStep *g, float kept_scale) {
 
 /* Y becomes the weights' gradient, less delta. */
 DEVICE void centre(float *y, const GradientStep *g) {
-    if (GENERAL && g->params->forward.dropout_threshold) drop_elements(y, g, g->params->forward.kept_scale);
+    if (GENERAL && g->params->forward.dropout_threshold)
+        drop_elements(y, g, g->params->forward.kept_scale);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
         y[i] -= FACT(g, delta, i);
@@ -93,7 +102,8 @@ DEVICE void remove_excess(float *x, const GradientStep *g) {
     }
 }
 
-/* X becomes the weights. A general kernel has centred Y by now, and a softcap's slope goes into it. */
+/* X becomes the weights. A general kernel has centred Y by now, and a softcap's slope goes into it.
+ */
 DEVICE void weigh(float *x, float *y, const GradientStep *g) {
     const TiledParams *tiled = &g->params->tiled;
     if (GENERAL) {
@@ -128,8 +138,8 @@ DEVICE void keep_weights(float *weights, const GradientStep *g) {
     if (GENERAL && g->params->forward.dropout_threshold) drop_elements(weights, g, 1);
 }
 
-DEVICE void store_sums(const GradientParams *params, const Item *item, int32_t first_row, int32_t piece,
-                       const float *sums, int32_t which) {
+DEVICE void store_sums(const GradientParams *params, const Item *item, int32_t first_row,
+                       int32_t piece, const float *sums, int32_t which) {
     const Problem *p = &params->tiled.problem;
     const View *view = &params->sums[which];
     const int32_t width = which ? p->v_width : p->qk_width;
@@ -137,9 +147,11 @@ DEVICE void store_sums(const GradientParams *params, const Item *item, int32_t f
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         const Row own = item_row(item, first_row + 8 * row);
-        const Destination to = {view, view_index(view, item->sequence.q_batch, resident_head(item),
-                                                 item->sequence.q_start + own.position, piece * V_WIDTH),
-                                own.real ? width - piece * V_WIDTH : 0, which ? p->kept_scale : (float)p->scale, false};
+        const Destination to = {view,
+                                view_index(view, item->sequence.q_batch, resident_head(item),
+                                           item->sequence.q_start + own.position, piece * V_WIDTH),
+                                own.real ? width - piece * V_WIDTH : 0,
+                                which ? p->kept_scale : (float)p->scale, false};
         store_values(to, width, sums, VALUE_COUNT, row);
     }
 }

@@ -21,7 +21,8 @@ typedef struct Consumer {
 } Consumer;
 
 DEVICE void start_scores(Consumer *c, const Shared *shared) {
-    start_row_products(c->scores, shared->q_tiles[c->item_number % Q_STAGES] + c->index * 64 * ROW_VECTORS,
+    start_row_products(c->scores,
+                       shared->q_tiles[c->item_number % Q_STAGES] + c->index * 64 * ROW_VECTORS,
                        shared->k_tiles[c->step_number % STAGES]);
 }
 
@@ -101,8 +102,8 @@ DEVICE void store_item(const Consumer *c, const TiledParams *params, const Share
 }
 
 /* Waits for the last step's P V, and makes its sums ready for this step's. */
-DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared, Step step, bool decays,
-                          const float *decay) {
+DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared, Step step,
+                          bool decays, const float *decay) {
     wgmma_wait(0);
     pin_registers(c->values, VALUE_COUNT);
     if (c->step_number == 0) return;
@@ -134,10 +135,11 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     do {
         const Item *item = &shared->items[c.item_number % RING];
         float offset[2], decay[2] = {1, 1}, apart[SCORE_COUNT];
-float *weights = SCORES_AHEAD ? apart : c.scores;
+        float *weights = SCORES_AHEAD ? apart : c.scores;
         shape_scores(&c, params, shared, step);
         if (step.flags & STEP_FIRST) set_totals_aside(&c, shared);
-        const bool decays = cover_scores(c.scores, &c.totals, tiled->scaling.log2_unit, offset, decay);
+        const bool decays =
+            cover_scores(c.scores, &c.totals, tiled->scaling.log2_unit, offset, decay);
         Step next = SCORES_AHEAD ? await_step(shared, c.step_number + 1) : step;
         if (SCORES_AHEAD) settle_values(&c, tiled, shared, step, decays, decay);
         take_exponents(weights, c.scores, tiled->scaling.log2_unit, offset);
@@ -151,7 +153,8 @@ float *weights = SCORES_AHEAD ? apart : c.scores;
         if (!SCORES_AHEAD) settle_values(&c, tiled, shared, step, decays, decay);
         pack_floats(c.weights, weights, SCORE_COUNT);
         if (PRECISE) pack_remainders(c.remainders, c.weights, weights, SCORE_COUNT);
-        if (!SCORES_AHEAD) start_next_scores(&c, shared, next = await_step(shared, c.step_number + 1));
+        if (!SCORES_AHEAD)
+            start_next_scores(&c, shared, next = await_step(shared, c.step_number + 1));
         start_values(&c, shared, !(step.flags & STEP_FIRST));
         give_turn(index, true);
         wgmma_wait(1);

@@ -36,7 +36,8 @@ typedef struct Progress {
     uint32_t items, entries, steps, padded_steps;
 } Progress;
 
-DEVICE void load_residents(const GradientParams *params, Shared *shared, const Item *item, uint32_t n) {
+DEVICE void load_residents(const GradientParams *params, Shared *shared, const Item *item,
+                           uint32_t n) {
     const Problem *p = &params->tiled.problem;
     Barrier *full = &shared->resident.full[n % RESIDENTS];
     await_empty(&shared->resident, n, RESIDENTS);
@@ -44,13 +45,15 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const I
         barrier_arrive_expecting(full, RESIDENT_BYTES);
         UNROLL
         for (int32_t i = 0; i < 2; i++)
-            load_slabs(shared->residents[n % RESIDENTS][i], SLABS, TILE_ROWS, &params->maps[i], i ? &p->out : &p->q, full, 0,
-                       item->sequence.q_start + item->first_row, resident_head(item), item->sequence.q_batch);
+            load_slabs(shared->residents[n % RESIDENTS][i], SLABS, TILE_ROWS, &params->maps[i],
+                       i ? &p->out : &p->q, full, 0, item->sequence.q_start + item->first_row,
+                       resident_head(item), item->sequence.q_batch);
     }
     sync_warp();
 }
 
-DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *progress, const Item *item, Step step) {
+DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *progress,
+                       const Item *item, Step step) {
     const Problem *p = &params->tiled.problem;
     const uint32_t stage = progress->steps % STAGES;
     Barrier *full = &shared->stage.full[stage];
@@ -60,7 +63,8 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
         barrier_arrive_expecting(landed, STAGE_BYTES);
         UNROLL
         for (int32_t i = 0; i < 2; i++)
-            load_slabs(shared->tiles[stage][i], SLABS, TILE_KEYS, &params->maps[2 + i], i ? &p->v : &p->k, landed, 0,
+            load_slabs(shared->tiles[stage][i], SLABS, TILE_KEYS, &params->maps[2 + i],
+                       i ? &p->v : &p->k, landed, 0,
                        step.flags & STEP_LIVE ? item->sequence.k_start + step.first_key : p->k_rows,
                        streamed_head(item), item->sequence.k_batch);
     }
@@ -69,7 +73,8 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     UNROLL
     for (int32_t first = 0; TRANSPOSED && first < TILE_KEYS; first += WARP) {
         const QueryFacts facts = facts_of(params, item, step.first_key, first + lane_index());
-        if (first + lane_index() < TILE_KEYS) set_column(shared->columns + (TRANSPOSED ? stage : 0), first + lane_index(), facts);
+        if (first + lane_index() < TILE_KEYS)
+            set_column(shared->columns + (TRANSPOSED ? stage : 0), first + lane_index(), facts);
         has_excess |= facts.excess != 0;
     }
     if (warp_any(has_excess)) step.flags |= STEP_HAS_EXCESS;
@@ -86,7 +91,8 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
 }
 
 /* Each head gets at least one step, even a dead one, so that the ring cannot be overrun. */
-DEVICE void issue_item(const GradientParams *params, Shared *shared, Progress *progress, uint32_t piece) {
+DEVICE void issue_item(const GradientParams *params, Shared *shared, Progress *progress,
+                       uint32_t piece) {
     uint32_t first = STEP_FIRST;
     for (int32_t heads = TRANSPOSED ? params->forward.group : 1; heads--;) {
         const uint32_t entry = progress->entries++ % RING;
@@ -116,8 +122,9 @@ DEVICE void produce(const GradientParams *params, Shared *shared) {
     Progress progress = {0, 0, 0, 0};
     for (int32_t round = 0, number = block_index(); number < schedule->items * params->pieces;
          number = next_item(schedule, ++round)) {
-        const bool used = lane_index() == 0 &&
-                          find_gradient_item(params, number / params->pieces, &shared->items[progress.entries % RING]);
+        const bool used =
+            lane_index() == 0 && find_gradient_item(params, number / params->pieces,
+                                                    &shared->items[progress.entries % RING]);
         sync_warp();
         if (warp_any(used)) issue_item(params, shared, &progress, number % params->pieces);
     }
@@ -135,7 +142,8 @@ typedef struct Consumer {
     uint32_t item_number;
 } Consumer;
 
-DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared, uint32_t stage, Step step) {
+DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared, uint32_t stage,
+                      Step step) {
     const Item *item = &shared->items[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
     const int32_t piece = (int32_t)(step.flags >> STEP_PIECE_SHIFT);
     if (step.flags & STEP_FIRST) {
@@ -143,13 +151,23 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
         for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
             c->rows[row] = facts_of(params, item, item->first_row, thread_row() + 8 * row);
         await_full(&shared->resident, ++c->item_number, RESIDENTS);
-        c->rows_have_excess = !TRANSPOSED && warp_any(c->rows[0].excess != 0 || c->rows[1].excess != 0);
+        c->rows_have_excess =
+            !TRANSPOSED && warp_any(c->rows[0].excess != 0 || c->rows[1].excess != 0);
     }
-    const GradientStep g = {params, item, step, thread_row(), c->rows_have_excess || step.flags & STEP_HAS_EXCESS,
-                            shared->columns + (TRANSPOSED ? stage : 0), c->rows};
+    const GradientStep g = {params,
+                            item,
+                            step,
+                            thread_row(),
+                            c->rows_have_excess || step.flags & STEP_HAS_EXCESS,
+                            shared->columns + (TRANSPOSED ? stage : 0),
+                            c->rows};
     take_turn(c->index, X_TURNS & 1);
-    start_row_products(c->x, shared->residents[c->item_number % RESIDENTS][0] + c->index * 64 * ROW_VECTORS, shared->tiles[stage][0]);
-    start_row_products(c->y, shared->residents[c->item_number % RESIDENTS][1] + c->index * 64 * ROW_VECTORS, shared->tiles[stage][1]);
+    start_row_products(
+        c->x, shared->residents[c->item_number % RESIDENTS][0] + c->index * 64 * ROW_VECTORS,
+        shared->tiles[stage][0]);
+    start_row_products(
+        c->y, shared->residents[c->item_number % RESIDENTS][1] + c->index * 64 * ROW_VECTORS,
+        shared->tiles[stage][1]);
     give_turn(c->index, X_TURNS & 1);
     wgmma_wait(GENERAL ? 0 : 1);
     pin_registers(c->x, SCORE_COUNT);
@@ -177,7 +195,9 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
     wgmma_fence();
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
-        start_weighted_rows(c->sums[i], packed[i], shared->tiles[stage][i] + piece * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
+        start_weighted_rows(c->sums[i], packed[i],
+                            shared->tiles[stage][i] +
+                                piece * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
                             !(step.flags & STEP_FIRST));
     wgmma_commit();
     give_turn(c->index, X_TURNS & 2);

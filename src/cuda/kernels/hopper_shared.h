@@ -2,7 +2,8 @@
  *
  * Warp 0 numbers the block's items and steps, describes each in a ring, and loads Q, K and the
  * bias. Warp 1 follows `step_ready` and loads V. Consumers follow `k.full`. The rings need no
- * barriers of their own: warp 0 is never more than STAGES + 3 steps ahead of their slowest reader. */
+ * barriers of their own: warp 0 is never more than STAGES + 3 steps ahead of their slowest reader.
+ */
 #ifndef RAPT_KERNELS_HOPPER_SHARED_H
 #define RAPT_KERNELS_HOPPER_SHARED_H
 

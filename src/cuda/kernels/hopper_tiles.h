@@ -10,10 +10,15 @@
 enum { SLAB_COLUMNS = 64, ROW_VECTORS = 8, ROW_BYTES = 128 };
 
 enum { CONSUMERS = TILE_ROWS / 64, RING = 8 };
-enum { PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40, CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232 };
+enum {
+    PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40,
+    CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232
+};
 
 /* The first of a consumer thread's two rows in the tile. */
-DEVICE int32_t thread_row(void) { return (warp_index() - WARPGROUP / WARP) * 16 + lane_index() / 4; }
+DEVICE int32_t thread_row(void) {
+    return (warp_index() - WARPGROUP / WARP) * 16 + lane_index() / 4;
+}
 
 /* A stage is `full` once its bytes have landed, and `empty` once every consumer warp is done. */
 typedef struct Pipe {
@@ -58,7 +63,8 @@ DEVICE int32_t next_item(const Schedule *schedule, int32_t round) {
     return block_count() + (int32_t)shuffle(ticket, 0);
 }
 
-DEVICE void zero_padding(const TiledParams *params, const Item *item, Step step, Vector *tile, int32_t slabs) {
+DEVICE void zero_padding(const TiledParams *params, const Item *item, Step step, Vector *tile,
+                         int32_t slabs) {
     const Vector zeros = {{0}};
     NO_UNROLL
     for (int32_t row = lane_index(); row < TILE_KEYS; row += WARP) {
@@ -76,8 +82,12 @@ DEVICE void zero_padding(const TiledParams *params, const Item *item, Step step,
 #ifndef X_TURNS
 #define X_TURNS 0
 #endif
-DEVICE void take_turn(int32_t consumer, bool on) { if (on) named_barrier_sync(1 + consumer, 2 * WARPGROUP); }
-DEVICE void give_turn(int32_t consumer, bool on) { if (on) named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP); }
+DEVICE void take_turn(int32_t consumer, bool on) {
+    if (on) named_barrier_sync(1 + consumer, 2 * WARPGROUP);
+}
+DEVICE void give_turn(int32_t consumer, bool on) {
+    if (on) named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
+}
 
 /* The low word of a matrix descriptor: the address and, from bit 16, the distance between the
  * slabs of an N-major operand, both in vectors. The shuffle puts it in a uniform register. */
@@ -100,11 +110,13 @@ DEVICE void start_row_products(float *scores, const Vector *left, const Vector *
 }
 
 /* Part of a batch: sums (+)= weights (V_WIDTH columns of a tile of TILE_KEYS). */
-DEVICE void start_weighted_rows(float *sums, const uint32_t *weights, const Vector *tile, bool accumulate) {
+DEVICE void start_weighted_rows(float *sums, const uint32_t *weights, const Vector *tile,
+                                bool accumulate) {
     const uint32_t b = operand_at(tile);
     UNROLL
     for (int32_t i = 0; i < TILE_KEYS / 16; i++)
-        wgmma_registers(V_WIDTH, sums, weights + 4 * i, descriptor(b + i * 16 * ROW_VECTORS), i > 0 || accumulate);
+        wgmma_registers(V_WIDTH, sums, weights + 4 * i, descriptor(b + i * 16 * ROW_VECTORS),
+                        i > 0 || accumulate);
 }
 
 #endif

@@ -22,14 +22,21 @@ typedef struct RepackParams {
     bool to_floats; /* else the elements have 16 bits, and keep them */
 } RepackParams;
 
-/* A matrix that the small layer's kernel reads into shared memory, as floats. An absent one is 0. */
+/* A matrix that the small layer's kernel reads into shared memory, as floats. An absent one is 0.
+ */
 typedef struct Staged {
     View view;
     int32_t rows, columns;
     int32_t offset; /* rows are `columns | 1` floats apart */
 } Staged;
 
-enum { STAGED_INPUTS = 0, STAGED_WEIGHTS = 3, STAGED_BIASES = 7, STAGED_COUNT = 11, SMALL_LAYER_THREADS = 384 };
+enum {
+    STAGED_INPUTS = 0,
+    STAGED_WEIGHTS = 3,
+    STAGED_BIASES = 7,
+    STAGED_COUNT = 11,
+    SMALL_LAYER_THREADS = 384
+};
 
 typedef struct SmallLayerParams {
     Staged staged[STAGED_COUNT];

@@ -11,13 +11,15 @@ DEVICE float half_of(int32_t dtype, uint32_t pair, int32_t half) {
 DEVICE float lane_product(const FactsParams *params, int64_t out_row, int64_t d_out_row) {
     const View *out = &params->problem.out, *d_out = &params->gradients.d_out;
     float sum = 0;
-    for (int32_t first = lane_index() % FACTS_ROW_LANES * 8; first < params->problem.v_width; first += FACTS_ROW_LANES * 8) {
+    for (int32_t first = lane_index() % FACTS_ROW_LANES * 8; first < params->problem.v_width;
+         first += FACTS_ROW_LANES * 8) {
         if (params->in_vectors) {
             const Vector a = *(const Vector *)((const uint16_t *)out->data + out_row + first);
             const Vector b = *(const Vector *)((const uint16_t *)d_out->data + d_out_row + first);
             UNROLL
             for (int32_t i = 0; i < 8; i++)
-                sum = fmaf(half_of(out->dtype, a.word[i / 2], i % 2), half_of(out->dtype, b.word[i / 2], i % 2), sum);
+                sum = fmaf(half_of(out->dtype, a.word[i / 2], i % 2),
+                           half_of(out->dtype, b.word[i / 2], i % 2), sum);
         } else {
             for (int32_t i = first; i < min_i32(first + 8, params->problem.v_width); i++)
                 sum = fmaf(load_float(out, out_row + i * out->stride[COLUMN]),
@@ -31,11 +33,13 @@ KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 6) {
     const Problem *p = &params.problem;
     const uint32_t blocks_per_head = (uint32_t)ceil_div(p->q_len, FACTS_THREADS / FACTS_ROW_LANES);
     const uint32_t pair = block_index() / blocks_per_head;
-    const uint32_t own = block_index() % blocks_per_head * (FACTS_THREADS / FACTS_ROW_LANES) + thread_index() / FACTS_ROW_LANES;
+    const uint32_t own = block_index() % blocks_per_head * (FACTS_THREADS / FACTS_ROW_LANES) +
+                         thread_index() / FACTS_ROW_LANES;
     const int32_t batch = (int32_t)(pair / p->heads), head = (int32_t)(pair % p->heads);
     const int32_t row = (int32_t)min_i64(own, p->q_len - 1);
     await_previous_kernel();
-    const float lse = row_value(&p->lse, batch, head, row), rest = row_value(&p->lse_rest, batch, head, row);
+    const float lse = row_value(&p->lse, batch, head, row),
+                rest = row_value(&p->lse_rest, batch, head, row);
     float delta = lane_product(&params, view_index(&p->out, batch, head, row, 0),
                                view_index(&params.gradients.d_out, batch, head, row, 0));
     UNROLL
@@ -44,7 +48,8 @@ KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 6) {
     if (own >= (uint32_t)p->q_len || lane_index() % FACTS_ROW_LANES) return;
     const bool folds = !(fabsf(lse) > LARGEST_FOLDED_OFFSET * LN_2) || lse == -INFINITY;
     const QueryFacts facts = {lse == -INFINITY ? INFINITY : (folds ? lse + rest : rest) * LOG2_E,
-                              delta - row_value(&params.gradients.d_lse, batch, head, row), folds ? 0 : lse,
+                              delta - row_value(&params.gradients.d_lse, batch, head, row),
+                              folds ? 0 : lse,
                               p->dropout_threshold ? dropout_stream(p, batch, head, row) : 0};
     params.facts[(int64_t)pair * p->q_len + row] = facts;
 }

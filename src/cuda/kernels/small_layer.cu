@@ -1,5 +1,5 @@
-/* A whole multi-head layer in shared memory, in fp32, with a block for each batch entry. Its time is
- * latency, so a warp reads each input, all at once, and a thread makes each result. */
+/* A whole multi-head layer in shared memory, in fp32, with a block for each batch entry. Its time
+ * is latency, so a warp reads each input, all at once, and a thread makes each result. */
 #include "cuda/kernels/lanes.h"
 #include "cuda/kernels/params.h"
 #include "cuda/kernels/row_total.h"
@@ -19,18 +19,22 @@ DEVICE void stage(const Staged *staged, float *shared) {
         int32_t places[IN_FLIGHT];
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
-            const int32_t number = min_i32(first + i * WARP, count - 1), row = quotient(number, staged->columns);
+            const int32_t number = min_i32(first + i * WARP, count - 1),
+                          row = quotient(number, staged->columns);
             const int32_t column = number - row * staged->columns;
             const int64_t index = view_index(view, block_index(), 0, row, column);
             places[i] = staged->offset + row * (staged->columns | 1) + column;
             bits[i] = 0;
             if (view->dtype == RAPT_FLOAT32) bits[i] = ((const uint32_t *)view->data)[index];
-            if (view->dtype == RAPT_FLOAT16 || view->dtype == RAPT_BFLOAT16) bits[i] = ((const uint16_t *)view->data)[index];
+            if (view->dtype == RAPT_FLOAT16 || view->dtype == RAPT_BFLOAT16)
+                bits[i] = ((const uint16_t *)view->data)[index];
         }
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++)
-            shared[places[i]] = view->dtype == RAPT_FLOAT16 ? widen_f16((uint16_t)bits[i])
-                                                            : float_from_bits(bits[i] << (view->dtype == RAPT_BFLOAT16 ? 16 : 0));
+            shared[places[i]] =
+                view->dtype == RAPT_FLOAT16
+                    ? widen_f16((uint16_t)bits[i])
+                    : float_from_bits(bits[i] << (view->dtype == RAPT_BFLOAT16 ? 16 : 0));
     }
 }
 
@@ -41,18 +45,22 @@ DEVICE float dot(const float *a, const float *b, int32_t count, float sum) {
     return sum;
 }
 
-DEVICE float projected(const SmallLayerParams *params, const float *shared, int32_t which, const float *x, int32_t column) {
+DEVICE float projected(const SmallLayerParams *params, const float *shared, int32_t which,
+                       const float *x, int32_t column) {
     const Staged *weight = &params->staged[STAGED_WEIGHTS + which];
     return dot(x, shared + weight->offset + column * (weight->columns | 1), weight->columns,
                shared[params->staged[STAGED_BIASES + which].offset + column]);
 }
 
-DEVICE float logit(const SmallLayerParams *params, const float *q, const float *k, int32_t head, int32_t query, int32_t key) {
+DEVICE float logit(const SmallLayerParams *params, const float *q, const float *k, int32_t head,
+                   int32_t query, int32_t key) {
     const int32_t ahead = key - query - params->shift;
     const View *mask = &params->mask, *bias = &params->bias;
     if (ahead > params->right || -ahead > params->left) return -INFINITY;
-    if (mask->dtype && !load_bool(mask, view_index(mask, block_index(), head, query, key))) return -INFINITY;
-    const float added = bias->dtype ? load_float(bias, view_index(bias, block_index(), head, query, key)) : 0;
+    if (mask->dtype && !load_bool(mask, view_index(mask, block_index(), head, query, key)))
+        return -INFINITY;
+    const float added =
+        bias->dtype ? load_float(bias, view_index(bias, block_index(), head, query, key)) : 0;
     return added == -INFINITY ? added : fmaf(dot(q, k, params->width, 0), params->scale, added);
 }
 
@@ -74,7 +82,8 @@ DEVICE float attended(const float *logits, int32_t keys, const float *values, in
 KERNEL(KERNEL_NAME, SmallLayerParams, SMALL_LAYER_THREADS, 1) {
     enum { THIRD = SMALL_LAYER_THREADS / 3 };
     float *shared = (float *)shared_memory();
-    const int32_t queries = params.staged[STAGED_INPUTS].rows, keys = params.staged[STAGED_INPUTS + 1].rows;
+    const int32_t queries = params.staged[STAGED_INPUTS].rows,
+                  keys = params.staged[STAGED_INPUTS + 1].rows;
     const int32_t embedding = params.heads * params.width, pitch = embedding | 1;
     float *q = shared + params.projected[0], *logits = shared + params.scores;
     allow_next_kernel();
@@ -92,16 +101,19 @@ KERNEL(KERNEL_NAME, SmallLayerParams, SMALL_LAYER_THREADS, 1) {
     sync_block();
 
     for (int32_t i = thread_index(); i < params.heads * queries * keys; i += SMALL_LAYER_THREADS) {
-        const int32_t row = quotient(i, keys), key = i - row * keys, head = quotient(row, queries), query = row - head * queries;
-        logits[row * (keys | 1) + key] = logit(&params, q + query * pitch + head * params.width,
-                                               shared + params.projected[1] + key * pitch + head * params.width, head, query, key);
+        const int32_t row = quotient(i, keys), key = i - row * keys, head = quotient(row, queries),
+                      query = row - head * queries;
+        logits[row * (keys | 1) + key] = logit(
+            &params, q + query * pitch + head * params.width,
+            shared + params.projected[1] + key * pitch + head * params.width, head, query, key);
     }
     sync_block();
 
     for (int32_t i = thread_index(); i < queries * embedding; i += SMALL_LAYER_THREADS) {
         const int32_t query = quotient(i, embedding), column = i - query * embedding;
-        q[query * pitch + column] = attended(logits + (quotient(column, params.width) * queries + query) * (keys | 1), keys,
-                                             shared + params.projected[2] + column, pitch);
+        q[query * pitch + column] =
+            attended(logits + (quotient(column, params.width) * queries + query) * (keys | 1), keys,
+                     shared + params.projected[2] + column, pitch);
     }
     sync_block();
 

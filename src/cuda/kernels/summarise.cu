@@ -69,7 +69,8 @@ DEVICE uint32_t classify_run(const View *source, int64_t index, int32_t count) {
         return classify_vectors((const Vector *)start, source->dtype);
     uint32_t run = 0;
     UNROLL
-for (int32_t i = 0; i < RUN; i++) if (i < count) run |= classify_element(source, index + i * source->stride[COLUMN], i);
+    for (int32_t i = 0; i < RUN; i++)
+        if (i < count) run |= classify_element(source, index + i * source->stride[COLUMN], i);
     return run;
 }
 
@@ -77,9 +78,11 @@ typedef struct Run {
     int32_t row, key;
 } Run;
 
-/* Neighbouring threads take runs that are neighbours in memory. A spare one's row is past the end. */
+/* Neighbouring threads take runs that are neighbours in memory. A spare one's row is past the end.
+ */
 DEVICE Run run_at(const View *source, Cell cell, int32_t round) {
-    const int32_t number = round * SUMMARISE_THREADS + thread_index(), row_runs = (cell.keys + RUN - 1) / RUN;
+    const int32_t number = round * SUMMARISE_THREADS + thread_index(),
+                  row_runs = (cell.keys + RUN - 1) / RUN;
     Run run = {number / row_runs, number % row_runs * RUN};
     if (source->stride[ROW] == 1 && run.row < cell.rows) {
         run.row = number % cell.rows;
@@ -97,7 +100,7 @@ DEVICE void summarise_cell(const SummariseParams *params, int64_t number, uint32
     UNROLL
     for (int32_t i = 0; i < RUNS_PER_THREAD; i++) {
         const Run run = run_at(&params->source, cell, i);
-const int32_t row = run.row, key = run.key;
+        const int32_t row = run.row, key = run.key;
         if (row >= cell.rows) continue;
         const int32_t count = min_i32(RUN, cell.keys - key);
         const int64_t index = view_index(&params->source, cell.batch, cell.head,
@@ -122,7 +125,7 @@ const int32_t row = run.row, key = run.key;
     UNROLL
     for (int32_t i = 0; i < RUNS_PER_THREAD; i++) {
         const Run run = run_at(&params->source, cell, i);
-if (run.row >= cell.rows) continue;
+        if (run.row >= cell.rows) continue;
         uint16_t *row_bits = (uint16_t *)(s->bits + (first_row + run.row) * s->words);
         row_bits[(cell.first_key + run.key) / RUN] = (uint16_t)runs[i];
     }

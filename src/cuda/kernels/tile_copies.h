@@ -10,7 +10,7 @@ typedef struct TileCopy {
     int32_t rows, pitch; /* constants */
     const View *view;
     int32_t head, first_column, width;
- bool read_once;
+    bool read_once;
 } TileCopy;
 
 /* A thread copies one vector of a row, or every eighth of a long one. `rows_further` is a constant
@@ -20,8 +20,10 @@ DEVICE void copy_row_part(const TileCopy *copy, int32_t row, int32_t rows_furthe
     const int32_t own = lane_index() % 8;
     UNROLL
     for (int32_t vector = 0; vector < copy->pitch; vector += 8) {
-        Vector *to = copy->tile + swizzled(copy->pitch, row, own) + (rows_further * copy->pitch + vector);
-        const bool inside = present && (vector + own) * VECTOR_ELEMENTS < copy->width - copy->first_column;
+        Vector *to =
+            copy->tile + swizzled(copy->pitch, row, own) + (rows_further * copy->pitch + vector);
+        const bool inside =
+            present && (vector + own) * VECTOR_ELEMENTS < copy->width - copy->first_column;
         if (copy->read_once)
             stream_async(to, source + vector * VECTOR_ELEMENTS, inside);
         else

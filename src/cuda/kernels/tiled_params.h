@@ -9,10 +9,10 @@
 typedef struct Schedule {
     int32_t items, slots;
     int32_t section_pairs;
-    int32_t missing_pairs; /* from the first section, so that the last one is full */
-    bool batch_minor;      /* neighbouring pairs share a head, and so a broadcast bias */
+    int32_t missing_pairs;  /* from the first section, so that the last one is full */
+    bool batch_minor;       /* neighbouring pairs share a head, and so a broadcast bias */
     bool first_slots_first; /* as they are the longest in a transposed problem */
-    int32_t *counter;      /* hands out items if not NULL; else blocks take them in turns */
+    int32_t *counter;       /* hands out items if not NULL; else blocks take them in turns */
 } Schedule;
 
 typedef struct TiledParams {

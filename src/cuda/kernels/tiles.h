@@ -36,8 +36,9 @@ DEVICE bool find_item(const TiledParams *params, int32_t number, Item *item) {
     const uint32_t pair = first_pair + rank % pairs;
     const uint32_t minors = schedule->batch_minor ? p->batch : p->heads;
     const int32_t major = (int32_t)(pair / minors), minor = (int32_t)(pair % minors);
-    const QueryTile tile = query_tile_at(p, schedule->batch_minor ? minor : major,
-                                         schedule->first_slots_first ? rank / pairs : schedule->slots - 1 - rank / pairs, TILE_ROWS);
+    const QueryTile tile = query_tile_at(
+        p, schedule->batch_minor ? minor : major,
+        schedule->first_slots_first ? rank / pairs : schedule->slots - 1 - rank / pairs, TILE_ROWS);
     item->head = schedule->batch_minor ? major : minor;
     item->kv_head = (int32_t)((uint32_t)item->head / (uint32_t)p->group);
     item->sequence_index = tile.sequence;
@@ -58,7 +59,8 @@ DEVICE Row item_row(const Item *item, int32_t row_in_tile) {
 }
 
 DEVICE int64_t summary_matrix(const Summary *s, const Item *item) {
-    return (int64_t)min_i32(overlay_batch(&item->sequence), s->extent[BATCH] - 1) * s->extent[HEAD] +
+    return (int64_t)min_i32(overlay_batch(&item->sequence), s->extent[BATCH] - 1) *
+               s->extent[HEAD] +
            min_i32(item->head, s->extent[HEAD] - 1);
 }
 

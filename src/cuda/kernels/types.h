@@ -26,7 +26,8 @@ enum { SCORES_lean, SCORES_general, SCORES_precise };
 #define LOG2_E 1.44269504F
 #define LN_2 0.693147181F
 
-/* Beyond this, rounding a row's offset, in powers of two, would shift the weights by more than 2^-15. */
+/* Beyond this, rounding a row's offset, in powers of two, would shift the weights by more than
+ * 2^-15. */
 #define LARGEST_FOLDED_OFFSET 512.0F
 
 enum { WARP = 32, WARPGROUP = 128 };

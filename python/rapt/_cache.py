@@ -1,0 +1,53 @@
+"""Updates K/V caches."""
+
+from typing import Any, Literal
+
+from ._attention import check_rank, is_token_major
+from ._frameworks import Array, framework_of
+
+
+def append(
+    k_cache: Array,
+    v_cache: Array,
+    k: Array,
+    v: Array,
+    k_lengths: Array,
+    *,
+    layout: Literal["bhld", "blhd"] = "bhld",
+    pages: Array | None = None,
+    offsets: Array | None = None,
+    cos: Array | None = None,
+    sin: Array | None = None,
+    interleaved: bool = False,
+    q: Array | None = None,
+) -> Any:
+    """Write new tokens into the caches, after the `k_lengths` keys that each sequence holds.
+
+    On the CPU a token that does not fit is an error. A GPU skips it. There are no gradients.
+
+    Args:
+        k_cache, v_cache, pages: as `k`, `v` and `pages` of `attention`.
+        k, v: the new tokens, in any float dtype.
+        offsets: the bounds of each sequence's new tokens, if they are packed into a batch of 1.
+        cos, sin: (positions, R / 2). The first R columns of k are rotated by each token's position.
+        interleaved: rotate columns 2i and 2i + 1 together, rather than i and i + R / 2.
+        q: queries of the new tokens, to rotate likewise.
+
+    Returns:
+        The new lengths, leaving `k_lengths` as it was; with `q`, (lengths, rotated q).
+    """
+    for name, array in (
+        ("k_cache", k_cache),
+        ("v_cache", v_cache),
+        ("k", k),
+        ("v", v),
+        ("q", k if q is None else q),
+    ):
+        check_rank(name, array)
+    framework_of(k_lengths, "k_lengths")
+    fields = {
+        "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "k_lengths": k_lengths, "pages": pages,
+        "offsets": offsets, "cos": cos, "sin": sin, "q": q, "interleaved": bool(interleaved),
+    }  # fmt: skip
+    result = framework_of(k_cache, "k_cache").append(fields, is_token_major(layout))
+    return result[0] if q is None else result

@@ -1,0 +1,98 @@
+"""Calls the C library on plain PyTorch tensors, and makes the tensors that it writes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _binding
+from ._frameworks import Fields, lse_shape, memory_order
+
+DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+
+
+def allocate(size: int, index: int) -> tuple[int, Any]:
+    memory = torch.empty(size, dtype=torch.uint8, device=index)
+    return memory.data_ptr(), memory
+
+
+def new_output(q: Tensor, v: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    if q.shape[-1] == v.shape[-1]:
+        return torch.empty_like(q) if dtype is None else torch.empty_like(q, dtype=dtype)
+    shape = (*q.shape[:-1], v.shape[-1])
+    return torch.empty_permuted(
+        shape, memory_order(q.stride()), dtype=dtype or q.dtype, device=q.device
+    )
+
+
+def new_lse(q: Tensor, token_major: bool) -> Tensor:
+    return q.new_empty(lse_shape(q, token_major), dtype=torch.float32)
+
+
+def new_results(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """out, lse and lse_rest."""
+    q = fields["q"]
+    out = new_output(q, fields["v"], torch.float32 if wide else None)
+    return out, new_lse(q, token_major), new_lse(q, token_major)
+
+
+def forward(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, rest = new_results(fields, token_major, wide)
+    _binding.attention({**fields, "out": out, "lse": lse, "lse_rest": rest}, token_major, allocate)
+    return out, lse, rest
+
+
+def new_gradients(fields: Fields, wanted: list[bool]) -> dict[str, Tensor]:
+    dtype = fields["q"].dtype
+    wide = torch.promote_types(dtype, torch.float32)
+    return {
+        f"d_{name}": torch.empty_like(
+            fields[name], dtype=dtype if name in ("q", "k", "v") else wide
+        )
+        for name, is_wanted in zip(DIFFERENTIABLE, wanted, strict=True)
+        if is_wanted
+    }
+
+
+def backward(
+    fields: Fields, token_major: bool, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
+) -> list[Tensor]:
+    """`fields` includes the forward pass's results. Returns the gradients that are wanted."""
+    gradients = new_gradients(fields, wanted)
+    given = {
+        "d_out": d_out.to(fields["q"].dtype).resolve_neg(),
+        "d_lse": d_lse if d_lse is None else d_lse.resolve_neg(),
+        "deterministic": fields.get("deterministic")
+        or torch.are_deterministic_algorithms_enabled(),
+    }
+    _binding.attention_backward(fields, given | gradients, token_major, allocate)
+    return list(gradients.values())
+
+
+def new_merged(
+    outs: list[Tensor], lses: list[Tensor], token_major: bool, wide: bool
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(outs[-1].dtype, torch.float32) if wide else None
+    return torch.empty_like(outs[-1], dtype=dtype), new_lse(outs[-1], token_major)
+
+
+def merge(
+    outs: list[Tensor], lses: list[Tensor], token_major: bool, wide: bool
+) -> tuple[Tensor, Tensor]:
+    out, lse = new_merged(outs, lses, token_major, wide)
+    _binding.merge(outs, lses, {"out": out, "lse": lse}, token_major)
+    return out, lse
+
+
+def new_appended(fields: Fields) -> list[Tensor]:
+    return [
+        torch.empty_like(fields[name]) for name in ("k_lengths", "q") if fields[name] is not None
+    ]
+
+
+def append(fields: Fields, token_major: bool) -> list[Tensor]:
+    results = new_appended(fields)
+    _binding.cache_append(
+        fields | dict(zip(("new_lengths", "q_out"), results, strict=False)), token_major
+    )
+    return results

@@ -27,6 +27,9 @@ typedef struct Problem {
     /* Query i stands at key i + shift (see Sequence), and sees `left` keys before that one and
      * `right` after it. Either may be UNBOUNDED. */
     int32_t left, right;
+    /* Packed sequences with so many queries are left to another kernel, and count as having none.
+     */
+    int32_t first_skipped, last_skipped;
     bool bottom_right, precise, batch_invariant;
     double scale, softcap;
     uint64_t seed;
@@ -34,10 +37,11 @@ typedef struct Problem {
     float kept_scale;           /* 1 / (1 - the probability), or 0 if nothing is kept */
 } Problem;
 
-/* Whether scores need more than a positive scale, bounds and a boolean mask. */
+/* Whether scores need more than a positive scale, bounds and a boolean mask. A batch-invariant
+ * call always does, so that padding by a bias changes no bits. */
 SHARED_INLINE bool needs_general_scores(const Problem *p) {
     return p->bias.dtype || p->alibi.dtype || p->softcap != 0 || p->dropout_threshold ||
-           !(p->scale > 0x1p-60 && p->scale < 0x1p60);
+           p->batch_invariant || !(p->scale > 0x1p-60 && p->scale < 0x1p60);
 }
 
 /* Rows [q_start, q_start + q_len) of q_batch attend to keys [k_start, k_start + k_len) of k_batch.
@@ -70,6 +74,7 @@ SHARED_INLINE Sequence sequence_at(const Problem *p, int32_t index) {
         s.q_batch = 0;
         s.q_start = packed_offset(&p->q_offsets, p->sequences, p->q_len, index);
         s.q_len = max_i32(end - s.q_start, 0);
+        if (s.q_len >= p->first_skipped && s.q_len <= p->last_skipped) s.q_len = 0;
         if (index < 0 || index >= p->sequences) {
             s.k_batch = s.k_len = 0;
             return s;

@@ -122,6 +122,7 @@ static rapt_status read_options(const rapt_attention_args *a, Problem *p) {
     if (!(a->dropout >= 0 && a->dropout <= 1))
         return INVALID("dropout is %g; expected 0 to 1", a->dropout);
     p->seed = a->seed;
+    p->first_skipped = p->last_skipped = 0;
     p->dropout_threshold = (uint32_t)(a->dropout * 0x1p31);
     p->kept_scale = a->dropout < 1 ? (float)(1 / (1 - a->dropout)) : 0;
     return RAPT_OK;

@@ -22,7 +22,7 @@ static int64_t mean_queries(const Problem *p) {
 
 /* Two small tiles, the second served by the L2 cache, beat one large one that is half empty. */
 static const Variant *choose_variant(const Problem *p) {
-    const bool many_rows = mean_queries(p) * p->group > 32;
+    const bool many_rows = mean_queries(p) * p->group > 32 && !p->batch_invariant;
     const Variant *chosen = NULL;
     for (size_t i = 0; i < sizeof variants / sizeof *variants; i++)
         if (can_serve(&variants[i], p) && (variants[i].scores != SCORES_lean || !p->mask.dtype) &&
@@ -31,16 +31,37 @@ static const Variant *choose_variant(const Problem *p) {
     return chosen;
 }
 
+/* A batch-invariant call has splits of one size, and the smallest tiles. */
+static int64_t invariant_units(const Problem *p) {
+    const int64_t splits = max_i64(ceil_div(p->k_len, INVARIANT_GRAINS * KEY_GRAIN), 1);
+    const int64_t tiles =
+        p->kv_heads * ceil_div((int64_t)min_i32(p->q_len, MOST_QUERIES) * p->group, 16);
+    if (!p->q_offsets.dtype) return tiles * p->sequences * splits;
+    return tiles * (p->k_offsets.dtype ? splits + p->sequences + 2 : splits * p->sequences + 2);
+}
+
+/* It leaves its longer packed sequences to the backend that would take them alone. */
+static const Backend *backend_for_the_rest(const Problem *p, const Device *device) {
+    if (!p->batch_invariant || !p->q_offsets.dtype || p->q_len <= MOST_QUERIES) return NULL;
+    return rapt_hopper_backend.refusal(p, device) ? &rapt_mma_backend : &rapt_hopper_backend;
+}
+
 static const char *refusal(const Problem *p, const Device *device) {
     if (!choose_variant(p)) return "it takes widths up to 256 in 16 bits, and up to 128 in float32";
     if (!p->v_width) return "v has width 0";
+    if ((int64_t)p->q_len * p->group > INT32_MAX / 2) return "a K/V head has more than 2^30 rows";
+    if (p->batch_invariant && invariant_units(p) > INT32_MAX)
+        return "there are more than 2^31 splits";
+    if (p->batch_invariant)
+        return p->q_len <= MOST_QUERIES || p->q_offsets.dtype
+                   ? rapt_size_refusal(p)
+                   : "there are more than 16 queries to a sequence";
     if (p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES)
         return "more than 1,024 sequences are packed";
     const bool idles_others =
         p->k_len >= 2048 && 4 * rapt_count_items(p, 128) <= device->processors;
     if (mean_queries(p) > MOST_QUERIES && mean_queries(p) * p->group > MOST_ROWS && !idles_others)
         return "there are more than 16 queries to a sequence";
-    if ((int64_t)p->q_len * p->group > INT32_MAX / 2) return "a K/V head has more than 2^30 rows";
     return rapt_size_refusal(p);
 }
 
@@ -75,7 +96,12 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
                              takes_four_elements(&p->out, p->v_width)};
     rapt_place_copies(&params->problem, WHOLE_VECTORS, &arena);
     const int64_t tiles = most_tiles(p, plan->tile_rows);
-    if (!is_ragged(p)) {
+    if (p->batch_invariant) {
+        params->split_grains = p->q_offsets.dtype ? 0 : INVARIANT_GRAINS;
+        params->problem.first_skipped = MOST_QUERIES + 1;
+        params->problem.last_skipped = INT32_MAX;
+        plan->key_splits = is_ragged(p) ? 0 : (int32_t)(invariant_units(p) / tiles);
+    } else if (!is_ragged(p)) {
         const Sequence first = sequence_at(p, 0);
         const Demand demand = demand_of(params, &first);
         params->split_grains =
@@ -89,6 +115,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
     }
     plan->workers = (int32_t)(plan->key_splits ? tiles * plan->key_splits
                                                : most_units(p, device, plan->tile_rows));
+    if (p->batch_invariant) plan->workers = (int32_t)invariant_units(p);
     if (!plan->key_splits)
         params->units = arena_take(&arena, plan->workers * (int64_t)sizeof(Unit));
     if (plan->key_splits != 1) take_partials(params, plan->workers, &arena);
@@ -99,6 +126,11 @@ static void plan(const Problem *p, const Device *device, Plan *chosen) {
     DecodeParams params;
     *chosen = plan_for(variants, choose_variant(p));
     chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
+    const Backend *other = backend_for_the_rest(p, device);
+    Plan rest = {0};
+    if (other) other->plan(p, device, &rest);
+    if (rest.workspace_bytes > chosen->workspace_bytes)
+        chosen->workspace_bytes = rest.workspace_bytes;
 }
 
 /* A smaller call has at most the units that MOST_QUERIES or an idle GPU allow. */
@@ -113,12 +145,15 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
         int64_t units = most_units(&largest, device, rows);
         if (!is_ragged(p))
             units = min_i64(units, 2L * (MOST_UNITS_PER_PROCESSOR * device->processors + 1));
+        if (p->batch_invariant) units = rows == 16 ? invariant_units(p) : 0;
         rapt_place_copies(&params.problem, WHOLE_VECTORS, &arena);
         arena_take(&arena, units * (int64_t)sizeof(Unit));
         take_partials(&params, units, &arena);
         if (arena.used > most) most = arena.used;
     }
-    return most;
+    const Backend *other = backend_for_the_rest(p, device);
+    return other ? (uint64_t)max_i64((int64_t)most, (int64_t)other->workspace_bound(p, device))
+                 : most;
 }
 
 static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
@@ -131,12 +166,24 @@ static void describe(const Problem *p, const Device *device, const Plan *plan, T
     rapt_describe_copies(p, WHOLE_VECTORS, text);
 }
 
+static rapt_status run_the_rest(const Problem *p, const Device *device,
+                                const Resources *resources) {
+    const Backend *other = backend_for_the_rest(p, device);
+    if (!other) return RAPT_OK;
+    Problem rest = *p;
+    Plan plan;
+    rest.last_skipped = MOST_QUERIES;
+    other->plan(&rest, device, &plan);
+    return other->run(&rest, device, &plan, resources);
+}
+
 static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
                        const Resources *resources) {
     const Variant *variant = &variants[plan->variant];
     DecodeParams params;
     Plan same = *plan;
     lay_out(p, device, &same, resources->workspace, &params);
+    TRY(run_the_rest(p, device, resources));
     TRY(rapt_fill_copies(p, &params.problem, device, resources->stream));
     const Launch decode = {variant->kernel, plan->workers,
                            WARP * variant->key_warps * variant->rows / 16,

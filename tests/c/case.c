@@ -157,6 +157,7 @@ Call make_call(const Case *c, bool plain) {
                           .has_window_right = c->right_span > 0,
                           .causal = (uint8_t)c->causal,
                           .precise = c->precise,
+                          .batch_invariant = c->batch_invariant,
                           .dropout = c->dropout,
                           .seed = c->seed,
                           .threads = plain ? 1 : 3},

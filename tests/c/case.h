@@ -39,7 +39,7 @@ typedef struct Case {
     int32_t left_span, right_span; /* the window's side plus 1; 0 for none */
     bool has_scale;
     double scale, softcap, dropout;
-    bool precise;
+    bool precise, batch_invariant;
     bool alibi, sinks, fp32_out, expand_heads;
     Overlay mask, bias;
     Layout q_layout, k_layout, v_layout, out_layout;

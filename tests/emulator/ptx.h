@@ -89,6 +89,7 @@ DEVICE void wgmma_fence(void) { running_thread->fenced = true; }
 void wgmma_commit(void);
 void wgmma_wait(int32_t pending);
 void start_wgmma(Deferred product);
+DEVICE void pin_words(const uint32_t *words, int32_t count) {}
 DEVICE void pin_registers(const float *values, int32_t count) {}
 #define wgmma_shared(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate})

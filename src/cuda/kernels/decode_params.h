@@ -12,7 +12,8 @@ enum { DECODE_STAGES = 3, DECODE_STAGE_BYTES = 32 << 10, JOIN_THREADS = 128 };
 enum {
     KEY_GRAIN = 128 /* splits begin on multiples of it */,
     MOST_UNITS_PER_PROCESSOR = 3,
-    SHORT_UNIT_GRAINS = 8
+    SHORT_UNIT_GRAINS = 8,
+    INVARIANT_GRAINS = 4
 };
 
 typedef struct Unit {
@@ -30,7 +31,7 @@ typedef struct DecodeParams {
     bool out_takes_quads;
     int32_t split_grains; /* the most grains of keys in a unit; 0 if the device must work it out */
     /* For each unit that is one of several splits. */
-    Unit *units;         /* only without split_grains */
+    Unit *units;         /* only if the splits depend on lengths */
     FloatPair *totals;   /* (units, tile_rows): the maximum and the sum */
     FloatQuad *partials; /* (units, tile_rows, ceil(v_width / 4)) */
 } DecodeParams;

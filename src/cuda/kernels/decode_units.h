@@ -19,7 +19,9 @@ DEVICE Unit unit_of_sequence(const DecodeParams *params, int32_t index, uint32_t
     unit.kv_head = (int32_t)(number % unit.split_stride / demand.tiles);
     unit.first_row = (int32_t)(number % demand.tiles) * params->tile_rows;
     unit.rows = min_i32(params->tile_rows, unit.sequence.q_len * p->group - unit.first_row);
-    const uint32_t grains = (uint32_t)(demand.grains + unit.splits - 1) / unit.splits;
+    const uint32_t grains = p->batch_invariant
+                                ? split_grains
+                                : (uint32_t)(demand.grains + unit.splits - 1) / unit.splits;
     const uint32_t begin = (demand.first_grain + unit.split * grains) * KEY_GRAIN;
     unit.keys.begin = (int32_t)min_i64(begin, demand.end);
     unit.keys.end = (int32_t)min_i64((int64_t)begin + grains * KEY_GRAIN, demand.end);
@@ -56,7 +58,8 @@ DEVICE Unit find_ragged_unit(const DecodeParams *params) {
     for (int32_t mask = 1; mask < WARP; mask *= 2)
         total += shuffle_xor_float(total, mask);
     const int32_t split_grains =
-        choose_split_grains(total * (float)p->kv_heads, params->processors);
+        p->batch_invariant ? INVARIANT_GRAINS
+                           : choose_split_grains(total * (float)p->kv_heads, params->processors);
 
     uint32_t number = block_index();
     for (int32_t first = begin; first < end; first += WARP) {

@@ -31,6 +31,8 @@ DEVICE void start_values(Consumer *c, Shared *shared, bool accumulate) {
     const Vector *v = shared->v_tiles[(c->step_number - 1) % STAGES];
     await_full(&shared->v, c->step_number - 1, STAGES);
     pin_registers(c->values, VALUE_COUNT);
+    pin_words(c->weights, SCORE_COUNT / 2);
+    if (PRECISE) pin_words(c->remainders, SCORE_COUNT / 2);
     wgmma_fence();
     start_weighted_rows(c->values, c->weights, v, accumulate);
     if (PRECISE) start_weighted_rows(c->values, c->remainders, v, true);

@@ -189,6 +189,7 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++) {
         pack_floats(packed[i], i ? c->x : c->y, SCORE_COUNT);
+        pin_words(packed[i], SCORE_COUNT / 2);
         pin_registers(c->sums[i], VALUE_COUNT);
     }
     take_turn(c->index, X_TURNS & 2);

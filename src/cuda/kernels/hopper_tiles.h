@@ -90,9 +90,9 @@ DEVICE void give_turn(int32_t consumer, bool on) {
 }
 
 /* The low word of a matrix descriptor: the address and, from bit 16, the distance between the
- * slabs of an N-major operand, both in vectors. The shuffle puts it in a uniform register. */
+ * slabs of an N-major operand, both in vectors. */
 DEVICE uint32_t operand_at(const Vector *tile) {
-    return shuffle(shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16, 0);
+    return shared_address(tile) / sizeof(Vector) | TILE_KEYS * ROW_VECTORS << 16;
 }
 
 /* The high word: groups of 8 rows are 64 vectors apart, under the 128-byte swizzle. */

@@ -9,9 +9,10 @@ typedef struct Partial {
     FloatQuad values;
 } Partial;
 
-/* Joins every `lanes`th split from `first` on, and then those of the other lanes. */
+/* Each of `lanes` lanes adds up a run of splits, and a binary tree adds up the runs. So further
+ * splits that saw no key change no bits. */
 DEVICE Partial gather(const DecodeParams *params, const Unit *unit, int32_t row, int32_t quad,
-                      int32_t first, int32_t lanes) {
+                      int32_t lane, int32_t lanes) {
     const float unit_of_scores = params->scaling.log2_unit;
     const int32_t quads = quads_in_row(&params->problem);
     Partial whole = {-INFINITY, 0, {{0}}};
@@ -20,7 +21,7 @@ DEVICE Partial gather(const DecodeParams *params, const Unit *unit, int32_t row,
         FloatQuad parts[IN_FLIGHT];
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
-            const int32_t split = base + first + i * lanes;
+            const int32_t split = base + lane * IN_FLIGHT + i;
             const int64_t slot =
                 (int64_t)(block_index() + (split - unit->split) * unit->split_stride) *
                     params->tile_rows +
@@ -66,7 +67,8 @@ KERNEL(KERNEL_NAME, DecodeParams, JOIN_THREADS, 1) {
                   share = (unit.rows * quads + unit.splits - 1) / unit.splits;
     const int32_t end = min_i32((unit.split + 1) * share, unit.rows * quads);
     /* The lanes that share one quad. */
-    const int32_t lanes = min_i32(1 << highest_bit(max_i32(unit.splits / IN_FLIGHT, 1)), WARP);
+    const int32_t lanes =
+        min_i32(1 << highest_bit(2 * ((unit.splits + IN_FLIGHT - 1) / IN_FLIGHT) - 1), WARP);
     int32_t first = unit.split * share;
     do {
         const int32_t own = first + thread_index() / lanes,

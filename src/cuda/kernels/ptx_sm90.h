@@ -89,6 +89,13 @@ DEVICE void pin_registers(float *values, int32_t count) {
         asm volatile("" : "+f"(values[i])::"memory");
 }
 
+/* Keeps it from packing an operand after the fence. */
+DEVICE void pin_words(uint32_t *words, int32_t count) {
+    UNROLL
+    for (int32_t i = 0; i < count; i++)
+        asm volatile("" : "+r"(words[i])::"memory");
+}
+
 #if ELEMENT_BYTES == 2
 /* sums = A B, plus sums if `accumulate`. A and B are descriptors of K-major tiles. */
 #define wgmma_shared(n, sums, a, b, accumulate) JOIN(wgmma_shared_, n)(sums, a, b, accumulate)

@@ -1,0 +1,225 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from plain import (
+    FLOATS,
+    HALVES,
+    assert_near,
+    assert_same_gradients,
+    normal,
+    plain_attention,
+    relative_error,
+)
+from torch.utils.checkpoint import checkpoint
+
+import rapt
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@settings(max_examples=25)
+@given(
+    queries=st.integers(8, 140),
+    keys=st.integers(20, 200),
+    dtype=st.sampled_from(FLOATS),
+    causal=st.sampled_from([False, "top_left", "bottom_right"]),
+    shared=st.sets(st.integers(0, 2)),
+    chosen=st.sets(st.sampled_from(["mask", "bias", "alibi", "sinks", "softcap", "window"])),
+)
+def test_options_combine(device, backend, queries, keys, dtype, causal, shared, chosen):
+    bias_shape = [1 if i in shared else extent for i, extent in enumerate((2, 4, queries, keys))]
+    q, k, v, bias, sinks = normal(
+        (2, 4, queries, 40),
+        (2, 2, keys, 40),
+        (2, 2, keys, 24),
+        bias_shape,
+        4,
+        dtype=dtype,
+        device=device,
+        grad=True,
+    )
+    given = {
+        "mask": bias.detach().flip(3) > -1,
+        "bias": bias,
+        "alibi": sinks.detach().abs() / 50,
+        "sinks": sinks,
+        "softcap": 3.0,
+        "window": (30, 9),
+    }
+    keywords = {name: given[name] for name in chosen} | {"causal": causal}
+    inputs = [q, k, v, *(given[name] for name in ("bias", "sinks") if name in chosen)]
+    out = rapt.attention(q, k, v, backend=backend, **keywords)
+    assert_same_gradients(
+        out, plain_attention(q, k, v, **keywords), inputs, factor=2 if "sinks" in chosen else 1
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("length", "width"), [(100, 64), (2000, 128), (600, 256)])
+def test_accuracy(device, dtype, length, width):
+    inputs = normal(*[(1, 2, length, width)] * 3, dtype=dtype, device=device, grad=True)
+    wide, direction = (
+        [x.detach().double().requires_grad_() for x in inputs],
+        torch.randn_like(inputs[0]),
+    )
+    exact = torch.autograd.grad(plain_attention(*wide), wide, direction.double())
+    for backend in ("auto", "mma") if device == "cuda" else ("auto",):
+        found = torch.autograd.grad(rapt.attention(*inputs, backend=backend), inputs, direction)
+        for one, wanted in zip(found, exact, strict=True):
+            assert relative_error(one, wanted) <= (
+                3 * relative_error(wanted.to(dtype), wanted) if dtype in HALVES else 2e-6
+            )
+
+
+def test_finite_differences_with_dropout_and_lse(device):
+    def attend(q, k, v, bias, sinks):
+        torch.manual_seed(1)
+        return rapt.attention(
+            q, k, v, bias=bias, sinks=sinks, softcap=2.0, dropout=0.3, causal="bottom_right"
+        )
+
+    inputs = normal(
+        (1, 2, 3, 4),
+        (1, 1, 5, 4),
+        (1, 1, 5, 2),
+        (1, 1, 1, 5),
+        2,
+        dtype=torch.float64,
+        device=device,
+        grad=True,
+    )
+    assert torch.autograd.gradcheck(attend, inputs)
+    assert_same_gradients(
+        rapt.attention(*inputs[:3], return_lse=True)[1],
+        plain_attention(*inputs[:3], return_lse=True)[1],
+        inputs[:2],
+    )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_lowest_bias_shares_the_gradient(device, dtype):
+    q, k, v = normal((1, 1, 1, 16), *[(1, 1, 300, 16)] * 2, dtype=dtype, device=device, grad=True)
+    bias = torch.full((1, 1, 1, 300), torch.finfo(torch.float32).min, device=device)
+    rapt.attention(q, k, v, bias=bias).sum().backward()
+    assert_near(v.grad, torch.full_like(v, 1 / 300, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("query", "rest", "first"), [(256, -220, -200), (57344, 49152, 57344)])
+def test_huge_scores_give_the_leading_key_all(device, dtype, query, rest, first):
+    q, k, v = (torch.zeros(1, 1, 70, 16, dtype=dtype, device=device) for _ in range(3))
+    q[..., 0], k[..., 0], k[:, :, 0, 0] = query, rest, first
+    rapt.attention(q, k, v.requires_grad_(), scale=1.5).sum().backward()
+    assert (v.grad[:, :, 0] == 70).all() and not v.grad[:, :, 1:].any()
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_unused_tokens_get_zeros(device, dtype):
+    inputs = normal(*[(1, 2, 300, 32)] * 3, dtype=dtype, device=device, grad=True)
+    q_offsets, k_offsets = torch.tensor([[0, 100, 100, 290], [0, 50, 200, 280]], device=device)
+    rapt.attention(*inputs, q_offsets=q_offsets, k_offsets=k_offsets).square().sum().backward()
+    assert not inputs[0].grad[:, :, 290:].any()
+    for x in inputs[1:]:
+        used = x.grad.any(-1)[0, 0].nonzero().flatten().tolist()
+        assert used == [*range(50), *range(200, 280)]
+
+
+def test_expanded_heads_subsets_and_layout(device):
+    q, k, v = normal((2, 70, 4, 16), *[(2, 90, 1, 16)] * 2, device=device, grad=True)
+    views = [x.transpose(1, 2).expand(-1, 4, -1, -1) for x in (q, k, v)]
+    assert_same_gradients(rapt.attention(*views), plain_attention(*views), [q, k, v])
+    for i, x in enumerate((q, k, v)):
+        one = [view if j == i else view.detach() for j, view in enumerate(views)]
+        assert_same_gradients(rapt.attention(*one), plain_attention(*one), [x])
+    assert (
+        torch.autograd.grad(rapt.attention(*views).sum(), views[0])[0].stride() == views[0].stride()
+    )
+
+
+def test_shared_pages(device):
+    q, k, v = normal((2, 2, 5, 16), *[(3, 2, 4, 16)] * 2, device=device, grad=True)
+    pages = torch.tensor([[0, 2], [0, 1]], device=device)
+    gathered = [x[pages].transpose(1, 2).flatten(2, 3) for x in (k, v)]
+    assert_same_gradients(
+        rapt.attention(q, k, v, pages=pages), plain_attention(q, *gathered), [q, k, v]
+    )
+
+
+def test_deterministic_bias_gradient(device):
+    inputs = normal(*[(8, 4, 200, 32)] * 3, (1, 1, 200, 200), device=device, grad=True)
+
+    def gradients():
+        return torch.autograd.grad(
+            rapt.attention(*inputs[:3], bias=inputs[3], deterministic=True).square().sum(), inputs
+        )
+
+    assert all(map(torch.equal, gradients(), gradients()))
+
+
+def kept_weights(device, dtype=torch.float32, **keywords):
+    q = torch.zeros(2, 2, 128, 128, dtype=dtype, device=device)
+    return rapt.attention(
+        q, q, torch.eye(128, dtype=dtype, device=device).expand_as(q), dropout=0.25, **keywords
+    )
+
+
+def test_dropout_is_seeded_even_and_the_same_everywhere(device):
+    first = kept_weights(device)
+    kept = first != 0
+    assert_near(first, kept / (128 * 0.75))
+    assert abs(kept.float().mean() - 0.75) < 0.01
+    assert all(abs((kept & kept.roll(1, dim)).float().mean() - 0.75**2) < 0.01 for dim in range(4))
+    assert not torch.equal(kept_weights(device), first)
+    for dtype, backend in ((torch.bfloat16, "auto"), (torch.float32, "reference")):
+        torch.manual_seed(0)
+        assert torch.equal(kept_weights(device, dtype, backend=backend) != 0, kept)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_dropout_under_checkpointing(device, reentrant):
+    (x,) = normal((1, 2, 60, 16), device=device, grad=True)
+    gradients = []
+    for wrap in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):
+        torch.manual_seed(3)
+        x.grad = None
+        wrap(lambda x: rapt.attention(x, x, x, dropout=0.5), x).square().sum().backward()
+        gradients.append(x.grad)
+    torch.testing.assert_close(*gradients)
+
+
+def test_dropout_under_capture(gpu):
+    q, graph = torch.zeros(1, 1, 128, 128, device=gpu).half(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        v = torch.eye(128, device=gpu, dtype=q.dtype).view_as(q).requires_grad_()
+        out = rapt.attention(q, q, v, dropout=0.5)
+        (d_v,) = torch.autograd.grad(out, v, v.detach())
+    seen = []
+    for _ in range(2):
+        graph.replay()
+        assert torch.equal(d_v, out.mT)
+        seen.append(out.clone())
+    assert not torch.equal(*seen)
+
+
+def test_memory_is_linear(gpu):
+    def extra_bytes(length):
+        inputs = normal(*[(1, 8, length, 128)] * 3, dtype=torch.bfloat16, device=gpu, grad=True)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        rapt.attention(*inputs, causal=True).backward(inputs[0].detach())
+        return torch.cuda.max_memory_allocated() - before
+
+    assert extra_bytes(65536) <= 10.5 * extra_bytes(6554)
+
+
+def test_no_silent_detach():
+    q, slopes = normal((1, 2, 4, 8), 2, grad=True)
+    (gradient,) = torch.autograd.grad(rapt.attention(q, q, q).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        gradient.sum().backward()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: rapt.attention(x, x, x), (q.detach(),), (q.detach(),))
+    with pytest.raises(NotImplementedError, match="alibi"):
+        rapt.attention(q, q, q, alibi=slopes)
+    with pytest.raises(ValueError, match="out is given"):
+        rapt.attention(q, q, q, out=torch.empty_like(q))

@@ -1,0 +1,105 @@
+import pytest
+import torch
+from plain import assert_near, assert_same_gradients, normal
+from torch.nn.functional import scaled_dot_product_attention as stock
+
+import rapt
+from rapt import _operators
+
+
+def merged(q, k, v):
+    parts = [
+        rapt.attention(q, k, v, return_lse=True),
+        rapt.attention(q, v, k, causal=True, return_lse=True),
+    ]
+    return rapt.merge(*zip(*parts, strict=True))[0]
+
+
+ENTRY_POINTS = {
+    "native": lambda q, k, v: rapt.attention(
+        q, k, v[..., :8], bias=q[..., :1] * k[..., 0].unsqueeze(2), window=(5, None)
+    ),
+    "sdpa": lambda q, k, v: rapt.torch.scaled_dot_product_attention(q[0], k, v, is_causal=True),
+    "flash_attn": lambda q, k, v: rapt.flash_attn.flash_attn_func(q, k, v, causal=True),
+    "xformers": lambda q, k, v: rapt.xformers.memory_efficient_attention(
+        q, k, v, rapt.xformers.LowerTriangularMask()
+    ),
+    "merge": merged,
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", ENTRY_POINTS)
+def test_one_graph_serves_every_length(device, name):
+    compiled = torch.compile(ENTRY_POINTS[name], fullgraph=True, dynamic=True, backend="aot_eager")
+    for stance, length in (("default", 20), ("fail_on_recompile", 37)):
+        inputs = normal(*[(2, 3, length, 16)] * 3, device=device, grad=True)
+        expected = ENTRY_POINTS[name](*inputs)
+        with torch.compiler.set_stance(stance):
+            assert_same_gradients(compiled(*inputs), expected, inputs)
+
+
+def test_layer(device):
+    layer, (x,) = (
+        rapt.torch.MultiheadAttention(16, 4).to(device),
+        normal((8, 2, 16), device=device, grad=True),
+    )
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_same_gradients(
+        compiled(x, x, x, need_weights=False)[0], layer(x, x, x)[0], [x, layer.in_proj_weight]
+    )
+
+
+def test_append(device):
+    k_cache, v_cache, new = normal(*[(1, 1, 4, 8)] * 2, (1, 1, 1, 8), device=device)
+    lengths = torch.compile(rapt.append, fullgraph=True, backend="aot_eager")(
+        k_cache, v_cache, new, -new, torch.tensor([2], device=device)
+    )
+    assert (
+        lengths.item() == 3
+        and torch.equal(k_cache[:, :, 2:3], new)
+        and torch.equal(v_cache[:, :, 2:3], -new)
+    )
+
+
+def test_changed_options_recompile(device):
+    (x,) = normal((1, 2, 30, 16), device=device)
+    compiled = torch.compile(lambda x: rapt.attention(x, x, x), fullgraph=True, backend="aot_eager")
+    fast = compiled(x)
+    with rapt.options(backend="reference"):
+        assert torch.equal(compiled(x), rapt.attention(x, x, x)) and not torch.equal(
+            compiled(x), fast
+        )
+
+
+def test_opcheck(device):
+    q, k, v, bias = normal(
+        (2, 9, 4, 16), (2, 7, 2, 16), (2, 7, 2, 8), (1, 4, 9, 7), device=device, grad=True
+    )
+    fields = {"q": q, "k": k, "v": v, "bias": bias, "causal": 2}
+    torch.library.opcheck(_operators.attention, (True, False, *map(fields.get, _operators.FIELDS)))
+    torch.library.opcheck(
+        _operators.merge,
+        (
+            normal(*[(1, 2, 3, 4)] * 2, device=device, grad=True),
+            normal(*[(1, 2, 3)] * 2, device=device, grad=True),
+            False,
+            False,
+        ),
+    )
+
+
+def test_activate_beats_a_warm_cache(device):
+    (x,) = normal((1, 2, 50, 16), device=device, grad=True)
+    compiled = torch.compile(lambda x: stock(x, x, x), fullgraph=True)
+    before = compiled(x)
+    with rapt.torch.activate():
+        out, expected = compiled(x), rapt.attention(x, x, x)
+        assert torch.equal(out, expected) and not torch.equal(out, before)
+        assert_same_gradients(out, expected, [x])
+    assert torch.equal(compiled(x), before)
+    assert_near(before, expected)

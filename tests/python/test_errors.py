@@ -1,0 +1,80 @@
+"""Bad input names the argument, and leaves the output alone."""
+
+import numpy as np
+import pytest
+import torch
+
+import rapt
+
+X = torch.zeros(2, 4, 6, 8)
+BAD = [
+    ({"q": X[0]}, "q has shape"),
+    ({"k": X[:, :3]}, "k has 3 heads"),
+    ({"k": X[:, :0], "v": X[:, :0]}, "k has 0 heads"),
+    ({"v": X[:, :, :5]}, r"v has shape \(2, 4, 5, 8\)"),
+    ({"k": X.double()}, "k .*float64"),
+    ({"q": X.to(torch.uint8)}, "q has dtype torch.uint8"),
+    ({"mask": torch.ones(1, 1, 6, 6, dtype=torch.int32)}, "mask .*int32"),
+    ({"mask": torch.ones(6, 6, dtype=torch.bool)}, "mask has shape"),
+    ({"bias": torch.ones(1, 1, 6, 5)}, "bias has shape"),
+    ({"causal": "diagonal"}, "causal is 'diagonal'"),
+    ({"causal": True, "k": X[:, :, :5], "v": X[:, :, :5]}, "6 queries and 5 keys"),
+    ({"window": (-1, 2)}, "window_left is -1"),
+    ({"window": 3}, "window is 3"),
+    ({"scale": float("nan")}, "scale is"),
+    ({"softcap": -1.0}, "softcap is -1"),
+    ({"dropout": 1.5}, "dropout is 1.5"),
+    ({"layout": "lbhd"}, "layout is"),
+    ({"backend": "fast"}, "backend is 'fast'"),
+    ({"k_lengths": torch.tensor([1, 7])}, r"k_lengths\[1\] is 7"),
+    ({"pages": torch.tensor([[0], [2]])}, r"pages\[1\]\[0\] is 2"),
+    ({"q_offsets": torch.tensor([0, 3, 6])}, "q has batch 2"),
+    ({"q": torch.zeros(2, 4, 6, 1025), "k": torch.zeros(2, 4, 6, 1025)}, "at most 1024"),
+]
+
+
+@pytest.mark.parametrize(("changes", "message"), BAD, ids=[message for _, message in BAD])
+def test_bad_argument(changes, message):
+    out = torch.full_like(X, 7)
+    with pytest.raises(ValueError, match=message):
+        rapt.attention(**{"q": X, "k": X, "v": X, "out": out} | changes)
+    assert (out == 7).all()
+
+
+def test_overlapping_output():
+    packed = torch.ones(2, 4, 6, 2, 8)
+    for out in (X, X[:1].clone().expand_as(X)):
+        with pytest.raises(ValueError, match="overlap"):
+            rapt.attention(X, X, X, out=out)
+    assert not rapt.attention(packed[:, :, :, 0], X, X, out=packed[:, :, :, 1]).any()
+
+
+def test_wrong_types():
+    for arguments, keywords in (
+        ((X.tolist(), X, X), {}),
+        ((X, X.numpy(), X), {}),
+        ((X.numpy(), X, X), {}),
+        ((X, X, X), {"scale": "1"}),
+    ):
+        with pytest.raises(TypeError, match="expected"):
+            rapt.attention(*arguments, **keywords)
+    with pytest.raises(ValueError, match="read-only"):
+        rapt.attention(*[X.numpy()] * 3, out=np.broadcast_to(X.numpy().copy(), X.shape))
+
+
+def test_forced_backend_gives_its_reason(device):
+    x = X.to(device).double()
+    with pytest.raises(rapt.UnsupportedError, match="float64"):
+        rapt.attention(x, x, x, backend="cpu" if device == "cpu" else "mma")
+    assert "far slower" in str(rapt.explain(x, x, x))
+
+
+def test_mixed_devices(gpu):
+    with pytest.raises(ValueError, match="k is on the CPU; expected GPU 0"):
+        rapt.attention(X.to(gpu), X, X)
+
+
+def test_misaligned_cache_is_refused(gpu):
+    x = torch.zeros(2, 4, 6, 9, device=gpu)[..., 1:]
+    with pytest.raises(ValueError, match="k is a cache"):
+        rapt.attention(x, x, x, k_lengths=torch.tensor([1, 2], device=gpu))

@@ -1,0 +1,240 @@
+"""The meaning of the native call. tests/c compares every backend with the reference; these tests
+also pin the reference itself, to PyTorch's operators and to known values."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from plain import FLOATS, HALVES, assert_near, normal, plain_attention, relative_error
+
+import rapt
+
+SIDE = st.none() | st.integers(0, 60)
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@given(
+    queries=st.integers(1, 150),
+    keys=st.integers(1, 300),
+    group=st.integers(1, 3),
+    width=st.sampled_from([4, 40, 64]),
+    dtype=st.sampled_from(FLOATS),
+    causal=st.sampled_from([False, "top_left", "bottom_right"]),
+    window=st.tuples(SIDE, SIDE),
+    chosen=st.sets(st.sampled_from(["mask", "bias", "alibi", "sinks", "softcap", "scale"])),
+)
+def test_options_combine(
+    device, backend, queries, keys, group, width, dtype, causal, window, chosen
+):
+    q, k, v, bias = normal(
+        (2, 2 * group, queries, width),
+        (2, 2, keys, width),
+        (2, 2, keys, 24),
+        (2, 1, queries, keys),
+        dtype=dtype,
+        device=device,
+    )
+    sinks = torch.randn(2 * group, device=device)
+    given = {
+        "mask": bias.flip(0) > -1,
+        "bias": bias,
+        "alibi": sinks.abs() / 50,
+        "sinks": sinks,
+        "softcap": 5.0,
+        "scale": -0.1,
+    }
+    keywords = {name: given[name] for name in chosen} | {
+        "causal": causal,
+        "window": window,
+        "return_lse": True,
+    }
+    out, lse = rapt.attention(q, k, v, backend=backend, **keywords)
+    expected, expected_lse = plain_attention(q, k, v, **keywords)
+    assert_near(out, expected)
+    torch.testing.assert_close(lse, expected_lse.float(), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"),
+    [(256, 16, 64), (256, 1000, 128), (8, 16384, 64), (100, 16384, 256)],
+)
+def test_accuracy(device, dtype, queries, keys, width):
+    q, k, v = normal(
+        (1, 8, queries, width), (1, 2, keys, width), (1, 2, keys, width), dtype=dtype, device=device
+    )
+    exact = plain_attention(q, k, v)
+    rounding = relative_error(exact.to(dtype), exact)
+    for backend in ("auto", "mma") if device == "cuda" else ("auto",):
+        error = relative_error(rapt.attention(q, k, v, backend=backend), exact)
+        assert error <= (1.5 * rounding if dtype in HALVES else 2e-6)
+        if dtype in HALVES:
+            assert (
+                relative_error(rapt.attention(q, k, v, backend=backend, precise=True), exact)
+                <= 1.03 * rounding
+            )
+
+
+def test_output_follows_the_query(device):
+    (packed,) = normal((1, 2048, 3, 8, 64), dtype=torch.float16, device=device)
+    q, k, v = packed.permute(2, 0, 3, 1, 4)
+    for backend in ("hopper", "mma", "reference") if device == "cuda" else ("cpu",):
+        out = rapt.attention(q, k, v, causal=True, backend=backend)
+        assert out.stride()[1:] == (64, 512, 1)
+        assert out.transpose(1, 2).view(1, 2048, 512).data_ptr() == out.data_ptr()
+        assert "copied" not in str(rapt.explain(q, k, v, causal=True, backend=backend))
+    assert rapt.attention(q[:, :, :9], k, v[..., :32]).stride()[1:] == (32, 256, 1)
+
+
+def test_layouts_agree(device):
+    q, k, v = normal(*[(2, 50, 4, 16)] * 3, device=device)
+    assert torch.equal(
+        rapt.attention(q, k, v, layout="blhd").transpose(1, 2),
+        rapt.attention(*(x.transpose(1, 2) for x in (q, k, v))),
+    )
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("queries", [2, 70])
+class TestKnownValues:
+    @pytest.fixture(autouse=True)
+    def inputs(self, device, backend, queries):
+        self.q, self.k, self.v = normal(
+            (1, 1, queries, 16), *[(1, 1, 3000, 16)] * 2, dtype=torch.bfloat16, device=device
+        )
+        with rapt.options(backend=backend):
+            yield
+
+    def test_no_visible_key(self, device):
+        hidden, sinks = (
+            torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=device),
+            torch.tensor([2.5], device=device),
+        )
+        out, lse = rapt.attention(self.q, self.k, self.v, mask=hidden, return_lse=True)
+        assert not out.any() and (lse == -torch.inf).all()
+        out, lse = rapt.attention(
+            self.q, self.k[:, :, :0], self.v[:, :, :0], sinks=sinks, return_lse=True
+        )
+        assert not out.any() and (lse == 2.5).all()
+
+    @pytest.mark.parametrize("value", [-1e9, torch.finfo(torch.float32).min])
+    def test_huge_bias_averages(self, device, value):
+        out = rapt.attention(
+            self.q, self.k, self.v, bias=torch.full((1, 1, 1, 1), value, device=device)
+        )
+        assert_near(out, self.v.double().mean(2, keepdim=True).expand_as(out))
+
+    @pytest.mark.parametrize(("query", "rest", "first"), [(256, -220, -200), (1e5, 9e4, 1e5)])
+    def test_leading_key_wins(self, query, rest, first):
+        q, k = torch.zeros_like(self.q), torch.zeros_like(self.k)
+        q[..., 0], k[..., 0], k[:, :, 0, 0] = query, rest, first
+        assert torch.equal(rapt.attention(q, k, self.v, scale=1), self.v[:, :, :1].expand_as(q))
+
+    def test_nan_in_a_query_shows(self):
+        self.q[0, 0, 1, 3] = torch.nan
+        assert rapt.attention(self.q, self.k, self.v).isnan().all(-1).nonzero().tolist() == [
+            [0, 0, 1]
+        ]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "seen"),
+    [
+        ({"causal": "top_left"}, [1, 2]),
+        ({"causal": "bottom_right"}, [4, 5]),
+        ({"causal": "bottom_right", "window": (3, None)}, [4, 4]),
+        ({"window": (0, 0)}, [1, 1]),
+    ],
+)
+def test_keys_seen(device, keywords, seen):
+    q, k = torch.zeros(1, 1, 2, 8, device=device), torch.zeros(1, 1, 5, 8, device=device)
+    assert (
+        rapt.attention(q, k, k, return_lse=True, **keywords)[1].exp().round().flatten().tolist()
+        == seen
+    )
+
+
+def test_packed_sequences(device):
+    q, k, v = normal(*[(1, 2, 946, 32)] * 3, dtype=torch.float16, device=device)
+    bounds = [0, 144, 432, 944]
+    offsets = torch.tensor(bounds, device=device)
+    out = rapt.attention(q, k, v, causal=True, q_offsets=offsets, k_offsets=offsets)
+    for rows in map(slice, bounds, bounds[1:]):
+        assert_near(
+            out[:, :, rows],
+            plain_attention(q[:, :, rows], k[:, :, rows], v[:, :, rows], causal=True),
+        )
+    assert not out[:, :, 944:].any()
+
+
+def test_mask_changed_between_replays(gpu):
+    q, k, v = normal(*[(1, 4, 300, 64)] * 3, dtype=torch.float16, device=gpu)
+    mask, graph = torch.ones(1, 1, 300, 300, dtype=torch.bool, device=gpu), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = rapt.attention(q, k, v, mask=mask)
+    for diagonal in (50, -200):
+        mask.tril_(diagonal)
+        graph.replay()
+        assert_near(out, plain_attention(q, k, v, mask=mask))
+
+
+def test_mask_of_more_than_2_to_the_32_elements(gpu):
+    q, k, v = normal(*[(1, 1, 66000, 8)] * 3, dtype=torch.float16, device=gpu)
+    mask = torch.zeros(1, 1, 66000, 66000, dtype=torch.bool, device=gpu)
+    mask[0, 0].fill_diagonal_(True)
+    assert torch.equal(rapt.attention(q, k, v, mask=mask), v)
+
+
+def test_numpy_and_out():
+    q, k, v = normal(*[(1, 2, 20, 8)] * 3, dtype=torch.float16)
+    out = np.empty((1, 2, 20, 8), np.float32)
+    assert rapt.attention(q.numpy(), k.numpy(), v.numpy(), out=out) is out
+    assert_near(torch.from_numpy(out), plain_attention(q, k, v))
+    reversed_keys = rapt.attention(q.numpy(), k.numpy()[:, :, ::-1], v.numpy()[:, :, ::-1])
+    assert_near(torch.from_numpy(reversed_keys), plain_attention(q, k, v))
+
+
+def test_cupy(gpu):
+    cupy = pytest.importorskip("cupy")
+    q, k, v = normal((1, 4, 1, 64), *[(1, 2, 5000, 64)] * 2, dtype=torch.float16)
+    with cupy.cuda.Stream():
+        out = rapt.attention(*(cupy.asarray(x.numpy()) for x in (q, k, v))).get()
+    assert_near(torch.from_numpy(out), plain_attention(q, k, v))
+
+
+def test_lazily_negated_view(device):
+    q, k, v = normal(*[(1, 2, 20, 8)] * 3, device=device)
+    assert torch.equal(rapt.attention(q, k, torch._neg_view(v)), rapt.attention(q, k, -v))
+
+
+def test_options_nest(device):
+    (x,) = normal((1, 1, 40, 8), device=device)
+    best = rapt.explain(x, x, x).backend
+    with rapt.options(backend="reference"):
+        assert rapt.explain(x, x, x).backend == "reference" != best
+        assert rapt.explain(x, x, x, backend="auto").backend == best
+        with rapt.options(precise=True):
+            assert rapt.explain(x, x, x).backend == "reference"
+    rapt.set_options(backend="reference")
+    chosen = rapt.explain(x, x, x).backend
+    rapt.set_options(backend="auto")
+    assert chosen == "reference"
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 100), (1, 2500), (5, 1300), (150, 700)])
+def test_batch_invariance(device, dtype, queries, keys):
+    q, k, v = normal((3, 8, 200, 64), *[(3, 2, 4000, 64)] * 2, dtype=dtype, device=device)
+    lengths = torch.tensor([4000, keys, 17], device=device)
+    with rapt.options(batch_invariant=True):
+        alone = rapt.attention(q[1:2, :, :queries], k[1:2, :, :keys], v[1:2, :, :keys])
+        assert torch.equal(rapt.attention(q[:, :, :queries], k, v, k_lengths=lengths)[1:2], alone)
+        mask = torch.arange(4000, device=device) < lengths.view(3, 1, 1, 1)
+        assert torch.equal(rapt.attention(q[:, :, :queries], k, v, mask=mask)[1:2], alone)
+        packed = torch.cat([q[:1], q[1:2, :, :queries], q[2:, :, :1]], 2)
+        offsets = torch.tensor([0, 200, 200 + queries, 201 + queries], device=device)
+        assert torch.equal(
+            rapt.attention(packed, k, v, q_offsets=offsets, k_lengths=lengths)[:, :, 200:-1], alone
+        )
+    assert_near(alone, plain_attention(q[1:2, :, :queries], k[1:2, :, :keys], v[1:2, :, :keys]))

@@ -31,8 +31,14 @@ endif()
 find_package(Threads REQUIRED)
 
 if(RAPT_CUDA)
-  find_program(RAPT_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
-               PATH_SUFFIXES bin)
+  # A Python build brings NVIDIA's own package, for machines without a toolkit.
+  set(packaged_toolkit "")
+  if(SKBUILD)
+    execute_process(COMMAND ${Python_EXECUTABLE} -c "import nvidia.cu13 as m; print(*m.__path__, sep=';')"
+                    OUTPUT_VARIABLE packaged_toolkit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  endif()
+  find_program(RAPT_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH
+               PATHS /usr/local/cuda ${packaged_toolkit} PATH_SUFFIXES bin)
 endif()
 if(RAPT_CUDA AND RAPT_NVCC)
   file(REAL_PATH ${RAPT_NVCC} nvcc)
@@ -54,9 +60,15 @@ add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 
 add_library(rapt SHARED)
-target_link_libraries(rapt PRIVATE rapt_objects)
-target_include_directories(rapt PUBLIC include)
+target_link_libraries(rapt PRIVATE $<BUILD_INTERFACE:rapt_objects>)
 set_target_properties(rapt PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+
+add_library(rapt_static STATIC)
+target_link_libraries(rapt_static PRIVATE $<BUILD_INTERFACE:rapt_objects> PUBLIC m pthread ${CMAKE_DL_LIBS})
+set_target_properties(rapt_static PROPERTIES OUTPUT_NAME rapt EXPORT_NAME static)
+add_library(rapt::rapt ALIAS rapt)
+add_library(rapt::static ALIAS rapt_static)
+include(cmake/install.cmake)
 
 if(RAPT_PYTHON)
   add_subdirectory(python)

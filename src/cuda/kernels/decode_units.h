@@ -20,7 +20,7 @@ DEVICE Unit unit_of_sequence(const DecodeParams *params, int32_t index, uint32_t
     unit.first_row = (int32_t)(number % demand.tiles) * params->tile_rows;
     unit.rows = min_i32(params->tile_rows, unit.sequence.q_len * p->group - unit.first_row);
     const uint32_t grains = p->batch_invariant
-                                ? split_grains
+                                ? (uint32_t)split_grains
                                 : (uint32_t)(demand.grains + unit.splits - 1) / unit.splits;
     const uint32_t begin = (demand.first_grain + unit.split * grains) * KEY_GRAIN;
     unit.keys.begin = (int32_t)min_i64(begin, demand.end);

@@ -103,6 +103,18 @@ DEVICE void store_item(const Consumer *c, const TiledParams *params, const Share
                   c->values, row, shared->totals[thread_row() + 8 * row], params->scaling.unit);
 }
 
+/* Precise weights are cut into the bits that an element holds, and the rest. */
+DEVICE void pack_weights(Consumer *c, const float *weights) {
+    const uint32_t kept = !PRECISE ? ~0U : ELEMENT_DTYPE == RAPT_FLOAT16 ? ~0x1fffU : ~0xffffU;
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i += 2) {
+        const float even = float_from_bits(bits_of_float(weights[i]) & kept);
+        const float odd = float_from_bits(bits_of_float(weights[i + 1]) & kept);
+        c->weights[i / 2] = pack_elements(even, odd);
+        if (PRECISE) c->remainders[i / 2] = pack_elements(weights[i] - even, weights[i + 1] - odd);
+    }
+}
+
 /* Waits for the last step's P V, and makes its sums ready for this step's. */
 DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared, Step step,
                           bool decays, const float *decay) {
@@ -153,8 +165,7 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
         exponentiate(weights, &c.totals);
         apply_dropout(weights, &tiled->problem, item, step, thread_row());
         if (!SCORES_AHEAD) settle_values(&c, tiled, shared, step, decays, decay);
-        pack_floats(c.weights, weights, SCORE_COUNT);
-        if (PRECISE) pack_remainders(c.remainders, c.weights, weights, SCORE_COUNT);
+        pack_weights(&c, weights);
         if (!SCORES_AHEAD)
             start_next_scores(&c, shared, next = await_step(shared, c.step_number + 1));
         start_values(&c, shared, !(step.flags & STEP_FIRST));

@@ -132,10 +132,12 @@ DEVICE void summarise_cell(const SummariseParams *params, int64_t number, uint32
 }
 
 /* Attention adds all of a biased cell, so one biased corner saves reading the rest. A bias shared
- * by all queries is always read, because its bits say which rows of V to zero. */
+ * by all queries is always read, even transposed, because its bits say which keys are padding. */
 DEVICE bool has_biased_corner(const SummariseParams *params, int64_t number) {
     const View *source = &params->source;
-    if (source->dtype == RAPT_BOOL || !source->stride[ROW] || params->all_bits) return false;
+    if (source->dtype == RAPT_BOOL || !source->stride[ROW] || !source->stride[COLUMN] ||
+        params->all_bits)
+        return false;
     const Cell cell = cell_at(params, number);
     const int64_t corner =
         view_index(source, cell.batch, cell.head, cell.first_row + cell.rows - 1, cell.first_key);

@@ -84,15 +84,14 @@ def merge(
     return out, lse
 
 
-def new_appended(fields: Fields) -> list[Tensor]:
-    return [
-        torch.empty_like(fields[name]) for name in ("k_lengths", "q") if fields[name] is not None
-    ]
+def new_appended(fields: Fields) -> tuple[Tensor, Tensor]:
+    """The new lengths, and the rotated queries, which are empty if none were given."""
+    lengths, q = fields["k_lengths"], fields["q"]
+    return torch.empty_like(lengths), lengths.new_empty(0) if q is None else torch.empty_like(q)
 
 
-def append(fields: Fields, token_major: bool) -> list[Tensor]:
-    results = new_appended(fields)
-    _binding.cache_append(
-        fields | dict(zip(("new_lengths", "q_out"), results, strict=False)), token_major
-    )
-    return results
+def append(fields: Fields, token_major: bool) -> tuple[Tensor, Tensor]:
+    lengths, q = new_appended(fields)
+    results = {"new_lengths": lengths, "q_out": None if fields["q"] is None else q}
+    _binding.cache_append(fields | results, token_major)
+    return lengths, q

@@ -141,7 +141,7 @@ append = custom_op(
     lambda token_major, *fields: _kernels.append(named(CACHE_FIELDS, fields), token_major),
     mutates_args=("k_cache", "v_cache"),
     schema="(bool token_major, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor k_lengths,"
-    " Tensor? pages, Tensor? offsets, Tensor? cos, Tensor? sin, Tensor? q, bool interleaved) -> Tensor[]",
+    " Tensor? pages, Tensor? offsets, Tensor? cos, Tensor? sin, Tensor? q, bool interleaved) -> (Tensor, Tensor)",
 )
 append.register_fake(
     lambda token_major, *fields: _kernels.new_appended(named(CACHE_FIELDS, fields))

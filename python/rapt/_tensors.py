@@ -155,4 +155,4 @@ def append(fields: Fields, token_major: bool) -> tuple[Tensor, Tensor | None]:
     else:
         results = _kernels.append(fields, token_major)
         torch.autograd.graph.increment_version([fields["k_cache"], fields["v_cache"]])
-    return results[0], results[1] if len(results) > 1 else None
+    return results[0], results[1]

@@ -1,6 +1,5 @@
 """Whole models give their stock results, and rapt serves their attention."""
 
-import copy
 import os
 
 import pytest
@@ -35,8 +34,10 @@ CONFIGS = {
 
 
 @pytest.fixture(autouse=True)
-def calls(monkeypatch):
+def calls(monkeypatch, request):
     """The fields of each call that reached the C library. A test must cause some."""
+    if "device" in request.fixturenames:
+        request.getfixturevalue("device")  # which may skip
     rapt.transformers.register()
     seen, attention = [], rapt._binding.attention
     monkeypatch.setattr(
@@ -49,15 +50,15 @@ def calls(monkeypatch):
 
 
 def both(name, device):
-    return [
-        transformers.AutoModelForCausalLM.from_config(
-            CONFIGS[name](), attn_implementation=implementation
+    for implementation in ("rapt", "eager"):
+        torch.manual_seed(0)
+        yield (
+            transformers.AutoModelForCausalLM.from_config(
+                CONFIGS[name](), attn_implementation=implementation
+            )
+            .to(device)
+            .eval()
         )
-        .to(device)
-        .eval()
-        for implementation in ("rapt", "eager")
-        if torch.manual_seed(0)
-    ]
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
@@ -149,7 +150,7 @@ def test_a_mask_that_a_model_computes_with_is_whole(calls):
         q_offset=1,
         attention_mask=torch.tensor([[False, True, True, True]]),
     )
-    assert copy.copy(mask.fields)["mask"].shape == (1, 1, 1, 4)
+    assert mask.fields["mask"].shape == (1, 1, 1, 4)
     assert mask.int()[0, 0].tolist() == [[0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]
     x = torch.ones(1, 1, 4, 8)
     rapt.transformers._attention(torch.nn.Identity(), x[:, :, 1:], x, x, mask[:, :, :, :])

@@ -18,7 +18,7 @@ from .. import __version__
 from .._options import options
 from ._sdpa import scaled_dot_product_attention
 
-_NAME = "scaled_dot_product_attention"
+_OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
 _KEYS = ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA")  # inference mode skips the autograd ones
 _OWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -81,8 +81,7 @@ def _route(
         _handed_back[reason] += 1
         if _handed_back[reason] == 1:
             warnings.warn(f"rapt leaves attention to PyTorch where {reason}", stacklevel=2)
-        operator = getattr(torch.ops.aten, _NAME).default
-        out: Tensor = operator._op_dk(
+        out: Tensor = _OPERATOR._op_dk(
             torch._C.DispatchKey.CompositeImplicitAutograd, *arguments, **keywords
         )
         return out
@@ -94,6 +93,7 @@ def _route(
 
 
 def _forget_compiled_code() -> None:
+    _OPERATOR._dispatch_cache.clear()
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
 
@@ -125,7 +125,7 @@ def activate(*, force: bool = False) -> _Restore:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
         for key in _KEYS:
-            library.impl(_NAME, _route, key)
+            library.impl(_OPERATOR, _route, key)
     _active = _Activation(
         library, force, _allowed_kernels(), mha.get_fastpath_enabled(), config.cache_key_tag
     )

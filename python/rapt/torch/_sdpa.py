@@ -32,7 +32,7 @@ def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, gqa: bool) -> list[Tensor]:
     """Expand all three to the same dimensions before the heads, and key and value in those too."""
-    shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
+    shapes = [tuple(x.shape) for x in (query, key, value)]
     if min(query.ndim, key.ndim, value.ndim) < 2:
         raise ValueError(f"query, key and value have shapes {shapes}; expected rank 2 or more")
     if gqa:

@@ -1,0 +1,195 @@
+/* Usage: interface cpu|cuda. Checks what the C interface promises beyond its arithmetic. */
+#include "case.h"
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static const Case small = {"small", 1, 2, 2, 20, 20, 16, .dtype = RAPT_FLOAT16, .backward = true};
+
+static void expect_refusal(rapt_status status, const char *words) {
+    EXPECT(status == RAPT_INVALID_ARGUMENT && strstr(rapt_last_error(), words),
+           "expected an error with \"%s\", but got %d: %s", words, status, rapt_last_error());
+}
+
+static Tensor give_workspace(rapt_attention_args *args) {
+    Tensor workspace = new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)args->workspace_bytes}, DENSE);
+    args->workspace = upload(&workspace).data;
+    return workspace;
+}
+
+#define REFUSED(change, words)                     \
+    do {                                           \
+        rapt_attention_args a = good;              \
+        change;                                    \
+        expect_refusal(rapt_attention(&a), words); \
+    } while (0)
+
+static void check_refusals(void) {
+    Call call = make_call(&(Case){"masked", 1, 2, 2, 70, 20, 16, .dtype = RAPT_FLOAT16,
+                                  .mask = {SCATTERED}, .backward = true},
+                          true);
+    rapt_attention_args good = args_on_target(&call);
+    rapt_attention_workspace(&good, &good.workspace_bytes);
+    Tensor workspace = give_workspace(&good);
+    expect_refusal(rapt_attention(NULL), "args is NULL");
+    REFUSED(a.size = 8, "size");
+    REFUSED(a.q.dtype = 0, "q ");
+    REFUSED(a.k.data = NULL, "k has a NULL");
+    REFUSED(a.v.data = (char *)a.v.data + 1, "v ");
+    REFUSED(a.q.shape[ROW] = 1L << 31, "q ");
+    REFUSED(a.q.shape[ROW] = -1, "q ");
+    REFUSED(a.q.stride[ROW] = INT64_MAX / 2, "q ");
+    REFUSED(a.out.stride[ROW] = 8, "out ");
+    REFUSED(a.workspace_bytes--, "workspace_bytes");
+    REFUSED(a.workspace = a.q.data, "overlap");
+    REFUSED(a.backend = 99, "backend is 99");
+    REFUSED(a.device = 2, "device is 2");
+    REFUSED(a.threads = -1, "threads is -1");
+    if (target.emulated) REFUSED(a.k = call.tensors[K].host, "k points to host memory");
+    rapt_gradient_args gradients = gradients_of(&call, true);
+    gradients.d_k.shape[ROW]--;
+    expect_refusal(rapt_attention_backward(&good, &gradients), "d_k has shape");
+    download(&call.tensors[OUT]);
+    for (int64_t i = 0; i < call.tensors[OUT].bytes; i++)
+        if (!EXPECT((uint8_t)call.tensors[OUT].memory[i] == 0xff, "a refused call wrote")) break;
+
+    struct {
+        rapt_attention_args known;
+        uint64_t later;
+    } grown = {good, 1};
+    grown.known.size = sizeof grown;
+    expect_refusal(rapt_attention(&grown.known), "args");
+    grown.later = 0;
+    EXPECT(!rapt_attention(&grown.known), "a later release's struct: %s", rapt_last_error());
+    download(&workspace);
+    free_tensor(&workspace);
+    free_call(&call);
+}
+
+static void check_workspace_bound(void) {
+    for (uint32_t seed = 0; seed < 2000; seed++) {
+        const rapt_tensor x = {
+            NULL, RAPT_FLOAT16 + (int32_t)seed % 3, 4, {40, 8, 3000, 64}, {1 << 30, 64, 512, 1}};
+        rapt_attention_args a = {sizeof a,
+                                 target.device,
+                                 .q = x,
+                                 .k = x,
+                                 .v = x,
+                                 .out = x,
+                                 .causal = seed % 2,
+                                 .batch_invariant = seed % 7 == 0};
+        a.k.shape[HEAD] = a.v.shape[HEAD] = 1 << seed / 6 % 4;
+        if (seed % 5 == 0) a.k_lengths = (rapt_tensor){NULL, RAPT_INT32, 1, {40}, {1}};
+        uint64_t bound = 0, bytes = 0;
+        rapt_status status = rapt_attention_workspace_bound(&a, &bound);
+        a.q.shape[BATCH] = a.k.shape[BATCH] = a.v.shape[BATCH] = a.out.shape[BATCH] =
+            1 + mix(seed, 0) % 40 / (1 + seed % 4 * 8);
+        if (seed % 5 == 0) a.k_lengths.shape[0] = a.q.shape[BATCH];
+        a.q.shape[ROW] = a.out.shape[ROW] = 1 + (mix(seed, 1) % 3000 >> mix(seed, 2) % 12);
+        a.k.shape[ROW] = a.v.shape[ROW] = 1 + mix(seed, 3) % 3000;
+        if (!status) status = rapt_attention_workspace(&a, &bytes);
+        if (!EXPECT(!status && bytes <= bound, "seed %u exceeds the workspace's bound", seed))
+            return;
+    }
+}
+
+static void fill_randomly(const Tensor *t, uint32_t seed, double spread) {
+    int32_t at[4];
+    for (int64_t n = 0; n < element_count(t); n++)
+        set_element(t, locate(t, n, at), spread * (mix(seed, (uint32_t)n) / 0x1p31 - 1));
+}
+
+static void check_layer(int32_t dtype, int64_t queries, int64_t embedding) {
+    enum { PARTS = 13, RESULT = 11 };
+    const int64_t e = embedding,
+                  shapes[PARTS][3] = {
+                      {2, queries, e}, {2, 9, 20}, {2, 9, 7}, {e, e}, {e, 20}, {e, 7},
+                      {30, e},         {e},        {e},       {e},    {30},    {2, queries, 30},
+                      {2, queries, 30}};
+    Tensor t[PARTS];
+    rapt_layer_args layers[2] = {{sizeof *layers, 4}, {sizeof *layers, 4}};
+    for (int32_t i = 0; i < PARTS; i++) {
+        t[i] = new_tensor(dtype, shapes[i][2] ? 3 : shapes[i][1] ? 2 : 1, shapes[i], DENSE);
+        if (i < RESULT) fill_randomly(&t[i], i, i == 3 || i == 6 ? 2 / sqrt((double)e) : 0.7);
+        const rapt_tensor there = upload(&t[i]);
+        if (i <= RESULT) memcpy((char *)&layers[0].query + i * sizeof there, &there, sizeof there);
+        memcpy((char *)&layers[1].query + min_i32(i, RESULT) * sizeof there, &t[i].host,
+               sizeof there);
+    }
+    for (int32_t i = 0; i < 2; i++) {
+        rapt_attention_args a = {sizeof a, i ? RAPT_CPU : target.device,
+                                 .backend = i ? RAPT_BACKEND_REFERENCE : 0,
+                                 .causal = RAPT_CAUSAL_BOTTOM_RIGHT};
+        rapt_layer_workspace(&layers[i], &a, &a.workspace_bytes);
+        Tensor workspace = give_workspace(&a);
+        if (i) a.workspace = workspace.memory;
+        EXPECT(!rapt_layer(&layers[i], &a), "the layer: %s", rapt_last_error());
+        download(&t[RESULT]);
+        layers[i].heads = 7;
+        expect_refusal(rapt_layer(&layers[i], &a), "heads is 7");
+        free_tensor(&workspace);
+    }
+    for (int64_t n = 0; n < element_count(&t[RESULT]); n++)
+        if (!EXPECT(fabs(load_double(&t[RESULT].view, n) - load_double(&t[RESULT + 1].view, n)) <
+                        (dtype == RAPT_FLOAT32 ? 1e-5 : 8e-3),
+                    "a layer of %ld features is wrong at %ld", embedding, n))
+            break;
+    for (int32_t i = 0; i < PARTS; i++)
+        free_tensor(&t[i]);
+}
+
+static void *attend_repeatedly(void *unused) {
+    Call call = make_call(&(Case){"threads", 1, 4, 2, 3, 2000, 32, .dtype = RAPT_FLOAT32}, false);
+    rapt_attention_args args = args_on_host(&call);
+    rapt_attention_workspace(&args, &args.workspace_bytes);
+    Tensor workspace = give_workspace(&args),
+           first = new_tensor(RAPT_FLOAT32, 4, args.out.shape, DENSE);
+    for (int32_t i = 0; i < 20; i++) {
+        EXPECT(!rapt_attention(&args), "%s", rapt_last_error());
+        if (!i) memcpy(first.memory, args.out.data, first.bytes);
+        EXPECT(!memcmp(first.memory, args.out.data, first.bytes), "calls at once gave other bits");
+    }
+    free_tensor(&first);
+    free_tensor(&workspace);
+    free_call(&call);
+    return NULL;
+}
+
+static void check_threads(bool forks) {
+    pthread_t threads[3];
+    for (int32_t i = 0; i < 3; i++)
+        pthread_create(&threads[i], NULL, attend_repeatedly, NULL);
+    for (int32_t i = 0; i < 3; i++)
+        pthread_join(threads[i], NULL);
+    check_case(&(Case){"shared gradients", 1, 1, 1, 800, 100, 16, .dtype = RAPT_FLOAT32,
+                       .backward = true});
+    if (!forks) return;
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        attend_repeatedly(NULL);
+        _exit(failure_count);
+    }
+    int status = 1;
+    EXPECT(waitpid(child, &status, 0) == child && status == 0, "a forked child failed");
+}
+
+int main(int count, char **words) {
+    if (count < 2) return 2;
+    open_target(words[1], "auto");
+    EXPECT(rapt_version() == RAPT_VERSION && !rapt_prepare(target.device, 0),
+           "rapt_prepare failed");
+    check_case(&small);
+    check_refusals();
+    check_workspace_bound();
+    for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT32; dtype += 2) {
+        check_layer(dtype, 8, 16);
+        if (!target.emulated) check_layer(dtype, 210, 200); /* the emulator has no cuBLAS */
+    }
+    /* ThreadSanitizer and qemu cannot start threads after a fork. */
+    if (target.device == RAPT_CPU) check_threads(count < 3 || strcmp(words[2], "no-fork") != 0);
+    printf("%d failures\n", failure_count);
+    return failure_count != 0;
+}

@@ -1,0 +1,100 @@
+/* Programs that were built with any release rely on these numbers. Structs only grow at the end. */
+#include "rapt.h"
+#include <assert.h>
+
+#define AT(type, field, offset) \
+    static_assert(offsetof(type, field) == (offset), #type " moved " #field)
+static_assert(sizeof(rapt_tensor) == 80, "rapt_tensor never changes");
+AT(rapt_tensor, data, 0);
+AT(rapt_tensor, dtype, 8);
+AT(rapt_tensor, rank, 12);
+AT(rapt_tensor, shape, 16);
+AT(rapt_tensor, stride, 48);
+AT(rapt_attention_args, device, 4);
+AT(rapt_attention_args, device_index, 8);
+AT(rapt_attention_args, backend, 12);
+AT(rapt_attention_args, stream, 16);
+AT(rapt_attention_args, workspace, 24);
+AT(rapt_attention_args, workspace_bytes, 32);
+AT(rapt_attention_args, q, 40);
+AT(rapt_attention_args, k, 120);
+AT(rapt_attention_args, v, 200);
+AT(rapt_attention_args, out, 280);
+AT(rapt_attention_args, lse, 360);
+AT(rapt_attention_args, mask, 440);
+AT(rapt_attention_args, bias, 520);
+AT(rapt_attention_args, alibi, 600);
+AT(rapt_attention_args, sinks, 680);
+AT(rapt_attention_args, q_offsets, 760);
+AT(rapt_attention_args, k_offsets, 840);
+AT(rapt_attention_args, k_lengths, 920);
+AT(rapt_attention_args, pages, 1000);
+AT(rapt_attention_args, scale, 1080);
+AT(rapt_attention_args, softcap, 1088);
+AT(rapt_attention_args, window_left, 1096);
+AT(rapt_attention_args, window_right, 1104);
+AT(rapt_attention_args, has_scale, 1112);
+AT(rapt_attention_args, has_window_left, 1113);
+AT(rapt_attention_args, has_window_right, 1114);
+AT(rapt_attention_args, causal, 1115);
+AT(rapt_attention_args, threads, 1116);
+AT(rapt_attention_args, parallel_for, 1120);
+AT(rapt_attention_args, pool, 1128);
+AT(rapt_attention_args, precise, 1136);
+AT(rapt_attention_args, batch_invariant, 1137);
+AT(rapt_attention_args, dropout, 1144);
+AT(rapt_attention_args, seed, 1152);
+AT(rapt_attention_args, seed_offset, 1160);
+AT(rapt_attention_args, lse_rest, 1240);
+AT(rapt_gradient_args, deterministic, 4);
+AT(rapt_gradient_args, d_out, 8);
+AT(rapt_gradient_args, d_lse, 88);
+AT(rapt_gradient_args, d_q, 168);
+AT(rapt_gradient_args, d_k, 248);
+AT(rapt_gradient_args, d_v, 328);
+AT(rapt_gradient_args, d_bias, 408);
+AT(rapt_gradient_args, d_sinks, 488);
+AT(rapt_merge_args, device, 4);
+AT(rapt_merge_args, device_index, 8);
+AT(rapt_merge_args, count, 12);
+AT(rapt_merge_args, stream, 16);
+AT(rapt_merge_args, outs, 24);
+AT(rapt_merge_args, lses, 32);
+AT(rapt_merge_args, out, 40);
+AT(rapt_merge_args, lse, 120);
+AT(rapt_cache_args, device, 4);
+AT(rapt_cache_args, device_index, 8);
+AT(rapt_cache_args, stream, 16);
+AT(rapt_cache_args, k, 24);
+AT(rapt_cache_args, v, 104);
+AT(rapt_cache_args, k_cache, 184);
+AT(rapt_cache_args, v_cache, 264);
+AT(rapt_cache_args, k_lengths, 344);
+AT(rapt_cache_args, pages, 424);
+AT(rapt_cache_args, offsets, 504);
+AT(rapt_cache_args, new_lengths, 584);
+AT(rapt_cache_args, cos, 664);
+AT(rapt_cache_args, sin, 744);
+AT(rapt_cache_args, q, 824);
+AT(rapt_cache_args, q_out, 904);
+AT(rapt_cache_args, interleaved, 984);
+AT(rapt_layer_args, heads, 4);
+AT(rapt_layer_args, query, 8);
+AT(rapt_layer_args, key, 88);
+AT(rapt_layer_args, value, 168);
+AT(rapt_layer_args, q_weight, 248);
+AT(rapt_layer_args, k_weight, 328);
+AT(rapt_layer_args, v_weight, 408);
+AT(rapt_layer_args, out_weight, 488);
+AT(rapt_layer_args, q_bias, 568);
+AT(rapt_layer_args, k_bias, 648);
+AT(rapt_layer_args, v_bias, 728);
+AT(rapt_layer_args, out_bias, 808);
+AT(rapt_layer_args, out, 888);
+AT(rapt_explanation, backend, 4);
+AT(rapt_explanation, kernel, 8);
+AT(rapt_explanation, text, 72);
+static_assert(RAPT_DEVICE_ERROR == 5 && RAPT_BFLOAT16 == 2 && RAPT_INT64 == 7 && RAPT_CUDA == 1 &&
+                  RAPT_BACKEND_HOPPER == 3 && RAPT_BACKEND_MMA == 5 &&
+                  RAPT_CAUSAL_BOTTOM_RIGHT == 2,
+              "a constant changed");

@@ -74,7 +74,7 @@ static inline void stage_keys(Work *w) {
 
 /* 32 lines of two vectors from `v` on: out (+)= rows * lines, over `depth` words. */
 SIMD void multiply_tiles(Line *out, const float *rows, int64_t pitch, const Line *lines,
-                         int32_t depth, int32_t v, bool accumulate) {
+                         int32_t depth, int32_t v, bool accumulate, Lookahead *ahead) {
     __asm__ volatile("" ::: "memory");
     if (accumulate) {
         _tile_loadd(0, &out[0][v], sizeof(Line));
@@ -88,6 +88,7 @@ SIMD void multiply_tiles(Line *out, const float *rows, int64_t pitch, const Line
         _tile_zero(3);
     }
     for (int32_t i = 0; i < depth; i += SIDE) {
+        look_ahead(ahead, 8);
         _tile_loadd(4, rows + i, pitch * sizeof *rows);
         _tile_loadd(6, &lines[i][v], sizeof(Line));
         _tile_dpbf16ps(0, 4, 6);
@@ -108,9 +109,9 @@ static inline void score_panel(Work *w, const Panel *panel, Range keys) {
     const int32_t depth = pairs_in(w->problem->qk_width), pitch = pitch_for(depth);
     for (int32_t key = keys.begin; key < keys.end; key += 2 * SIDE)
         for (int32_t v = 0; v < panel->vectors; v += 2) {
-            look_ahead(&w->next_k);
+
             multiply_tiles(w->scores + key, w->k_tile + key * pitch, pitch, panel->queries, depth,
-                           v, false);
+                           v, false, &w->next_k);
         }
 }
 
@@ -129,10 +130,10 @@ static inline void add_values(Work *w, Panel *panel, Range keys, const Floats *d
             panel->values[i][v] *= decay[v];
     for (int32_t i = 0; i < width; i += 2 * SIDE)
         for (int32_t v = 0; v < panel->vectors; v += 2) {
-            look_ahead(&w->next_v);
+
             multiply_tiles(panel->values + i, w->v_tile + i * V_TILE_PITCH + keys.begin / 2,
                            V_TILE_PITCH, w->packed_weights + keys.begin / 2,
-                           (keys.end - keys.begin) / 2, v, true);
+                           (keys.end - keys.begin) / 2, v, true, &w->next_v);
         }
 }
 

@@ -34,7 +34,7 @@ static inline void stage_keys(Work *w) {
 static inline void score_narrow(Work *w, const Panel *panel, Range keys) {
     for (int32_t key = keys.begin; key < keys.end; key++) {
         const float *k = w->k_tile + key * w->k_pitch;
-        if (key % 4 == 0) look_ahead(&w->next_k);
+        look_ahead(&w->next_k, 8);
         w->scores[key][0] = splat(0);
         for (int32_t row = 0; row < panel->rows; row++) {
             const float *q = (const float *)panel->queries + row * w->k_pitch;
@@ -69,7 +69,7 @@ static inline void add_values_narrow(Work *w, Panel *panel, Range keys, const Fl
             Floats sums[RUN] = {0};
             for (int32_t key = keys.begin; key < keys.end; key++) {
                 const float *v = w->v_tile + key * w->v_pitch + first;
-                if (key % 16 == 0) look_ahead(&w->next_v);
+                look_ahead(&w->next_v, 2);
                 UNROLL
                 for (int32_t i = 0; i < RUN; i++)
                     sums[i] =

@@ -39,16 +39,17 @@ SIMD void weigh_scores(Work *w, Panel *panel, Range keys, bool drops, Floats *de
     }
 }
 
-/* Spreads the fetching of the next key tile over this one's products. */
+/* Lists the cache lines of `count` rows of the next key tile. */
 static Lookahead plan_lookahead(const Work *w, const View *view, int32_t width, int32_t count,
-                                const char **rows) {
-    if (view->stride[COLUMN] != 1) return (Lookahead){0};
-    const int32_t size = dtype_bytes(view->dtype);
-    for (int32_t i = 0; i < count; i++)
-        rows[i] =
-            (const char *)view->data + size * key_index(w, view, w->first_key + TILE_KEYS + i);
-    const int32_t calls = panel_count(w) * TILE_KEYS / max_i32(MAX_GROUP, KEY_STEP);
-    return (Lookahead){rows, count, size * width, (int32_t)ceil_div(count, calls)};
+                                const char **lines) {
+    Lookahead ahead = {lines, lines};
+    const int32_t size = dtype_bytes(view->dtype), first = w->first_key + TILE_KEYS;
+    for (int64_t i = 0, index = 0; i < count && view->stride[COLUMN] == 1; i++) {
+        index = i ? next_key_index(w, view, first + (int32_t)i, index) : key_index(w, view, first);
+        for (int32_t byte = 0; byte < size * width; byte += CACHE_LINE)
+            *ahead.end++ = (const char *)view->data + size * index + byte;
+    }
+    return ahead;
 }
 
 static void attend_key_tile(Work *w, int32_t keys_after) {
@@ -62,8 +63,8 @@ static void attend_key_tile(Work *w, int32_t keys_after) {
         if (!staged) {
             const int32_t next = clamp_to_i32(keys_after, 0, TILE_KEYS);
             stage_keys(w);
-            w->next_k = plan_lookahead(w, &p->k, p->qk_width, next, w->next_rows[0]);
-            w->next_v = plan_lookahead(w, &p->v, p->v_width, next, w->next_rows[1]);
+            w->next_k = plan_lookahead(w, &p->k, p->qk_width, next, w->next_lines);
+            w->next_v = plan_lookahead(w, &p->v, p->v_width, next, w->next_k.end);
             staged = true;
         }
         Line decay;

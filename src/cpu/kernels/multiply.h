@@ -11,19 +11,14 @@ enum { PANEL = PANEL_VECTORS * LANES, MAX_GROUP = 8, CACHE_LINE = 64 };
 /* One element of each row of a panel. */
 typedef Floats Line[PANEL_VECTORS];
 
-/* Rows of memory to fetch bit by bit while a product runs. */
+/* Cache lines to fetch while products run. One at a time, they never fill the queue of misses. */
 typedef struct Lookahead {
-    const char **rows;
-    int32_t count, row_bytes;
-    int32_t rows_per_call;
+    const char **next, **end;
 } Lookahead;
 
-SIMD void look_ahead(Lookahead *ahead) {
-    for (int32_t i = 0; ahead && i < ahead->rows_per_call && ahead->count; i++, ahead->count--) {
-        const char *row = *ahead->rows++;
-        for (int32_t byte = 0; byte < ahead->row_bytes; byte += CACHE_LINE)
-            __builtin_prefetch(row + byte, 0, 2);
-    }
+SIMD void look_ahead(Lookahead *ahead, int32_t lines) {
+    for (; lines && ahead->next < ahead->end; lines--)
+        __builtin_prefetch(*ahead->next++, 0, 2);
 }
 
 /* out[n] = out[n] * decay + the sum over k < depth of scalars[n, k] * lines[k]. Without `decay`
@@ -38,7 +33,19 @@ typedef struct Product {
     Lookahead *ahead;
 } Product;
 
-SIMD void multiply_group(const Product *p, int32_t first, int32_t group, int32_t vectors) {
+SIMD void multiply_step(Floats (*sums)[PANEL_VECTORS], const Line *line, const float *scalars,
+                        int64_t out_stride, int32_t group, int32_t vectors) {
+    UNROLL
+    for (int32_t n = 0; n < group; n++) {
+        const Floats scalar = splat(scalars[n * out_stride]);
+        UNROLL
+        for (int32_t v = 0; v < vectors; v++)
+            sums[n][v] = multiply_add(scalar, (*line)[v], sums[n][v]);
+    }
+}
+
+SIMD void multiply_group(const Product *p, int32_t first, int32_t group, int32_t vectors,
+                         int64_t out_stride) {
     Floats sums[MAX_GROUP][PANEL_VECTORS];
     UNROLL
     for (int32_t n = 0; n < group; n++) {
@@ -46,19 +53,22 @@ SIMD void multiply_group(const Product *p, int32_t first, int32_t group, int32_t
         for (int32_t v = 0; v < vectors; v++)
             sums[n][v] = splat(0);
     }
-    const int64_t out_stride = p->out_stride, depth_stride = p->depth_stride;
+    const int64_t depth_stride = p->depth_stride;
     const float *scalars = p->scalars + first * out_stride;
-    UNROLL_TWICE
-    for (const Line *line = p->lines, *end = line + p->depth; line < end; line++) {
-        UNROLL
-        for (int32_t n = 0; n < group; n++) {
-            const Floats scalar = splat(scalars[n * out_stride]);
-            UNROLL
-            for (int32_t v = 0; v < vectors; v++)
-                sums[n][v] = multiply_add(scalar, (*line)[v], sums[n][v]);
+    const Line *line = p->lines, *end = line + p->depth;
+    if (p->ahead) {
+        const char **next = p->ahead->next,
+                   **last = next + min_i64(p->ahead->end - next, p->depth / 2);
+        for (; next < last; next++, line += 2, scalars += 2 * depth_stride) {
+            __builtin_prefetch(*next, 0, 2);
+            multiply_step(sums, line, scalars, out_stride, group, vectors);
+            multiply_step(sums, line + 1, scalars + depth_stride, out_stride, group, vectors);
         }
-        scalars += depth_stride;
+        p->ahead->next = next;
     }
+    UNROLL_TWICE
+    for (; line < end; line++, scalars += depth_stride)
+        multiply_step(sums, line, scalars, out_stride, group, vectors);
     Line *out = p->out + first;
     const Floats *decay = p->decay;
     UNROLL
@@ -69,15 +79,14 @@ SIMD void multiply_group(const Product *p, int32_t first, int32_t group, int32_t
     }
 }
 
-SIMD void multiply_vectors(const Product *p, int32_t vectors) {
+SIMD void multiply_vectors(const Product *p, int32_t vectors, int64_t out_stride) {
     for (int32_t first = 0; first < p->count;) {
         const int32_t left = p->count - first;
         const int32_t group = vectors == 1 ? MAX_GROUP : left <= 4 || left == 8 ? 4 : 6;
-        look_ahead(p->ahead);
         if (group == 4)
-            multiply_group(p, first, 4, vectors);
+            multiply_group(p, first, 4, vectors, out_stride);
         else
-            multiply_group(p, first, vectors == 1 ? MAX_GROUP : 6, vectors);
+            multiply_group(p, first, vectors == 1 ? MAX_GROUP : 6, vectors, out_stride);
         first += group;
     }
 }
@@ -85,7 +94,10 @@ SIMD void multiply_vectors(const Product *p, int32_t vectors) {
 static __attribute__((noinline, unused)) void multiply(const Product *p) {
     UNROLL
     for (int32_t vectors = 1; vectors <= PANEL_VECTORS; vectors++)
-        if (p->vectors == vectors) multiply_vectors(p, vectors);
+        if (p->vectors == vectors && p->out_stride == 1)
+            multiply_vectors(p, vectors, 1);
+        else if (p->vectors == vectors)
+            multiply_vectors(p, vectors, p->out_stride);
 }
 
 #endif

@@ -58,11 +58,17 @@ static inline bool is_padding(const Work *w, int32_t key) {
 /* Reads the key tile's rows of k or v, and zeros up to a whole step. */
 static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const View *view,
                               int32_t width, bool zero_padding) {
-    for (int32_t key = 0; key < round_up(w->key_count, KEY_STEP); key++, tile += pitch)
-        if (key >= w->key_count || (zero_padding && is_padding(w, key)))
-            memset(tile, 0, pitch * sizeof *tile);
-        else
-            read_row(tile, view, key_index(w, view, w->first_key + key), width);
+    const View own = *view; /* which the stores cannot change */
+    const int32_t count = w->key_count;
+    int64_t index = 0;
+    for (int32_t key = 0; key < count; key++) {
+        index = key ? next_key_index(w, &own, w->first_key + key, index)
+                    : key_index(w, &own, w->first_key);
+        read_row(tile + key * pitch, &own, index, width);
+    }
+    const bool pads = zero_padding && (w->problem->mask.dtype || w->problem->bias.dtype);
+    for (int32_t key = pads ? 0 : count; key < round_up(count, KEY_STEP); key++)
+        if (key >= count || is_padding(w, key)) memset(tile + key * pitch, 0, pitch * sizeof *tile);
 }
 
 #endif

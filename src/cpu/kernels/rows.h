@@ -5,18 +5,27 @@
 #include "cpu/simd/vectors.h"
 
 /* Fills the last vector up with zeros. */
-static inline void read_row(float *to, const View *view, int64_t index, int32_t count) {
+SIMD void read_row_of(int32_t dtype, float *to, const View *view, int64_t index, int32_t count) {
     const int32_t whole = view->stride[COLUMN] == 1 ? count / LANES * LANES : 0;
-    int32_t i = 0;
-    for (; view->dtype == RAPT_FLOAT32 && i < whole; i += LANES)
-        store(to + i, load((const float *)view->data + index + i));
-    for (; view->dtype == RAPT_FLOAT16 && i < whole; i += LANES)
-        store(to + i, load_f16((const uint16_t *)view->data + index + i));
-    for (; view->dtype == RAPT_BFLOAT16 && i < whole; i += LANES)
-        store(to + i, load_bf16((const uint16_t *)view->data + index + i));
+    const float *floats = (const float *)view->data + (dtype == RAPT_FLOAT32 ? index : 0);
+    const uint16_t *halves = (const uint16_t *)view->data + index;
+    UNROLL_TWICE
+    for (int64_t i = 0; i < whole; i += LANES)
+        store(to + i, dtype == RAPT_FLOAT32   ? load(floats + i)
+                      : dtype == RAPT_FLOAT16 ? load_f16(halves + i)
+                                              : load_bf16(halves + i));
     if (count % LANES) store(to + count / LANES * LANES, splat(0));
-    for (; i < count; i++)
+    for (int32_t i = whole; i < count; i++)
         to[i] = load_float(view, index + i * view->stride[COLUMN]);
+}
+
+SIMD void read_row(float *to, const View *view, int64_t index, int32_t count) {
+    if (view->dtype == RAPT_FLOAT32)
+        read_row_of(RAPT_FLOAT32, to, view, index, count);
+    else if (view->dtype == RAPT_FLOAT16)
+        read_row_of(RAPT_FLOAT16, to, view, index, count);
+    else
+        read_row_of(RAPT_BFLOAT16, to, view, index, count);
 }
 
 static inline void write_row(const View *view, int64_t index, const float *from, int32_t count) {

@@ -37,7 +37,7 @@ typedef struct Work {
     float *k_tile, *v_tile;
     float *dense_rows; /* a panel, not transposed */
     int32_t k_pitch, v_pitch, dense_pitch;
-    const char *next_rows[2][TILE_KEYS];
+    const char **next_lines;
     Lookahead next_k, next_v;
 } Work;
 
@@ -57,6 +57,11 @@ static inline int64_t row_index(const Work *w, const View *view, int32_t row, in
 static inline int64_t key_index(const Work *w, const View *view, int32_t key) {
     const KeyPlace place = locate_key(w->problem, &w->sequence, key);
     return view_index(view, place.batch, w->kv_head, place.row, 0);
+}
+
+/* The same for the key after one whose index is known. */
+static inline int64_t next_key_index(const Work *w, const View *view, int32_t key, int64_t index) {
+    return w->problem->pages.dtype ? key_index(w, view, key) : index + view->stride[ROW];
 }
 
 static inline Line *take_lines(Arena *arena, int32_t count) {
@@ -85,6 +90,8 @@ static inline void lay_out_work(Work *w, const Problem *p, int32_t tile_rows, Ar
     w->packed_weights = take_lines(arena, TILE_KEYS / 2);
     w->k_tile = take_rows(arena, TILE_KEYS, w->k_pitch);
     w->v_tile = take_rows(arena, TILE_KEYS, w->v_pitch + 16);
+    w->next_lines =
+        arena_take(arena, TILE_KEYS * (int64_t)sizeof(char *) * (w->k_pitch + w->v_pitch) / 16);
     w->dense_rows = take_rows(arena, PANEL, w->dense_pitch);
 }
 

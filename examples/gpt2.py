@@ -1,4 +1,4 @@
-"""Runs the pretrained GPT-2 on a paragraph with rapt's attention, and compares with PyTorch's."""
+"""Runs the pretrained GPT-2 on a paragraph, with rapt's attention and with PyTorch's."""
 
 import sys
 
@@ -11,7 +11,8 @@ NAME = "openai-community/gpt2"
 PARAGRAPH = (  # Jane Austen, Pride and Prejudice (1813)
     "It is a truth universally acknowledged, that a single man in possession of a good fortune, "
     "must be in want of a wife. However little known the feelings or views of such a man may be on "
-    "his first entering a neighbourhood, this truth is so well fixed in the minds of the surrounding"
+    "his first entering a neighbourhood, this truth is so well fixed in the minds of the "
+    "surrounding"
 )
 
 rapt.transformers.register()

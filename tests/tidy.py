@@ -17,7 +17,9 @@ with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(os.cpu_count())
     (Path(folder) / "compile_commands.json").write_text(json.dumps(list(last_of_each.values())))
 
     def check(file):
-        return subprocess.run(["clang-tidy", "--quiet", "-p", folder, file], capture_output=True, text=True)
+        return subprocess.run(
+            ["clang-tidy", "--quiet", "-p", folder, file], capture_output=True, text=True
+        )
 
     failures = [done for done in pool.map(check, last_of_each) if done.returncode]
 for done in failures:

@@ -46,8 +46,17 @@ def append(
         check_rank(name, array)
     framework_of(k_lengths, "k_lengths")
     fields = {
-        "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v, "k_lengths": k_lengths, "pages": pages,
-        "offsets": offsets, "cos": cos, "sin": sin, "q": q, "interleaved": bool(interleaved),
-    }  # fmt: skip
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "k": k,
+        "v": v,
+        "k_lengths": k_lengths,
+        "pages": pages,
+        "offsets": offsets,
+        "cos": cos,
+        "sin": sin,
+        "q": q,
+        "interleaved": bool(interleaved),
+    }
     result = framework_of(k_cache, "k_cache").append(fields, is_token_major(layout))
     return result[0] if q is None else result

@@ -1,4 +1,4 @@
-"""The kernels as PyTorch operators, for torch.compile and tensor subclasses, and their gradients."""
+"""The kernels as differentiable PyTorch operators, for torch.compile and tensor subclasses."""
 
 from typing import Any
 
@@ -11,9 +11,17 @@ from ._frameworks import INPUTS, Fields
 from ._kernels import DIFFERENTIABLE
 
 _SETTINGS = {
-    "scale": "float", "softcap": "float", "dropout": "float", "causal": "int", "window_left": "SymInt",
-    "window_right": "SymInt", "backend": "int", "precise": "bool", "deterministic": "bool", "batch_invariant": "bool",
-}  # fmt: skip
+    "scale": "float",
+    "softcap": "float",
+    "dropout": "float",
+    "causal": "int",
+    "window_left": "SymInt",
+    "window_right": "SymInt",
+    "backend": "int",
+    "precise": "bool",
+    "deterministic": "bool",
+    "batch_invariant": "bool",
+}
 FIELDS = (*INPUTS, *_SETTINGS)
 RESULTS = ("out", "lse", "lse_rest")
 CACHE_FIELDS = (
@@ -60,7 +68,8 @@ attention_backward = custom_op(
         named(FIELDS + RESULTS, fields), token_major, d_out, d_lse, wanted
     ),
     mutates_args=(),
-    schema=f"(bool token_major, Tensor d_out, Tensor? d_lse, bool[] wanted, {_WITH_RESULTS_SCHEMA}) -> Tensor[]",
+    schema="(bool token_major, Tensor d_out, Tensor? d_lse, bool[] wanted,"
+    f" {_WITH_RESULTS_SCHEMA}) -> Tensor[]",
 )
 attention_backward.register_fake(
     lambda token_major, d_out, d_lse, wanted, *fields: list(
@@ -140,8 +149,9 @@ append = custom_op(
     "rapt::append",
     lambda token_major, *fields: _kernels.append(named(CACHE_FIELDS, fields), token_major),
     mutates_args=("k_cache", "v_cache"),
-    schema="(bool token_major, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v, Tensor k_lengths,"
-    " Tensor? pages, Tensor? offsets, Tensor? cos, Tensor? sin, Tensor? q, bool interleaved) -> (Tensor, Tensor)",
+    schema="(bool token_major, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v,"
+    " Tensor k_lengths, Tensor? pages, Tensor? offsets, Tensor? cos, Tensor? sin, Tensor? q,"
+    " bool interleaved) -> (Tensor, Tensor)",
 )
 append.register_fake(
     lambda token_major, *fields: _kernels.new_appended(named(CACHE_FIELDS, fields))

@@ -23,7 +23,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bo
 
 
 def shard(x: Tensor, dim: int = 2, *, group: _Group = None) -> Tensor:
-    """This rank's tokens. Of 2n equal chunks, rank r has r and 2n - 1 - r, to even out causal work."""
+    """This rank's tokens: chunks r and 2n - 1 - r of 2n, which evens out causal work."""
     rank, ranks = dist.get_rank(group), dist.get_world_size(group)
     if x.shape[dim] % (2 * ranks):
         raise ValueError(f"x has length {x.shape[dim]}; expected a multiple of {2 * ranks}")
@@ -76,13 +76,15 @@ def _check_shards(
                 )
     if any(x.ndim != 4 or x.shape[2] != q.shape[2] for x in (q, k, v)) or q.shape[2] % 2:
         raise ValueError(
-            f"q, k and v have shapes {[tuple(x.shape) for x in (q, k, v)]}; expected rank 4 and one even length"
+            f"q, k and v have shapes {[tuple(x.shape) for x in (q, k, v)]}; "
+            "expected rank 4 and one even length"
         )
     if key_mask is not None and (
         key_mask.shape != (len(k), k.shape[2]) or key_mask.dtype != torch.bool
     ):
         raise ValueError(
-            f"key_mask is {key_mask.dtype} {tuple(key_mask.shape)}; expected bool {(len(k), k.shape[2])}"
+            f"key_mask is {key_mask.dtype} {tuple(key_mask.shape)}; "
+            f"expected bool {(len(k), k.shape[2])}"
         )
 
 
@@ -192,7 +194,7 @@ def ring_attention(
     softcap: float | None = None,
     group: _Group = None,
 ) -> Tensor:
-    """K and V travel round the ranks while each computes. `key_mask` is bool (batch, local length)."""
+    """K and V travel round the ranks while each computes. `key_mask` is (batch, local length)."""
     _check_shards(q, k, v, key_mask, causal, group)
     settings = with_current_options({"scale": scale, "softcap": softcap})
     out: Tensor = _Ring.apply(
@@ -226,12 +228,13 @@ def all_to_all_attention(
     softcap: float | None = None,
     group: _Group = None,
 ) -> Tensor:
-    """Each rank takes the whole sequence for a share of the heads. The ranks must divide k's heads."""
+    """Each rank takes the whole sequence for an equal share of the K/V heads."""
     _check_shards(q, k, v, key_mask, causal, group)
     ranks = dist.get_world_size(group)
     if k.shape[1] % ranks or q.shape[1] % ranks or v.shape[1] % ranks:
         raise ValueError(
-            f"q and k have {q.shape[1]} and {k.shape[1]} heads; expected multiples of the {ranks} ranks"
+            f"q and k have {q.shape[1]} and {k.shape[1]} heads; "
+            f"expected multiples of the {ranks} ranks"
         )
     q, k, v = (
         _in_order(_Exchange.apply(x.unflatten(1, (ranks, -1)).movedim(1, 0), group).unbind(), 2)

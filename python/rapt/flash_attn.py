@@ -42,10 +42,20 @@ def _attend(
 ) -> tuple[Tensor, Any]:
     left, right = (side if side >= 0 else None for side in window)
     result = attention(
-        q, k, v, layout="blhd", causal="bottom_right" if causal else False, window=(left, right), scale=scale,
-        softcap=softcap if softcap > 0 else None, alibi=alibi, dropout=dropout, return_lse=with_lse,
-        deterministic=deterministic or None, **more,
-    )  # fmt: skip
+        q,
+        k,
+        v,
+        layout="blhd",
+        causal="bottom_right" if causal else False,
+        window=(left, right),
+        scale=scale,
+        softcap=softcap if softcap > 0 else None,
+        alibi=alibi,
+        dropout=dropout,
+        return_lse=with_lse,
+        deterministic=deterministic or None,
+        **more,
+    )
     if not with_lse:
         return result, None
     return result[0], result[1].masked_fill(result[1] == -torch.inf, torch.inf)
@@ -64,16 +74,30 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    out, lse = _attend(q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs)  # fmt: skip
+    out, lse = _attend(
+        q,
+        k,
+        v,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+    )
     return (out, lse, None) if return_attn_probs else out
 
 
 def flash_attn_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    return flash_attn_func(q, *kv.unbind(2), *arguments, **keywords)
+    k, v = kv.unbind(2)
+    return flash_attn_func(q, k, v, *arguments, **keywords)
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    return flash_attn_func(*qkv.unbind(2), *arguments, **keywords)
+    q, k, v = qkv.unbind(2)
+    return flash_attn_func(q, k, v, *arguments, **keywords)
 
 
 def flash_attn_varlen_func(
@@ -99,14 +123,26 @@ def flash_attn_varlen_func(
     else:
         keys = {"pages": block_table, "k_lengths": cu_seqlens_k.diff()}
     out, lse = _attend(
-        q[None], k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
-        deterministic, return_attn_probs, q_offsets=cu_seqlens_q, **keys,
-    )  # fmt: skip
+        q[None],
+        k,
+        v,
+        dropout_p,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        deterministic,
+        return_attn_probs,
+        q_offsets=cu_seqlens_q,
+        **keys,
+    )
     return (out.squeeze(0), lse.squeeze(0), None) if return_attn_probs else out.squeeze(0)
 
 
 def flash_attn_varlen_kvpacked_func(q: Tensor, kv: Tensor, *arguments: Any, **keywords: Any) -> Any:
-    return flash_attn_varlen_func(q, *kv.unbind(1), *arguments, **keywords)
+    k, v = kv.unbind(1)
+    return flash_attn_varlen_func(q, k, v, *arguments, **keywords)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -177,7 +213,19 @@ def flash_attn_with_kvcache(
         capacity = k_cache.shape[1] * (1 if pages is None else pages.shape[1])
         mask = torch.arange(capacity, device=q.device) >= cache_leftpad.view(-1, 1, 1, 1)
     out, lse = _attend(
-        q, k_cache, v_cache, 0.0, softmax_scale, causal, window_size, softcap, alibi_slopes, False,
-        return_softmax_lse, k_lengths=lengths, pages=pages, mask=mask,
-    )  # fmt: skip
+        q,
+        k_cache,
+        v_cache,
+        0.0,
+        softmax_scale,
+        causal,
+        window_size,
+        softcap,
+        alibi_slopes,
+        False,
+        return_softmax_lse,
+        k_lengths=lengths,
+        pages=pages,
+        mask=mask,
+    )
     return (out, lse) if return_softmax_lse else out

@@ -23,7 +23,7 @@ _METADATA = tuple(
 
 
 class _LazyMask(Tensor):
-    """Stands for a (batch, 1, queries, keys) mask. If a model computes with it, it is built in full."""
+    """Stands for a (batch, 1, queries, keys) mask, which is built if a model computes with it."""
 
     fields: Fields
     build: Callable[[], Tensor]
@@ -50,7 +50,7 @@ def _recognise(function: Any) -> Fields | None:
         return {}
     if function is masks.causal_mask_function:
         return {"causal": True}
-    parts = _closed_over(function, masks.and_masks()) or ()
+    parts = list(_closed_over(function, masks.and_masks()) or ())
     if len(parts) == 2 and parts[1] is masks.causal_mask_function:
         window = _closed_over(parts[0], masks.sliding_window_overlay(1))
         if isinstance(window, int):

@@ -2,6 +2,7 @@
 #include "core/arena.h"
 #include "cpu/platform.h"
 #include "cpu/pool.h"
+#include <stdlib.h>
 
 enum {
     /* Keys are split into about this many items, whatever the threads, so that bits do not vary. */
@@ -21,7 +22,8 @@ static const CpuKernels *kernels_for(const Problem *p, const Device *device) {
 }
 
 static Tiling tile_with(const Problem *p, int32_t tile_rows) {
-    Tiling tiling = {.pack = min_i32(p->group, tile_rows), .splits = 1, .split_keys = INT32_MAX};
+    Tiling tiling = {
+        .pack = min_i32(p->group, tile_rows), .together = 1, .splits = 1, .split_keys = INT32_MAX};
     tiling.positions = min_i32(tile_rows / tiling.pack, p->q_len);
     tiling.packs = (int32_t)ceil_div(p->group, tiling.pack);
     tiling.slots = query_slots(p, tiling.positions);
@@ -44,6 +46,17 @@ static Tiling choose_tiling(const Problem *p, const Device *device) {
     return tiling;
 }
 
+static Tiling choose_items(const Problem *p, const Device *device) {
+    Tiling tiling = choose_tiling(p, device);
+    if (rows_per_kv_head(p) > kernels_for(p, device)->panel_rows || tiling.slots > 1 ||
+        llabs(p->k.stride[HEAD]) > llabs(p->k.stride[ROW]))
+        return tiling;
+    while (tiling.together < MOST_TOGETHER && p->kv_heads % (2 * tiling.together) == 0 &&
+           tiling.tiles * tiling.splits >= 8L * tiling.together * device->processors)
+        tiling.together *= 2;
+    return tiling;
+}
+
 static int64_t partial_bytes(const Problem *p, int64_t rows) {
     return rows * (p->v_width + 2) * (int64_t)sizeof(float);
 }
@@ -52,7 +65,8 @@ static uint64_t lay_out(Job *job, const CpuKernels *kernels, int32_t workers, vo
     const Tiling *tiling = &job->tiling;
     const int32_t tile_rows = tiling->positions * tiling->pack;
     Arena arena = {workspace, 0};
-    job->scratch_bytes = kernels->scratch_bytes(job->problem, tile_rows);
+    job->scratch_bytes =
+        kernels->scratch_bytes(job->problem, rows_held(tiling, kernels->panel_rows));
     job->scratch = arena_take(&arena, workers * job->scratch_bytes);
     if (tiling->splits > 1)
         job->partials = arena_take(
@@ -68,7 +82,7 @@ int32_t rapt_cpu_workers(const Problem *p, const Device *device, int64_t items) 
 
 static void plan(const Problem *p, const Device *device, Plan *chosen) {
     const CpuKernels *kernels = kernels_for(p, device);
-    Job job = {p, choose_tiling(p, device)};
+    Job job = {p, choose_items(p, device)};
     *chosen = (Plan){.kernel = kernels->name,
                      .tile_rows = job.tiling.positions * job.tiling.pack,
                      .tile_keys = kernels->tile_keys,
@@ -95,7 +109,7 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
                        const Resources *resources) {
     const CpuKernels *kernels = kernels_for(p, device);
     _Atomic int32_t finished_splits[SPLIT_ITEMS / 2] = {0};
-    Job job = {p, choose_tiling(p, device), .finished_splits = finished_splits};
+    Job job = {p, choose_items(p, device), .finished_splits = finished_splits};
     lay_out(&job, kernels, plan->workers, resources->workspace);
     rapt_run_tasks(resources, plan->workers, kernels->attend, &job);
     return RAPT_OK;

@@ -5,7 +5,11 @@
 #include "core/backend.h"
 #include <stdatomic.h>
 
-enum { MAX_TILE_ROWS = 256, SPLIT_UNIT = 384 /* a multiple of every key tile */ };
+enum {
+    MAX_TILE_ROWS = 256,
+    MOST_TOGETHER = 4,
+    SPLIT_UNIT = 384 /* a multiple of every key tile */
+};
 
 /* An item is one split of the keys of one tile. A tile's rows are `positions` queries of `pack`
  * heads that share a K/V head, with the heads innermost. */
@@ -13,8 +17,14 @@ typedef struct Tiling {
     int32_t positions, pack;
     int32_t packs; /* in a group */
     int32_t splits, split_keys;
+    /* K/V heads, of one panel each, that an item takes side by side, as their keys interleave. */
+    int32_t together;
     int64_t slots, tiles;
 } Tiling;
+
+static inline int32_t rows_held(const Tiling *tiling, int32_t panel_rows) {
+    return tiling->together > 1 ? tiling->together * panel_rows : tiling->positions * tiling->pack;
+}
 
 typedef struct Job {
     const Problem *problem;
@@ -66,7 +76,7 @@ typedef struct ProjectionJob {
 typedef struct CpuKernels {
     const char *name;
     bool bf16_only;
-    int32_t tile_keys;
+    int32_t panel_rows, tile_keys;
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
     rapt_task attend;                 /* takes items of a Job until none is left */
     const GradientKernels *gradients; /* NULL if bf16_only, like the next */

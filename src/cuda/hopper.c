@@ -25,13 +25,16 @@ static const char *refusal(const Problem *p, const Device *device) {
     return rapt_size_refusal(p);
 }
 
-/* In clocks. A step's products and its softmax overlap, but not fully, and a third consumer hides
- * more. The softmax is bound by its 16 exponentials a clock. */
+/* In microseconds, fitted on an H200. A step is bound by its products or by its softmax, which more
+ * consumers overlap better. A lone consumer overlaps little, but shortens the longest item. */
 static double estimate_time(const Variant *variant, const Problem *p, const Device *device) {
-    const double scores = variant->rows * variant->keys;
-    const double products = scores * (variant->qk_width + variant->v_width) / 2048;
-    const double softmax = scores / 16 * (variant->rows == 192 ? 1.2 : 1.35);
-    const double step = fmax(products, softmax) + 150, per_item = 4.0 * variant->v_width + 300;
+    const double products =
+        3.5e-7 * variant->rows * variant->keys * (variant->qk_width + variant->v_width);
+    const double softmax = variant->keys / 128.0 * (variant->rows == 192 ? 1.55 : 1.2);
+    const double step =
+        variant->rows == 64 ? 0.5 + 0.9 * products : fmax(products, softmax) + 0.1 * products;
+    const double per_item =
+        1e-4 * variant->v_width * variant->rows + (variant->rows == 192 ? 0.8 : 0.3);
     const Load load = rapt_estimate_load(p, variant->rows, variant->keys);
     const double rounds = (double)rapt_count_items(p, variant->rows) / device->processors;
     const double shared_out =

@@ -105,7 +105,7 @@ static void start_thread(Thread *thread, int32_t index) {
 static uint32_t random_below(uint32_t limit) {
     static uint64_t state;
     state = state * 6364136223846793005U + 1442695040888963407U;
-    return (uint32_t)(state >> 33) % limit;
+    return (uint32_t)((state >> 32) * limit >> 32);
 }
 
 static bool run_warp(Thread *lanes) {

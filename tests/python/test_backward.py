@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import rapt
 from plain import (
     FLOATS,
     HALVES,
@@ -11,9 +14,6 @@ from plain import (
     plain_attention,
     relative_error,
 )
-from torch.utils.checkpoint import checkpoint
-
-import rapt
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from plain import assert_near, assert_same_gradients, normal, plain_attention
 
 import rapt
+from plain import assert_near, assert_same_gradients, normal, plain_attention
 
 
 def rotate(x, angles, interleaved):

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from plain import assert_near, assert_same_gradients, normal, plain_attention
-from test_caches import rotate
 
 import rapt.xformers as xops
+from plain import assert_near, assert_same_gradients, normal, plain_attention
 from rapt import flash_attn
+from test_caches import rotate
 
 
 def plain(*tensors, **keywords):

@@ -1,9 +1,9 @@
 import pytest
 import torch
-from plain import assert_near, assert_same_gradients, normal
 from torch.nn.functional import scaled_dot_product_attention as stock
 
 import rapt
+from plain import assert_near, assert_same_gradients, normal
 from rapt import _operators
 
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from plain import assert_near
 
 import rapt
+from plain import assert_near
 
 
 def test_transformer_with_a_text_mask(device):

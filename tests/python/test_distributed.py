@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from plain import assert_near, normal, plain_attention
 
+from plain import assert_near, normal, plain_attention
 from rapt.distributed import all_to_all_attention, ring_attention, shard, unshard
 
 

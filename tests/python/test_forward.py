@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plain import FLOATS, HALVES, assert_near, normal, plain_attention, relative_error
 
 import rapt
+from plain import FLOATS, HALVES, assert_near, normal, plain_attention, relative_error
 
 SIDE = st.none() | st.integers(0, 60)
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from plain import assert_near, assert_same_gradients, normal
 from torch import nn
 
+from plain import assert_near, assert_same_gradients, normal
 from rapt.torch import MultiheadAttention, convert
 
 FLAG = st.booleans()

@@ -4,9 +4,9 @@ import os
 
 import pytest
 import torch
-from plain import assert_near
 
 import rapt
+from plain import assert_near
 
 transformers = pytest.importorskip("transformers")
 pretrained = pytest.mark.skipif(

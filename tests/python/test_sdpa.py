@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from plain import assert_near, assert_same_gradients, normal
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention as stock
 
 import rapt
+from plain import assert_near, assert_same_gradients, normal
 from rapt.torch import activate, scaled_dot_product_attention, stats
 
 

@@ -1,4 +1,4 @@
-"""rapt and its peers, each as a function from inputs to an output in (batch, heads, length, width)."""
+"""rapt and its peers, as functions whose outputs are (batch, heads, length, width)."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -85,12 +85,11 @@ def _onnx_session(causal: bool, masked: bool, dtype: torch.dtype) -> Any:
         raise NotImplementedError("it has no bfloat16 attention on the CPU")
     kind = "float" if dtype == torch.float32 else "float16"
     mask, argument = (", bool[B, X, L, S] mask", ", mask") if masked else ("", "")
-    model = import_module(
-        "onnx.parser"
-    ).parse_model(f"""
+    model = import_module("onnx.parser").parse_model(f"""
         <ir_version: 10, opset_import: ["": 23]>
         attention ({kind}[B, H, L, D] q, {kind}[B, G, S, D] k, {kind}[B, G, S, D] v{mask})
-            => ({kind}[B, H, L, D] out) {{ out = Attention <is_causal = {int(causal)}> (q, k, v{argument}) }}""")
+            => ({kind}[B, H, L, D] out)
+        {{ out = Attention <is_causal = {int(causal)}> (q, k, v{argument}) }}""")
     runtime = import_module("onnxruntime")
     settings = runtime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()

@@ -71,11 +71,8 @@ def _route(
     **keywords: Any,
 ) -> Tensor:
     global _served
-    arguments, kernels, force = (
-        (query, key, value, attn_mask, *rest),
-        _allowed_kernels(),
-        _active and _active.force,
-    )
+    arguments: tuple[Any, ...] = (query, key, value, attn_mask, *rest)
+    kernels, force = _allowed_kernels(), _active and _active.force
     chosen = _active is not None and kernels != _active.kernels
     if reason := _reason_to_hand_back(arguments[:4], chosen and not force):
         _handed_back[reason] += 1

@@ -68,7 +68,7 @@ class _SmallLayer(torch.autograd.Function):
         if torch.is_grad_enabled():
             refuse_second_derivative()
         needed = ctx.needs_input_grad[2:]
-        values = [
+        values: list[Any] = [
             x if x is None else x.detach().requires_grad_(n)
             for x, n in zip(ctx.saved_tensors, needed, strict=True)
         ]
@@ -95,7 +95,7 @@ def _weights(q: Tensor, k: Tensor, masks: Fields) -> Tensor:
             torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -torch.inf
         )
     empty = (scores == -torch.inf).all(-1, keepdim=True)
-    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(q.dtype)
+    return torch.softmax(scores.masked_fill(empty, 0), -1).masked_fill(empty, 0).to(q.dtype)
 
 
 def _add_mask(masks: Fields, name: str, mask: Tensor, query: Tensor) -> None:
@@ -145,19 +145,27 @@ class MultiheadAttention(nn.MultiheadAttention):
         return masks
 
     def _layer(self, query: Tensor, key: Tensor, value: Tensor) -> Fields:
-        """The fields of the C call. Q's weight and bias hold all three unless there is a k_weight."""
+        """The fields of the C call. Q's bias holds all three, as may its weight."""
         if (
             query.shape[2] != self.embed_dim
             or key.shape[2] != self.kdim
             or value.shape[2] != self.vdim
         ):
             raise ValueError(
-                f"query, key and value have {query.shape[2]}, {key.shape[2]} and {value.shape[2]} features; "
+                f"query, key and value have {query.shape[2]}, {key.shape[2]} and "
+                f"{value.shape[2]} features; "
                 f"expected {self.embed_dim}, {self.kdim} and {self.vdim}"
             )
         out_proj, weight = self.out_proj, self.in_proj_weight
-        layer = {"query": query, "key": key, "value": value, "q_weight": weight, "q_bias": self.in_proj_bias,
-                 "out_weight": out_proj.weight, "out_bias": out_proj.bias}  # fmt: skip
+        layer = {
+            "query": query,
+            "key": key,
+            "value": value,
+            "q_weight": weight,
+            "q_bias": self.in_proj_bias,
+            "out_weight": out_proj.weight,
+            "out_bias": out_proj.bias,
+        }
         if weight is None:
             layer.update(
                 q_weight=self.q_proj_weight,
@@ -233,7 +241,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         rank = query.ndim
         if rank not in (2, 3) or key.ndim != rank or value.ndim != rank:
             raise ValueError(
-                f"query, key and value have ranks {(rank, key.ndim, value.ndim)}; expected all 2 or all 3"
+                f"query, key and value have ranks {(rank, key.ndim, value.ndim)}; "
+                "expected all 2 or all 3"
             )
         if rank == 2 or not self.batch_first:
             is_self = query is key and key is value
@@ -257,7 +266,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 def convert(model: _Model) -> _Model:
     """Turn every `nn.MultiheadAttention` of a model, or the model itself, into rapt's, in place.
 
-    Subclasses are left alone. Encoders stop using PyTorch's fused path, which would bypass the layer.
+    Subclasses are left alone. Encoders stop using PyTorch's fused path, which would bypass it.
     """
     for module in model.modules():
         if type(module) is nn.MultiheadAttention:

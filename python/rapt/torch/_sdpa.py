@@ -66,7 +66,7 @@ def _attend_any_rank(tensors: dict[str, Tensor], settings: Fields) -> Tensor:
     }
     if all(map(_batch_dimensions_merge, tensors.values())):
         merged = {name: x.flatten(0, 1) for name, x in tensors.items()}
-        return _attend_any_rank(merged, settings).unflatten(0, q.shape[:2])
+        return torch.unflatten(_attend_any_rank(merged, settings), 0, q.shape[:2])
     axis = int(q.shape[1] < q.shape[0])
     parts = ({name: x.select(axis, i) for name, x in tensors.items()} for i in range(q.shape[axis]))
     return torch.stack([_attend_any_rank(part, settings) for part in parts], axis)

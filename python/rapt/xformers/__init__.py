@@ -1,4 +1,4 @@
-"""The attention functions of `xformers.ops`, by its names and conventions, on the CPU and on GPUs."""
+"""The attention functions of `xformers.ops`, by its names and conventions."""
 
 from . import attn_bias, fmha
 from .attn_bias import AttentionBias, LowerTriangularMask

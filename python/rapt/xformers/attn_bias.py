@@ -64,7 +64,8 @@ class _Blocks(AttentionBias):
         for name, numbers in self._numbers.items():
             if name != "k_lengths" and numbers[-1] != fields[name[0]].shape[1]:
                 raise ValueError(
-                    f"attn_bias covers {numbers[-1]} tokens; expected {name[0]}'s {fields[name[0]].shape[1]}"
+                    f"attn_bias covers {numbers[-1]} tokens; "
+                    f"expected {name[0]}'s {fields[name[0]].shape[1]}"
                 )
             if (name, device) not in self._tensors:
                 self._tensors[name, device] = torch.tensor(

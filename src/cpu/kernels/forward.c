@@ -78,7 +78,7 @@ static void attend_key_tile(Work *w, int32_t keys_after) {
     }
 }
 
-static void attend_keys(Work *w, int64_t begin, int64_t end) {
+static void open_panels(Work *w) {
     for (Panel *panel = w->panels; panel < w->panels + panel_count(w); panel++) {
         pack_queries(w, panel);
         memset(panel->values, 0, round_up(w->problem->v_width + 1, 32) * sizeof(Line));
@@ -86,11 +86,6 @@ static void attend_keys(Work *w, int64_t begin, int64_t end) {
             panel->maximum[v] = splat(-INFINITY);
             panel->sum[v] = splat(0);
         }
-    }
-    for (int64_t key = begin / TILE_KEYS * TILE_KEYS; key < end; key += TILE_KEYS) {
-        w->first_key = (int32_t)key;
-        w->key_count = (int32_t)min_i64(TILE_KEYS, end - key);
-        attend_key_tile(w, (int32_t)(end - key - TILE_KEYS));
     }
 }
 
@@ -156,28 +151,51 @@ static void merge_row(Work *w, const Job *job, int64_t first_item, int32_t row) 
     store_row(w, row, values, maximum, sum);
 }
 
-static void attend_item(Work *w, Job *job, int64_t item) {
-    const Tiling *tiling = &job->tiling;
-    const int64_t tile = item / tiling->splits, first = item % tiling->splits * tiling->split_keys;
-    if (!open_tile(w, tiling, tile)) return;
-    const Range keys = keys_of_tile(w);
-    attend_keys(w, max_i64(keys.begin, first), min_i64(keys.end, first + tiling->split_keys));
+static void finish_split(Work *w, Job *job, int64_t tile, int64_t split) {
+    const int32_t splits = job->tiling.splits;
     for (int32_t i = 0; i < panel_count(w); i++)
-        finish_panel(w, &w->panels[i], job, item);
-    if (!job->partials || ++job->finished_splits[tile] < tiling->splits) return;
+        finish_panel(w, &w->panels[i], job, tile * splits + split);
+    if (!job->partials || ++job->finished_splits[tile] < splits) return;
     for (int32_t row = 0; row < w->rows; row++)
-        merge_row(w, job, tile * tiling->splits, row);
+        merge_row(w, job, tile * splits, row);
+}
+
+static void attend_item(Work *works, Job *job, int64_t item) {
+    const Tiling *tiling = &job->tiling;
+    const int64_t first_tile = item / tiling->splits * tiling->together,
+                  split = item % tiling->splits;
+    for (int32_t i = 0; i < tiling->together; i++) {
+        if (!open_tile(&works[i], tiling, first_tile + i)) return;
+        open_panels(&works[i]);
+    }
+    const Range keys = keys_of_tile(works);
+    const int64_t begin = max_i64(keys.begin, split * tiling->split_keys),
+                  end = min_i64(keys.end, (split + 1) * tiling->split_keys);
+    for (int64_t key = begin / TILE_KEYS * TILE_KEYS; key < end; key += TILE_KEYS)
+        for (Work *w = works; w < works + tiling->together; w++) {
+            w->first_key = (int32_t)key;
+            w->key_count = (int32_t)min_i64(TILE_KEYS, end - key);
+            attend_key_tile(w, (int32_t)(end - key - TILE_KEYS));
+        }
+    for (int32_t i = 0; i < tiling->together; i++)
+        finish_split(&works[i], job, first_tile + i, split);
 }
 
 static void attend(void *argument, int32_t worker) {
     Job *job = argument;
-    Work work;
+    const Tiling *tiling = &job->tiling;
+    Work works[MOST_TOGETHER];
     Arena arena = {job->scratch + worker * job->scratch_bytes, 0};
-    lay_out_work(&work, job->problem, job->tiling.positions * job->tiling.pack, &arena);
+    lay_out_work(works, job->problem, rows_held(tiling, PANEL), &arena);
+    for (int32_t i = 1; i < tiling->together; i++) {
+        works[i] = works[0];
+        works[i].panels += i;
+    }
     const uint32_t mode = flush_subnormals();
     open_products();
-    for (int64_t item; (item = job->next_item++) < job->tiling.tiles * job->tiling.splits;)
-        attend_item(&work, job, item);
+    for (int64_t item;
+         (item = job->next_item++) < tiling->tiles / tiling->together * tiling->splits;)
+        attend_item(works, job, item);
     close_products();
     restore_float_mode(mode);
 }
@@ -190,10 +208,11 @@ static int64_t scratch_bytes(const Problem *p, int32_t tile_rows) {
 }
 
 #ifdef WITH_AMX
-const CpuKernels KERNELS(kernels) = {KERNELS_NAME, true, TILE_KEYS, scratch_bytes, attend};
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME, true, PANEL, TILE_KEYS, scratch_bytes, attend};
 #else
 extern const GradientKernels KERNELS(gradients);
 void KERNELS(project)(void *job, int32_t worker);
-const CpuKernels KERNELS(kernels) = {
-    KERNELS_NAME, false, TILE_KEYS, scratch_bytes, attend, &KERNELS(gradients), KERNELS(project)};
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME,        false,           PANEL,
+                                     TILE_KEYS,           scratch_bytes,   attend,
+                                     &KERNELS(gradients), KERNELS(project)};
 #endif

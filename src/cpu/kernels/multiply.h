@@ -27,7 +27,7 @@ typedef struct Product {
     Line *out;
     const Line *lines;
     const float *scalars;
-    int64_t out_stride, depth_stride; /* of the scalars */
+    int64_t out_stride, depth_stride; /* of the scalars; one of them is 1 */
     int32_t count, depth, vectors;
     const Floats *decay;
     Lookahead *ahead;
@@ -45,7 +45,7 @@ SIMD void multiply_step(Floats (*sums)[PANEL_VECTORS], const Line *line, const f
 }
 
 SIMD void multiply_group(const Product *p, int32_t first, int32_t group, int32_t vectors,
-                         int64_t out_stride) {
+                         bool along_depth) {
     Floats sums[MAX_GROUP][PANEL_VECTORS];
     UNROLL
     for (int32_t n = 0; n < group; n++) {
@@ -53,7 +53,8 @@ SIMD void multiply_group(const Product *p, int32_t first, int32_t group, int32_t
         for (int32_t v = 0; v < vectors; v++)
             sums[n][v] = splat(0);
     }
-    const int64_t depth_stride = p->depth_stride;
+    const int64_t out_stride = along_depth ? p->out_stride : 1,
+                  depth_stride = along_depth ? 1 : p->depth_stride;
     const float *scalars = p->scalars + first * out_stride;
     const Line *line = p->lines, *end = line + p->depth;
     if (p->ahead) {
@@ -79,14 +80,14 @@ SIMD void multiply_group(const Product *p, int32_t first, int32_t group, int32_t
     }
 }
 
-SIMD void multiply_vectors(const Product *p, int32_t vectors, int64_t out_stride) {
+SIMD void multiply_vectors(const Product *p, int32_t vectors, bool along_depth) {
     for (int32_t first = 0; first < p->count;) {
         const int32_t left = p->count - first;
         const int32_t group = vectors == 1 ? MAX_GROUP : left <= 4 || left == 8 ? 4 : 6;
         if (group == 4)
-            multiply_group(p, first, 4, vectors, out_stride);
+            multiply_group(p, first, 4, vectors, along_depth);
         else
-            multiply_group(p, first, vectors == 1 ? MAX_GROUP : 6, vectors, out_stride);
+            multiply_group(p, first, vectors == 1 ? MAX_GROUP : 6, vectors, along_depth);
         first += group;
     }
 }
@@ -95,9 +96,9 @@ static __attribute__((noinline, unused)) void multiply(const Product *p) {
     UNROLL
     for (int32_t vectors = 1; vectors <= PANEL_VECTORS; vectors++)
         if (p->vectors == vectors && p->out_stride == 1)
-            multiply_vectors(p, vectors, 1);
+            multiply_vectors(p, vectors, false);
         else if (p->vectors == vectors)
-            multiply_vectors(p, vectors, p->out_stride);
+            multiply_vectors(p, vectors, true);
 }
 
 #endif

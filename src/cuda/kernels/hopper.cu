@@ -7,7 +7,7 @@
 #include "cuda/kernels/output.h"
 
 /* Where registers allow, the next step's Q K^T starts before this step's exponentials. */
-enum { SCORES_AHEAD = CONSUMERS == 2 };
+enum { SCORES_AHEAD = CONSUMERS < 3 };
 #ifndef X_TURN
 #define X_TURN (V_WIDTH == 64 ? 2 : 1)
 #endif
@@ -132,9 +132,9 @@ DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared
 DEVICE void start_next_scores(Consumer *c, Shared *shared, Step next) {
     c->step_number++;
     if (next.flags & STEP_FIRST) await_full(&shared->q, ++c->item_number, Q_STAGES);
-    if (!SCORES_AHEAD || X_TURN == 2) take_turn(c->index, true);
+    if (!SCORES_AHEAD || X_TURN == 2) take_turn(c->index, CONSUMERS > 1);
     start_scores(c, shared);
-    if (SCORES_AHEAD && X_TURN == 1) take_turn(c->index, true);
+    if (SCORES_AHEAD && X_TURN == 1) take_turn(c->index, CONSUMERS > 1);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
@@ -142,7 +142,7 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
     Step step = await_step(shared, 0);
     if (step.flags & STEP_STOP) return;
-    if (index == CONSUMERS - 1) give_turn(index, true);
+    if (index == CONSUMERS - 1) give_turn(index, CONSUMERS > 1);
     await_full(&shared->q, 0, Q_STAGES);
     start_scores(&c, shared);
     wgmma_wait(0);
@@ -169,11 +169,11 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
         if (!SCORES_AHEAD)
             start_next_scores(&c, shared, next = await_step(shared, c.step_number + 1));
         start_values(&c, shared, !(step.flags & STEP_FIRST));
-        give_turn(index, true);
+        give_turn(index, CONSUMERS > 1);
         wgmma_wait(1);
         step = next;
     } while (!(step.flags & STEP_STOP));
-    if (index == 0) take_turn(index, true); /* takes the turn that was passed last */
+    if (index == 0) take_turn(index, CONSUMERS > 1); /* takes the turn that was passed last */
     set_totals_aside(&c, shared);
     wgmma_wait(0);
     pin_registers(c.values, VALUE_COUNT);
@@ -193,11 +193,11 @@ KERNEL(KERNEL_NAME, HopperParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     await_previous_kernel();
     allow_next_kernel();
     if (warp < WARPGROUP / WARP) {
-        release_registers(PRODUCER_REGISTERS);
+        if (CONSUMERS > 1) release_registers(PRODUCER_REGISTERS);
         if (warp == 0) produce_steps(&params, shared);
         if (warp == 1) produce_values(&params, shared);
     } else {
-        claim_registers(CONSUMER_REGISTERS);
+        if (CONSUMERS > 1) claim_registers(CONSUMER_REGISTERS);
         consume(&params, shared, warp / (WARPGROUP / WARP) - 1);
     }
 }

@@ -45,7 +45,7 @@ format: $(VENV)/.installed
 test-sanitizers: build
 	$(CONFIGURE) -B build/address $(SAME_KERNELS) -DRAPT_TESTS=ON -DRAPT_SANITIZE=address,undefined -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-Og
 	cmake --build build/address -j $(JOBS)
-	$(CTEST) --test-dir build/address -R 'interface|paged|cpu_sweep|emulated_short_sweep'
+	$(CTEST) --test-dir build/address -R 'interface|paged|short_sweep'
 	$(CONFIGURE) -B build/thread -DRAPT_CUDA=OFF -DRAPT_TESTS=ON -DRAPT_SANITIZE=thread -DCMAKE_BUILD_TYPE=Debug
 	cmake --build build/thread -j $(JOBS) --target interface
 	setarch -R $(CTEST) --test-dir build/thread -R cpu_interface
@@ -53,7 +53,7 @@ test-sanitizers: build
 test-arm:
 	$(CONFIGURE) -B build/arm --toolchain cmake/aarch64.cmake -DRAPT_CUDA=OFF -DRAPT_TESTS=ON
 	cmake --build build/arm -j $(JOBS)
-	$(CTEST) --test-dir build/arm -R 'cpu_(interface|edge)|paged'
+	$(CTEST) --test-dir build/arm -R 'cpu_(interface|short_sweep)|paged'
 
 test-install: build
 	PYTHON=$(PYTHON) tests/install.sh $(BUILD)

@@ -18,6 +18,7 @@ endif()
 check(cpu_interface "" interface cpu ${no_fork})
 check(cpu_edge_cases "" edge_cases cpu cpu)
 check(cpu_sweep "" sweep cpu cpu 0 100)
+check(cpu_short_sweep "" sweep cpu cpu 200 40 64)
 # A CPU that lacks an instruction set runs the best one below it.
 foreach(set scalar avx2 avx512)
   if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

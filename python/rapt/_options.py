@@ -35,6 +35,11 @@ def option_fields(
     return fields
 
 
+def has_options() -> bool:
+    """Whether any option is set. It cannot be traced."""
+    return bool(_defaults or _thread.__dict__.get("overrides"))
+
+
 def with_current_options(fields: dict[str, Any]) -> dict[str, Any]:
     overrides = getattr(_thread, "overrides", None)
     return {**_defaults, **(overrides or {}), **fields} if overrides or _defaults else fields

@@ -11,11 +11,13 @@ from torch.compiler import is_compiling
 from . import _binding, _kernels, _operators
 from ._frameworks import Fields
 from ._kernels import DIFFERENTIABLE, allocate, new_lse, new_output
-from ._options import with_current_options
+from ._options import has_options, with_current_options
 
 PLAIN, TRACKED, TRACED = 0, 1, 2
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -29,7 +31,7 @@ def route_for(values: Iterable[Any]) -> int:
             isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values
         ):
             raise NotImplementedError("rapt does not support forward-mode derivatives")
-    if _dispatch_modes() or _in_transform() or torch._C._is_tracing():
+    if _dispatch_modes() or _in_transform() or _is_tracing():
         return TRACED
     route = PLAIN
     for x in values:
@@ -128,6 +130,38 @@ def attend(
         fields["lse"] = new_lse(q, token_major)
     _binding.attention(fields, token_major, allocate)
     return fields["out"], fields.get("lse")
+
+
+def attend_quickly(
+    q: Tensor, k: Tensor, v: Tensor, causal: int | None, scale: float | None, gqa: bool
+) -> Tensor | None:
+    """A short cut for the commonest eager call. Returns None for any other, valid or not."""
+    if (
+        is_compiling()
+        or not type(q) is type(k) is type(v) is Tensor
+        or ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
+        or q.is_neg()
+        or k.is_neg()
+        or v.is_neg()
+        or forward_ad._current_level >= 0
+        or _dispatch_modes()
+        or _in_transform()
+        or _is_tracing()
+        or _is_any_autocast_enabled()
+        or has_options()
+        or not q.ndim == k.ndim == 4
+        or q.dtype is not k.dtype
+        or not (gqa or q.size(1) == k.size(1))
+    ):
+        return None
+    out = torch.empty_like(q)
+    try:
+        _binding.attention(
+            {"q": q, "k": k, "v": v, "out": out, "causal": causal, "scale": scale}, False, allocate
+        )
+    except (ValueError, BufferError, RuntimeError):  # the general way broadcasts, or raises again
+        return None
+    return out
 
 
 def explain(fields: Fields, token_major: bool) -> tuple[str, str, int, str]:

@@ -55,7 +55,7 @@ HOPPER(halves, 256, 256, 128, 64, general, 1)
 HOPPER(halves, 64, 64, 128, 128, precise, 1)
 HOPPER(halves, 128, 128, 128, 96, precise, 1)
 
-/* In these two families the first variant that can serve a call does. */
+/* From here on, the order is that of preference. */
 DECODE(halves, 64, 64, 16, 32, lean, 4)
 DECODE(halves, 64, 64, 16, 32, precise, 4)
 DECODE(halves, 128, 128, 16, 16, lean, 4)
@@ -76,6 +76,7 @@ MMA(halves, 256, 256, 64, 32, precise, 1)
 MMA(halves, 512, 256, 64, 16, precise, 1)
 MMA(floats, 32, 32, 64, 32, general, 1)
 MMA(floats, 64, 64, 128, 32, general, 1)
+MMA(floats, 64, 64, 64, 32, general, 1)
 MMA(floats, 128, 128, 64, 32, general, 1)
 MMA(floats, 256, 256, 64, 16, general, 1)
 

@@ -13,11 +13,13 @@ static const char *refusal(const Problem *p, const Device *device) {
     return p->q.dtype == RAPT_FLOAT64 ? "q is float64" : rapt_size_refusal(p);
 }
 
-/* The widest variant of each dtype comes last, and takes any width in pieces. */
-static const Variant *choose_variant(const Problem *p) {
+/* The widest variant of each dtype comes last, and takes any width in pieces. Tiles of 128 rows
+ * are for calls that fill the GPU with them. */
+static const Variant *choose_variant(const Problem *p, const Device *device) {
+    const bool fills = rapt_count_items(p, 128) >= 2L * device->processors && !p->batch_invariant;
     const Variant *widest = variants;
     for (size_t i = 0; i < sizeof variants / sizeof *variants; i++) {
-        if (can_serve(&variants[i], p)) return &variants[i];
+        if (can_serve(&variants[i], p) && (variants[i].rows == 64 || fills)) return &variants[i];
         if (variants[i].dtype == p->q.dtype) widest = &variants[i];
     }
     return widest;
@@ -34,7 +36,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
 }
 
 static void plan(const Problem *p, const Device *device, Plan *chosen) {
-    const Variant *variant = choose_variant(p);
+    const Variant *variant = choose_variant(p, device);
     TiledParams params;
     *chosen = plan_for(variants, variant);
     chosen->workers = (int32_t)(rapt_count_items(p, variant->rows) *
@@ -43,9 +45,14 @@ static void plan(const Problem *p, const Device *device, Plan *chosen) {
 }
 
 static uint64_t workspace_bound(const Problem *p, const Device *device) {
-    Plan largest = {0};
-    if (p->q.dtype != RAPT_FLOAT64) plan(p, device, &largest);
-    return largest.workspace_bytes;
+    uint64_t most = 0;
+    for (size_t i = 0; i < sizeof variants / sizeof *variants; i++) {
+        const Plan candidate = plan_for(variants, &variants[i]);
+        TiledParams params;
+        if (variants[i].dtype == p->q.dtype)
+            most = max_i64((int64_t)most, (int64_t)lay_out(p, device, &candidate, NULL, &params));
+    }
+    return most;
 }
 
 static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {

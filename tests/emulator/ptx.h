@@ -79,6 +79,10 @@ DEVICE void claim_registers(int32_t count) {}
 void barrier_init(Barrier *barrier, int32_t arrivals);
 void barrier_arrive_expecting(Barrier *barrier, int32_t bytes);
 DEVICE void barrier_arrive(Barrier *barrier) { barrier_arrive_expecting(barrier, 0); }
+DEVICE void copy_word_async(void *destination, const void *source, bool present) {
+    memcpy(destination, present ? source : &(uint32_t){0}, sizeof(uint32_t));
+}
+#define barrier_arrive_after_copies barrier_arrive
 void barrier_wait(Barrier *barrier, uint32_t parity);
 DEVICE void fence_async_proxy(void) {}
 DEVICE void prefetch_tensor_map(const TensorMap *map) {}

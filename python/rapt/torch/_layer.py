@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.nn.functional import dropout, linear, pad
 
 from .. import _binding
@@ -56,10 +57,9 @@ class _SmallLayer(torch.autograd.Function):
     """Its backward pass runs the layer again, in steps."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Fields, masks: Fields, *values: Any) -> Tensor:
-        ctx.save_for_backward(*values)
-        ctx.names, ctx.heads = [name for name in layer if name != "heads"], layer["heads"]
-        ctx.settings = masks
+    def forward(ctx: Any, layer: Fields, masks: Fields, *tensors: Tensor) -> Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.call = layer, masks, list(map(id, tensors))
         out = _run_small(layer, masks)
         return _run_in_steps(layer, masks) if out is None else out
 
@@ -67,18 +67,22 @@ class _SmallLayer(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> Any:
         if torch.is_grad_enabled():
             refuse_second_derivative()
-        needed = ctx.needs_input_grad[2:]
-        values: list[Any] = [
-            x if x is None else x.detach().requires_grad_(n)
-            for x, n in zip(ctx.saved_tensors, needed, strict=True)
-        ]
-        layer = dict(zip(ctx.names, values[2:], strict=True), heads=ctx.heads)
-        with torch.enable_grad():
-            out = _run_in_steps(layer, {**ctx.settings, "mask": values[0], "bias": values[1]})
-        found = iter(
-            torch.autograd.grad(out, [x for x, n in zip(values, needed, strict=True) if n], d_out)
+        *call, identities = ctx.call
+        saved = zip(identities, ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
+        leaves = {identity: x.detach().requires_grad_(needed) for identity, x, needed in saved}
+        layer, masks = (
+            {name: leaves.get(id(x), x) for name, x in fields.items()} for fields in call
         )
-        return None, None, *(next(found) if n else None for n in needed)
+        with torch.enable_grad():
+            out = _run_in_steps(layer, masks)
+        found = iter(
+            torch.autograd.grad(out, [x for x in leaves.values() if x.requires_grad], d_out)
+        )
+        return None, None, *(next(found) if x.requires_grad else None for x in leaves.values())
+
+
+# Function.apply adds a slow check for torch.func transforms, which route_for has made already.
+_apply_small_layer = super(torch.autograd.Function, _SmallLayer).apply  # type: ignore[misc]
 
 
 def _weights(q: Tensor, k: Tensor, masks: Fields) -> Tensor:
@@ -214,15 +218,17 @@ class MultiheadAttention(nn.MultiheadAttention):
             plain
             and max(query.shape[1], key.shape[1]) * self.embed_dim <= _SMALL
             and not is_autocasting(query)
+            and not is_compiling()
         ):
-            values = (masks.get("mask"), masks.get("bias"), *layer.values())
+            given = (masks.get("mask"), masks.get("bias"), *layer.values())
+            values = {id(x): x for x in given if x is not None}.values()
             route = route_for(values)
             if route != TRACED:
                 layer["heads"], settings = self.num_heads, with_current_options(masks)
                 out = (
                     _run_small(layer, settings)
                     if route == PLAIN
-                    else _SmallLayer.apply(layer, settings, *values)
+                    else _apply_small_layer(layer, settings, *values)
                 )
         layer["heads"] = self.num_heads
         return self._run_generally(layer, masks, need_weights) if out is None else (out, None)

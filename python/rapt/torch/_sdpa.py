@@ -8,7 +8,7 @@ from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .._attention import BOTTOM_RIGHT, TOP_LEFT
 from .._frameworks import Fields
-from .._tensors import attend, autocast, is_autocasting
+from .._tensors import attend, attend_quickly, autocast, is_autocasting
 
 
 def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,6 +96,10 @@ def scaled_dot_product_attention(
 
     A mask and `is_causal` may be given together. `sdpa_kernel` has no effect on it.
     """
+    if attn_mask is None and not dropout_p:
+        out = attend_quickly(query, key, value, TOP_LEFT if is_causal else None, scale, enable_gqa)
+        if out is not None:
+            return out
     fields: Fields = {}
     if is_causal:
         fields["causal"] = TOP_LEFT

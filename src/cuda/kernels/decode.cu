@@ -111,7 +111,12 @@ DEVICE void load_queries(Queries *queries, const uint32_t *const *rows, int32_t 
 DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
     UNROLL
     for (int32_t block = 0; block < V_WIDTH / 16; block++) {
-        const Fragment a = left_from_words(queries->words[block]);
+        uint32_t words[2 * ELEMENT_BYTES]; /* floats are split anew each time, to spare registers */
+        UNROLL
+        for (int32_t i = 0; i < 2 * ELEMENT_BYTES; i++)
+            words[i] = ELEMENT_BYTES == 2 ? queries->words[block][i]
+                                          : (uint32_t)opaque(queries->words[block][i]);
+        const Fragment a = left_from_words(words);
         UNROLL
         for (int32_t key = 0; key < TILE_KEYS; key += 16) {
             const Fragment b = load_right_rows(k, PITCH, key, block);

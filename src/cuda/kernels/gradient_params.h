@@ -17,7 +17,7 @@
  * too large to fold into the offset. */
 typedef struct QueryFacts {
     alignas(16) float offset;
-    float delta, excess;
+    float minus_delta, excess;
     uint32_t stream; /* for dropout */
 } QueryFacts;
 

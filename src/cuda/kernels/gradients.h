@@ -6,12 +6,12 @@
 #include "cuda/kernels/output.h"
 #include "cuda/kernels/tiles.h"
 
-enum { SUM_COUNT = TRANSPOSED ? 2 : 1 };
+enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 8 };
 
 /* When transposed, an item's head is the first of its group. */
 DEVICE bool find_gradient_item(const GradientParams *params, int32_t number, Item *item) {
-    const bool used = find_item(&params->tiled, number, item);
-    if (!TRANSPOSED) return used;
+    find_item(&params->tiled, number, item);
+    if (!TRANSPOSED) return item->first_row < item->sequence.q_len;
     const bool real = item->sequence_index >= 0 && item->sequence_index < params->forward.sequences;
     const Sequence none = {0},
                    s = real ? sequence_at(&params->forward, item->sequence_index) : none;
@@ -25,27 +25,32 @@ DEVICE bool find_gradient_item(const GradientParams *params, int32_t number, Ite
 DEVICE int32_t resident_head(const Item *item) { return TRANSPOSED ? item->kv_head : item->head; }
 DEVICE int32_t streamed_head(const Item *item) { return TRANSPOSED ? item->head : item->kv_head; }
 
-/* A query past the end of the sequence gets weights of 0. */
-DEVICE QueryFacts facts_of(const GradientParams *params, const Item *item, int32_t first,
-                           int32_t offset) {
+/* NULL for a query past the end of the sequence. */
+DEVICE const QueryFacts *find_facts(const GradientParams *params, const Item *item, int32_t first,
+                                    int32_t offset) {
     const Sequence *s = &item->sequence;
-    const QueryFacts none = {INFINITY, 0, 0, 0};
-    if (offset >= (TRANSPOSED ? s->k_len : s->q_len) - first) return none;
+    if (offset >= (TRANSPOSED ? s->k_len : s->q_len) - first) return NULL;
     const int64_t pair =
         (int64_t)(TRANSPOSED ? s->k_batch : s->q_batch) * params->forward.heads + item->head;
-    return params->facts[pair * params->forward.q_len + (TRANSPOSED ? s->k_start : s->q_start) +
-                         first + offset];
+    return params->facts + pair * params->forward.q_len + (TRANSPOSED ? s->k_start : s->q_start) +
+           first + offset;
+}
+
+DEVICE QueryFacts facts_of(const GradientParams *params, const Item *item, int32_t first,
+                           int32_t offset) {
+    const QueryFacts none = {0, 0, 0, 0}, *facts = find_facts(params, item, first, offset);
+    return facts ? *facts : none;
 }
 
 /* The facts of a step's columns, laid out so that a thread reads two at once. */
 typedef struct ColumnFacts {
-    FloatPair offset[TILE_KEYS / 2], delta[TILE_KEYS / 2], excess[TILE_KEYS / 2];
+    FloatPair offset[TILE_KEYS / 2], minus_delta[TILE_KEYS / 2], excess[TILE_KEYS / 2];
     uint32_t stream[TILE_KEYS];
 } ColumnFacts;
 
 DEVICE void set_column(ColumnFacts *columns, int32_t i, QueryFacts facts) {
     columns->offset[i / 2].value[i % 2] = facts.offset;
-    columns->delta[i / 2].value[i % 2] = facts.delta;
+    columns->minus_delta[i / 2].value[i % 2] = facts.minus_delta;
     columns->excess[i / 2].value[i % 2] = facts.excess;
     columns->stream[i] = facts.stream;
 }
@@ -60,6 +65,7 @@ typedef struct GradientStep {
     bool has_excess; /* somewhere in the warp */
     const ColumnFacts *columns;
     const QueryFacts *rows;
+    float offsets[EARLY_OFFSETS]; /* of the first columns, read while the products run */
 } GradientStep;
 
 DEVICE float column_fact(const FloatPair *pairs, int32_t i) {
@@ -69,6 +75,20 @@ DEVICE float column_fact(const FloatPair *pairs, int32_t i) {
 
 #define FACT(g, name, i) \
     (TRANSPOSED ? column_fact((g)->columns->name, i) : (g)->rows[row_of(i)].name)
+
+/* Completes a step whose facts are in place. */
+DEVICE void read_facts(GradientStep *g) {
+    bool has_excess = !TRANSPOSED && (g->rows[0].excess != 0 || g->rows[1].excess != 0);
+    UNROLL
+    for (int32_t first = 0; TRANSPOSED && first < TILE_KEYS / 2; first += WARP) {
+        const FloatPair pair = g->columns->excess[min_i32(first + lane_index(), TILE_KEYS / 2 - 1)];
+        has_excess |= pair.value[0] != 0 || pair.value[1] != 0;
+    }
+    UNROLL
+    for (int32_t i = 0; TRANSPOSED && i < EARLY_OFFSETS; i++)
+        g->offsets[i] = column_fact(g->columns->offset, i / 2 * 4 + i % 2);
+    g->has_excess = warp_any(has_excess);
+}
 
 DEVICE void drop_elements(float *x, const GradientStep *g, float kept_scale) {
     const Sequence *s = &g->item->sequence;
@@ -89,7 +109,7 @@ DEVICE void centre(float *y, const GradientStep *g) {
         drop_elements(y, g, g->params->forward.kept_scale);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
-        y[i] -= FACT(g, delta, i);
+        y[i] += FACT(g, minus_delta, i);
 }
 
 /* Logits are rounded as the forward pass rounded its maximum, so that even huge ones cancel. */
@@ -119,7 +139,9 @@ DEVICE void weigh(float *x, float *y, const GradientStep *g) {
     if (g->has_excess) remove_excess(x, g);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
-        x[i] = fast_exp2(fmaf(x[i], tiled->scaling.log2_unit, -FACT(g, offset, i)));
+        x[i] = fast_exp2(fmaf(x[i], tiled->scaling.log2_unit,
+                              TRANSPOSED && i < 2 * EARLY_OFFSETS ? -g->offsets[i / 4 * 2 + i % 2]
+                                                                  : -FACT(g, offset, i)));
 }
 
 /* Y becomes d_logits. A hidden key's Y may be NaN. */

@@ -8,9 +8,8 @@
 
 /* Where registers allow, the next step's Q K^T starts before this step's exponentials. */
 enum { SCORES_AHEAD = CONSUMERS < 3 };
-#ifndef X_TURN
-#define X_TURN (V_WIDTH == 64 ? 2 : 1)
-#endif
+/* Whether a turn covers that Q K^T too. It does where exponentials, not products, are the limit. */
+enum { TURN_COVERS_SCORES = !SCORES_AHEAD || V_WIDTH == 64 };
 
 typedef struct Consumer {
     float scores[SCORE_COUNT], values[VALUE_COUNT];
@@ -23,7 +22,7 @@ typedef struct Consumer {
 DEVICE void start_scores(Consumer *c, const Shared *shared) {
     start_row_products(c->scores,
                        shared->q_tiles[c->item_number % Q_STAGES] + c->index * 64 * ROW_VECTORS,
-                       shared->k_tiles[c->step_number % STAGES]);
+                       shared->k_tiles[c->step_number % STAGES], false);
 }
 
 /* For the step before the current one. */
@@ -132,9 +131,9 @@ DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared
 DEVICE void start_next_scores(Consumer *c, Shared *shared, Step next) {
     c->step_number++;
     if (next.flags & STEP_FIRST) await_full(&shared->q, ++c->item_number, Q_STAGES);
-    if (!SCORES_AHEAD || X_TURN == 2) take_turn(c->index, CONSUMERS > 1);
+    if (TURN_COVERS_SCORES) take_turn(c->index, CONSUMERS > 1);
     start_scores(c, shared);
-    if (SCORES_AHEAD && X_TURN == 1) take_turn(c->index, CONSUMERS > 1);
+    if (!TURN_COVERS_SCORES) take_turn(c->index, CONSUMERS > 1);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {

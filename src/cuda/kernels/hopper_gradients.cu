@@ -1,8 +1,8 @@
 /* One pass of the backward pass on Hopper; see gradient_params.h.
  *
  * Warp 0 describes each item in a ring and loads its two resident tiles, which the `resident` pipe
- * guards. For each step it fills a stage: two tiles, the Step and any ColumnFacts. It arrives twice
- * at the stage's `full`: for the bytes, and for what it wrote itself. */
+ * guards. For each step it fills a stage: two tiles, the Step and any ColumnFacts. The stage's
+ * `full` gets an arrival for the tiles, one for the Step, and one from each lane for the facts. */
 #include "cuda/kernels/gradients.h"
 #include "cuda/kernels/hopper_tiles.h"
 
@@ -18,7 +18,7 @@ enum {
 };
 
 /* Further flags of a step. Each head of a group has its own entry in the ring. */
-enum { STEP_HAS_EXCESS = 2 * STEP_STOP, STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
+enum { STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
 
 typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
@@ -52,6 +52,20 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const I
     sync_warp();
 }
 
+DEVICE void copy_columns(const GradientParams *params, const Item *item, int32_t first,
+                         ColumnFacts *columns, Barrier *full) {
+    NO_UNROLL
+    for (int32_t i = lane_index(); i < TILE_KEYS; i += WARP) {
+        const QueryFacts *found = find_facts(params, item, first, i),
+                         *facts = found ? found : params->facts;
+        copy_word_async((float *)columns->offset + i, &facts->offset, found);
+        copy_word_async((float *)columns->minus_delta + i, &facts->minus_delta, found);
+        copy_word_async((float *)columns->excess + i, &facts->excess, found);
+        if (GENERAL) copy_word_async(columns->stream + i, &facts->stream, found);
+    }
+    barrier_arrive_after_copies(full);
+}
+
 DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *progress,
                        const Item *item, Step step) {
     const Problem *p = &params->tiled.problem;
@@ -69,15 +83,8 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
                        streamed_head(item), item->sequence.k_batch);
     }
     sync_warp();
-    bool has_excess = false;
-    UNROLL
-    for (int32_t first = 0; TRANSPOSED && first < TILE_KEYS; first += WARP) {
-        const QueryFacts facts = facts_of(params, item, step.first_key, first + lane_index());
-        if (first + lane_index() < TILE_KEYS)
-            set_column(shared->columns + (TRANSPOSED ? stage : 0), first + lane_index(), facts);
-        has_excess |= facts.excess != 0;
-    }
-    if (warp_any(has_excess)) step.flags |= STEP_HAS_EXCESS;
+    if (TRANSPOSED)
+        copy_columns(params, item, step.first_key, &shared->columns[TRANSPOSED ? stage : 0], full);
     if (step.flags & STEP_PADDING) {
         barrier_wait(landed, progress->padded_steps++ % 2);
         zero_padding(&params->tiled, item, step, shared->tiles[stage][0], 2 * SLABS);
@@ -131,13 +138,19 @@ DEVICE void produce(const GradientParams *params, Shared *shared) {
     await_empty(&shared->stage, progress.steps, STAGES);
     if (lane_index() == 0) shared->steps[progress.steps % STAGES].flags = STEP_STOP;
     sync_warp();
+    if (TRANSPOSED) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
     if (lane_index() < 2) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
 }
+
+/* Y's sums start from -delta, which takes reading it off the path between the products. */
+#ifndef X_CENTRED
+#define X_CENTRED 1
+#endif
+enum { STARTS_CENTRED = TRANSPOSED && !GENERAL && X_CENTRED };
 
 typedef struct Consumer {
     float x[SCORE_COUNT], y[SCORE_COUNT], sums[SUM_COUNT][VALUE_COUNT];
     QueryFacts rows[2];
-    bool rows_have_excess;
     int32_t index;
     uint32_t item_number;
 } Consumer;
@@ -151,24 +164,22 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
         for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
             c->rows[row] = facts_of(params, item, item->first_row, thread_row() + 8 * row);
         await_full(&shared->resident, ++c->item_number, RESIDENTS);
-        c->rows_have_excess =
-            !TRANSPOSED && warp_any(c->rows[0].excess != 0 || c->rows[1].excess != 0);
     }
-    const GradientStep g = {params,
-                            item,
-                            step,
-                            thread_row(),
-                            c->rows_have_excess || step.flags & STEP_HAS_EXCESS,
-                            shared->columns + (TRANSPOSED ? stage : 0),
-                            c->rows};
+    GradientStep g = {params,       item,  step,
+                      thread_row(), false, shared->columns + (TRANSPOSED ? stage : 0),
+                      c->rows};
+    const int32_t own_rows = c->index * 64 * ROW_VECTORS;
+    UNROLL
+    for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
+        c->y[i] = FACT(&g, minus_delta, i);
+    if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
     take_turn(c->index, X_TURNS & 1);
-    start_row_products(
-        c->x, shared->residents[c->item_number % RESIDENTS][0] + c->index * 64 * ROW_VECTORS,
-        shared->tiles[stage][0]);
-    start_row_products(
-        c->y, shared->residents[c->item_number % RESIDENTS][1] + c->index * 64 * ROW_VECTORS,
-        shared->tiles[stage][1]);
+    start_row_products(c->x, shared->residents[c->item_number % RESIDENTS][0] + own_rows,
+                       shared->tiles[stage][0], false);
+    start_row_products(c->y, shared->residents[c->item_number % RESIDENTS][1] + own_rows,
+                       shared->tiles[stage][1], STARTS_CENTRED);
     give_turn(c->index, X_TURNS & 1);
+    read_facts(&g);
     wgmma_wait(GENERAL ? 0 : 1);
     pin_registers(c->x, SCORE_COUNT);
     if (GENERAL) {
@@ -179,7 +190,7 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
     if (!GENERAL) {
         wgmma_wait(0);
         pin_registers(c->y, SCORE_COUNT);
-        centre(c->y, &g);
+        if (!STARTS_CENTRED) centre(c->y, &g);
     }
     if (step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
     apply_weights(c->y, c->x, &g);
@@ -214,7 +225,7 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
 }
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
-    Consumer c = {{0}, {0}, {{0}}, {{0}}, false, index, UINT32_MAX};
+    Consumer c = {{0}, {0}, {{0}}, {{0}}, index, UINT32_MAX};
     if (index == CONSUMERS - 1) give_turn(index, X_TURNS);
     for (uint32_t n = 0;; n++) {
         await_full(&shared->stage, n, STAGES);
@@ -231,7 +242,7 @@ KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     const int32_t warp = (int32_t)shuffle(warp_index(), 0);
     if (thread_index() == 0) {
         init_pipe(&shared->resident, RESIDENTS, 1);
-        init_pipe(&shared->stage, STAGES, 2);
+        init_pipe(&shared->stage, STAGES, 2 + TRANSPOSED * WARP);
         barrier_init(&shared->padded_landed, 1);
         fence_async_proxy();
     }

@@ -76,10 +76,7 @@ DEVICE void take_step(const GradientParams *params, Shared *shared, Step step, i
                          V_PITCH);
     }
     GradientStep g = {params, &shared->item, step, thread_row(), false, &shared->columns, rows};
-    UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++)
-        g.has_excess |= FACT(&g, excess, i) != 0;
-    g.has_excess = warp_any(g.has_excess);
+    read_facts(&g);
     centre(y, &g);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)

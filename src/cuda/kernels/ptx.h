@@ -70,10 +70,7 @@ DEVICE void copy_async(void *destination, const void *source, bool present) {
 }
 /* The same for data that is read once: the L2 cache evicts it first. */
 DEVICE void stream_async(void *destination, const void *source, bool present) {
-#ifdef X_KEEP
-    copy_async(destination, source, present);
-    return;
-#endif
+
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(

@@ -49,6 +49,20 @@ DEVICE void barrier_wait(Barrier *barrier, uint32_t parity) {
 #endif
 }
 
+/* Starts to copy a word as copy_async does a vector. */
+DEVICE void copy_word_async(void *destination, const void *source, bool present) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),
+                 "l"(source), "r"(present ? 4 : 0)
+                 : "memory");
+}
+
+/* Arrives once all of this thread's copies have landed. */
+DEVICE void barrier_arrive_after_copies(Barrier *barrier) {
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier))
+        : "memory");
+}
+
 /* Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma. */
 DEVICE void fence_async_proxy(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -48,7 +48,7 @@ KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 6) {
     if (own >= (uint32_t)p->q_len || lane_index() % FACTS_ROW_LANES) return;
     const bool folds = !(fabsf(lse) > LARGEST_FOLDED_OFFSET * LN_2) || lse == -INFINITY;
     const QueryFacts facts = {lse == -INFINITY ? INFINITY : (folds ? lse + rest : rest) * LOG2_E,
-                              delta - row_value(&params.gradients.d_lse, batch, head, row),
+                              row_value(&params.gradients.d_lse, batch, head, row) - delta,
                               folds ? 0 : lse,
                               p->dropout_threshold ? dropout_stream(p, batch, head, row) : 0};
     params.facts[(int64_t)pair * p->q_len + row] = facts;

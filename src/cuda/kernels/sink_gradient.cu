@@ -12,7 +12,7 @@ KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 1) {
         for (int64_t i = thread_index(); i < (int64_t)p->batch * p->q_len; i += FACTS_THREADS) {
             const QueryFacts facts =
                 params.facts[(i / p->q_len * p->heads + head) * p->q_len + i % p->q_len];
-            sum -= fast_exp2(fmaf(sink - facts.excess, LOG2_E, -facts.offset)) * facts.delta;
+            sum += fast_exp2(fmaf(sink - facts.excess, LOG2_E, -facts.offset)) * facts.minus_delta;
         }
     }
     sums[thread_index()] = sum;

@@ -95,6 +95,28 @@ static void check_workspace_bound(void) {
     }
 }
 
+/* A GPU cannot refuse these. Under a sanitizer, any access outside a tensor fails the test. */
+static void check_wild_indices(uint32_t seed) {
+    const int32_t queries = seed % 2 ? 9 : 150, keys = seed % 2 ? 1200 : 160;
+    Call call = make_call(
+        &(Case){"wild", 1, 2, 1, queries, keys, 16, .dtype = RAPT_FLOAT16, .sequences = 5,
+                .has_lengths = true, .page_size = seed % 4 < 2 ? 16 : 0,
+                .mask = {seed % 3 ? ABSENT : SCATTERED}, .batch_invariant = seed % 5 == 0},
+        true);
+    for (int32_t i = Q_OFFSETS; i <= PAGES; i++) {
+        const double values[] = {0, queries, keys, 0, keys, 3, -7, INT32_MAX, INT32_MIN};
+        for (int64_t n = 0; n < element_count(&call.tensors[i]); n++)
+            set_element(&call.tensors[i], n, values[mix(seed + 100 * i, (uint32_t)n) % 9]);
+    }
+    rapt_attention_args args = args_on_target(&call);
+    rapt_attention_workspace(&args, &args.workspace_bytes);
+    Tensor workspace = give_workspace(&args);
+    EXPECT(!rapt_attention(&args), "wild indices %u: %s", seed, rapt_last_error());
+    download(&workspace);
+    free_tensor(&workspace);
+    free_call(&call);
+}
+
 static void fill_randomly(const Tensor *t, uint32_t seed, double spread) {
     int32_t at[4];
     for (int64_t n = 0; n < element_count(t); n++)
@@ -184,6 +206,8 @@ int main(int count, char **words) {
     check_case(&small);
     check_refusals();
     check_workspace_bound();
+    for (uint32_t seed = 0; target.device == RAPT_CUDA && seed < 40; seed++)
+        check_wild_indices(seed);
     for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT32; dtype += 2) {
         check_layer(dtype, 8, 16);
         if (!target.emulated) check_layer(dtype, 210, 200); /* the emulator has no cuBLAS */

@@ -45,6 +45,14 @@ DEVICE Demand lane_demand(const DecodeParams *params, int32_t first, int32_t end
     return demand_of(params, &s);
 }
 
+/* Offsets that do not rise can ask for more units than there are blocks. Those are dropped. */
+DEVICE Unit within_grid(Unit unit) {
+    const int64_t first = block_index() - (int64_t)unit.split * unit.split_stride;
+    if (first < 0 || first + (unit.splits - 1L) * unit.split_stride >= block_count())
+        unit.splits = 0;
+    return unit;
+}
+
 /* Each warp adds up the lengths, and then counts units up to its block's. */
 DEVICE Unit find_ragged_unit(const DecodeParams *params) {
     const Problem *p = &params->problem;
@@ -74,8 +82,8 @@ DEVICE Unit find_ragged_unit(const DecodeParams *params) {
         const uint32_t holder = warp_ballot(number - (through - own) < own);
         if (holder) {
             const int32_t lane = highest_bit(holder);
-            return unit_of_sequence(params, first + lane, number - shuffle(through - own, lane),
-                                    split_grains);
+            return within_grid(unit_of_sequence(
+                params, first + lane, number - shuffle(through - own, lane), split_grains));
         }
         number -= shuffle(through, WARP - 1);
     }

@@ -11,7 +11,7 @@ option(RAPT_BARRIER_TIMEOUT "Make a stuck barrier fault instead of hanging the G
 set(flags -fatbin -std=c++17 -O3 -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include
           -I${PROJECT_SOURCE_DIR}/src -include cuda/kernels/ptx.h)
 if(RAPT_WERROR)
-  list(APPEND flags -Werror=all-warnings)
+  list(APPEND flags -Werror=all-warnings -diag-suppress=128) # a variant's constants leave code unreached
 endif()
 if(RAPT_BARRIER_TIMEOUT)
   list(APPEND flags -DRAPT_BARRIER_TIMEOUT)

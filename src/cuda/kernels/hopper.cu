@@ -38,6 +38,16 @@ DEVICE void start_values(Consumer *c, Shared *shared, bool accumulate) {
     wgmma_commit();
 }
 
+/* The last consumer gives the first turn. */
+DEVICE void take_turn(int32_t consumer) {
+    if (CONSUMERS > 1) named_barrier_sync(1 + consumer, 2 * WARPGROUP);
+}
+
+DEVICE void give_turn(int32_t consumer) {
+    if (CONSUMERS > 1)
+        named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
+}
+
 DEVICE void add_staged_bias(float *scores, float factor, const Vector *tile) {
     const int32_t row = (warp_index() - WARPGROUP / WARP) * 16 + lane_index() % 16;
     UNROLL
@@ -131,9 +141,9 @@ DEVICE void settle_values(Consumer *c, const TiledParams *params, Shared *shared
 DEVICE void start_next_scores(Consumer *c, Shared *shared, Step next) {
     c->step_number++;
     if (next.flags & STEP_FIRST) await_full(&shared->q, ++c->item_number, Q_STAGES);
-    if (TURN_COVERS_SCORES) take_turn(c->index, CONSUMERS > 1);
+    if (TURN_COVERS_SCORES) take_turn(c->index);
     start_scores(c, shared);
-    if (!TURN_COVERS_SCORES) take_turn(c->index, CONSUMERS > 1);
+    if (!TURN_COVERS_SCORES) take_turn(c->index);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
@@ -141,7 +151,7 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     Consumer c = {{0}, {0}, {0}, {0}, no_totals(), index, 0, 0};
     Step step = await_step(shared, 0);
     if (step.flags & STEP_STOP) return;
-    if (index == CONSUMERS - 1) give_turn(index, CONSUMERS > 1);
+    if (index == CONSUMERS - 1) give_turn(index);
     await_full(&shared->q, 0, Q_STAGES);
     start_scores(&c, shared);
     wgmma_wait(0);
@@ -168,11 +178,11 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
         if (!SCORES_AHEAD)
             start_next_scores(&c, shared, next = await_step(shared, c.step_number + 1));
         start_values(&c, shared, !(step.flags & STEP_FIRST));
-        give_turn(index, CONSUMERS > 1);
+        give_turn(index);
         wgmma_wait(1);
         step = next;
     } while (!(step.flags & STEP_STOP));
-    if (index == 0) take_turn(index, CONSUMERS > 1); /* takes the turn that was passed last */
+    if (index == 0) take_turn(index); /* takes the turn that was passed last */
     set_totals_aside(&c, shared);
     wgmma_wait(0);
     pin_registers(c.values, VALUE_COUNT);

@@ -143,10 +143,7 @@ DEVICE void produce(const GradientParams *params, Shared *shared) {
 }
 
 /* Y's sums start from -delta, which takes reading it off the path between the products. */
-#ifndef X_CENTRED
-#define X_CENTRED 1
-#endif
-enum { STARTS_CENTRED = TRANSPOSED && !GENERAL && X_CENTRED };
+enum { STARTS_CENTRED = TRANSPOSED && !GENERAL };
 
 typedef struct Consumer {
     float x[SCORE_COUNT], y[SCORE_COUNT], sums[SUM_COUNT][VALUE_COUNT];
@@ -173,12 +170,10 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
     for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
         c->y[i] = FACT(&g, minus_delta, i);
     if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
-    take_turn(c->index, X_TURNS & 1);
     start_row_products(c->x, shared->residents[c->item_number % RESIDENTS][0] + own_rows,
                        shared->tiles[stage][0], false);
     start_row_products(c->y, shared->residents[c->item_number % RESIDENTS][1] + own_rows,
                        shared->tiles[stage][1], STARTS_CENTRED);
-    give_turn(c->index, X_TURNS & 1);
     read_facts(&g);
     wgmma_wait(GENERAL ? 0 : 1);
     pin_registers(c->x, SCORE_COUNT);
@@ -203,7 +198,6 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
         pin_words(packed[i], SCORE_COUNT / 2);
         pin_registers(c->sums[i], VALUE_COUNT);
     }
-    take_turn(c->index, X_TURNS & 2);
     wgmma_fence();
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
@@ -212,7 +206,6 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
                                 piece * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
                             !(step.flags & STEP_FIRST));
     wgmma_commit();
-    give_turn(c->index, X_TURNS & 2);
     wgmma_wait(0);
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
@@ -226,7 +219,6 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
     Consumer c = {{0}, {0}, {{0}}, {{0}}, index, UINT32_MAX};
-    if (index == CONSUMERS - 1) give_turn(index, X_TURNS);
     for (uint32_t n = 0;; n++) {
         await_full(&shared->stage, n, STAGES);
         Step step = shared->steps[n % STAGES];
@@ -234,7 +226,6 @@ DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index)
         if (step.flags & STEP_STOP) break;
         take_step(&c, params, shared, n % STAGES, step);
     }
-    if (index == 0) take_turn(index, X_TURNS);
 }
 
 KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {

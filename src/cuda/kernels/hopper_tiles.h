@@ -78,17 +78,6 @@ DEVICE void zero_padding(const TiledParams *params, const Item *item, Step step,
     sync_warp();
 }
 
-/* Consumers take turns on named barriers 1 and up. The last one gives the first turn. */
-#ifndef X_TURNS
-#define X_TURNS 0
-#endif
-DEVICE void take_turn(int32_t consumer, bool on) {
-    if (on) named_barrier_sync(1 + consumer, 2 * WARPGROUP);
-}
-DEVICE void give_turn(int32_t consumer, bool on) {
-    if (on) named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
-}
-
 /* The low word of a matrix descriptor: the address and, from bit 16, the distance between the
  * slabs of an N-major operand, both in vectors. */
 DEVICE uint32_t operand_at(const Vector *tile) {

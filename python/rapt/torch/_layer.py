@@ -82,7 +82,7 @@ class _SmallLayer(torch.autograd.Function):
 
 
 # Function.apply adds a slow check for torch.func transforms, which route_for has made already.
-_apply_small_layer = super(torch.autograd.Function, _SmallLayer).apply  # type: ignore[misc]
+_apply_small_layer = super(torch.autograd.Function, _SmallLayer).apply
 
 
 def _weights(q: Tensor, k: Tensor, masks: Fields) -> Tensor:

@@ -17,8 +17,9 @@ static const char *refusal(const Problem *p, const Device *device) {
 static int64_t rows_per_kv_head(const Problem *p) { return (int64_t)p->q_len * p->group; }
 
 static const CpuKernels *kernels_for(const Problem *p, const Device *device) {
-    return rapt_cpu_kernels(device, p->q.dtype == RAPT_BFLOAT16 && !p->precise &&
-                                        (rows_per_kv_head(p) > 4 || p->batch_invariant));
+    return rapt_cpu_kernels(device,
+                            p->q.dtype == RAPT_BFLOAT16 && !p->precise &&
+                                (rows_per_kv_head(p) > MOST_NARROW_ROWS || p->batch_invariant));
 }
 
 static Tiling tile_with(const Problem *p, int32_t tile_rows) {
@@ -34,7 +35,9 @@ static Tiling tile_with(const Problem *p, int32_t tile_rows) {
 /* Large tiles read K and V less often; small ones share out better. */
 static Tiling choose_tiling(const Problem *p, const Device *device) {
     int32_t rows = MAX_TILE_ROWS;
-    while (rows > MAX_SPLIT_ROWS && tile_with(p, rows).tiles < 6L * device->processors)
+    while (rows > MAX_SPLIT_ROWS &&
+           tile_with(p, rows).tiles <
+               (getenv("PER") ? atol(getenv("PER")) : 6L) * device->processors)
         rows -= MAX_SPLIT_ROWS;
     Tiling tiling = tile_with(p, rows);
     if (rows_per_kv_head(p) > MAX_SPLIT_ROWS || tiling.tiles > SPLIT_ITEMS / 2 ||
@@ -58,7 +61,7 @@ static Tiling choose_items(const Problem *p, const Device *device) {
 }
 
 static int64_t partial_bytes(const Problem *p, int64_t rows) {
-    return rows * (p->v_width + 2) * (int64_t)sizeof(float);
+    return rows * partial_floats(p) * (int64_t)sizeof(float);
 }
 
 static uint64_t lay_out(Job *job, const CpuKernels *kernels, int32_t workers, void *workspace) {
@@ -108,10 +111,13 @@ static void describe(const Problem *p, const Device *device, const Plan *plan, T
 static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
                        const Resources *resources) {
     const CpuKernels *kernels = kernels_for(p, device);
-    _Atomic int32_t finished_splits[SPLIT_ITEMS / 2] = {0};
-    Job job = {p, choose_items(p, device), .finished_splits = finished_splits};
+
+    Job job = {p, choose_items(p, device)};
     lay_out(&job, kernels, plan->workers, resources->workspace);
     rapt_run_tasks(resources, plan->workers, kernels->attend, &job);
+    if (!job.partials) return RAPT_OK;
+    job.next_item = 0;
+    rapt_run_tasks(resources, plan->workers, kernels->merge, &job);
     return RAPT_OK;
 }
 

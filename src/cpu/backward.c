@@ -36,16 +36,16 @@ static uint64_t lay_out(const Backward *call, void *workspace, GradientJob *job)
     Arena arena = {workspace, 0};
     job->scratch_bytes = kernels->scratch_bytes(p);
     job->scratch = arena_take(&arena, job->workers * job->scratch_bytes);
-    job->key_sums = arena_take(&arena, (job->parts > 1 ? job->items : job->workers) *
-                                           kernels->key_sum_bytes(p));
+    if (job->parts > 1)
+        job->joined_sums = arena_take(&arena, job->items / job->parts * kernels->key_sum_bytes(p));
     return arena.used;
 }
 
 static uint64_t workspace(const Backward *call) { return lay_out(call, NULL, &(GradientJob){0}); }
 
 static rapt_status run(const Backward *call) {
-    _Atomic int32_t finished_parts[WANTED_ITEMS] = {0};
-    GradientJob job = {.finished_parts = finished_parts};
+    _Atomic int32_t joined_parts[WANTED_ITEMS] = {0};
+    GradientJob job = {.joined_parts = joined_parts};
     lay_out(call, call->resources.workspace, &job);
     rapt_run_tasks(&call->resources, job.workers,
                    rapt_cpu_kernels(&call->device, false)->gradients->differentiate, &job);

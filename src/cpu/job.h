@@ -8,6 +8,7 @@
 enum {
     MAX_TILE_ROWS = 256,
     MOST_TOGETHER = 4,
+    MOST_NARROW_ROWS = 16,
     SPLIT_UNIT = 384 /* a multiple of every key tile */
 };
 
@@ -26,14 +27,15 @@ static inline int32_t rows_held(const Tiling *tiling, int32_t panel_rows) {
     return tiling->together > 1 ? tiling->together * panel_rows : tiling->positions * tiling->pack;
 }
 
+/* A row's maximum and sum, and then its summed values as whole vectors. */
+static inline int64_t partial_floats(const Problem *p) { return 2 + round_up(p->v_width, 16); }
+
 typedef struct Job {
     const Problem *problem;
     Tiling tiling;
     char *scratch; /* for each worker */
     int64_t scratch_bytes;
-    /* With splits, (tiles, splits, rows, v_width + 2): summed values, the maximum and the sum. */
-    float *partials;
-    _Atomic int32_t *finished_splits; /* for each tile; whoever finishes the last one merges */
+    float *partials; /* with splits: (tiles, splits, rows, partial_floats) */
     _Atomic int64_t next_item;
 } Job;
 
@@ -46,8 +48,8 @@ typedef struct GradientJob {
     int64_t items;
     char *scratch; /* for each worker */
     int64_t scratch_bytes;
-    void *key_sums;                  /* for each item if there are parts, else for each worker */
-    _Atomic int32_t *finished_parts; /* for each run; whoever finishes the last one adds them up */
+    void *joined_sums;             /* of d_k and d_v, for each run that has parts */
+    _Atomic int32_t *joined_parts; /* for each run */
     _Atomic int64_t next_item;
 } GradientJob;
 
@@ -79,6 +81,7 @@ typedef struct CpuKernels {
     int32_t panel_rows, tile_keys;
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
     rapt_task attend;                 /* takes items of a Job until none is left */
+    rapt_task merge;                  /* likewise takes the rows of its partials */
     const GradientKernels *gradients; /* NULL if bf16_only, like the next */
     rapt_task project;                /* takes items of a ProjectionJob */
 } CpuKernels;

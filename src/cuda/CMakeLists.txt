@@ -48,8 +48,9 @@ set(halves f16 bf16)
 set(floats f32)
 macro(add_variant family elements qk_width v_width rows keys scores key_warps)
   string(TOLOWER ${family} name)
-  string(REGEX REPLACE "_d(q|kv)$" _gradients source ${name})
+  string(REGEX REPLACE "_dq?(kv)?$" _gradients source ${name})
   string(COMPARE EQUAL "${CMAKE_MATCH_1}" kv transposed)
+  string(COMPARE EQUAL ${name} hopper_dqkv fused)
   set(targets every_gpu)
   if(source MATCHES "^hopper")
     set(targets hopper_only)
@@ -58,7 +59,7 @@ macro(add_variant family elements qk_width v_width rows keys scores key_warps)
     add_kernel(${name}_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} ${source}
                ${targets} ELEMENT=${element} QK_WIDTH=${qk_width} V_WIDTH=${v_width}
                TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores} KEY_WARPS=${key_warps}
-               TRANSPOSED=${transposed})
+               TRANSPOSED=${transposed} FUSED=${fused})
   endforeach()
 endmacro()
 

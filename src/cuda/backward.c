@@ -14,6 +14,10 @@ static const Variant hopper_for_keys[] = {
 #define HOPPER_DKV(...) VARIANT_ENTRIES(hopper_dkv, __VA_ARGS__)
 #include "cuda/kernel_list.h"
     {0}};
+static const Variant hopper_fused[] = {
+#define HOPPER_DQKV(...) VARIANT_ENTRIES(hopper_dqkv, __VA_ARGS__)
+#include "cuda/kernel_list.h"
+    {0}};
 static const Variant mma_for_queries[] = {
 #define MMA_DQ(...) VARIANT_ENTRIES(mma_dq, __VA_ARGS__)
 #include "cuda/kernel_list.h"
@@ -33,6 +37,7 @@ typedef struct Layout {
     Pass passes[2];
     FactsParams facts;
     Problem given_d_out, placed, placed_d_out;
+    const Variant *fused; /* or NULL */
     bool on_hopper;
 } Layout;
 
@@ -73,6 +78,33 @@ static bool runs_pair_by_pair(const Backward *call) {
             (call->problem.kv_heads > 1 && !g->d_bias.stride[HEAD]));
 }
 
+/* QuerySums that overflow the L2 cache cost as much as fusing saves in this many key tiles. */
+enum { BREAK_EVEN_TILES = 4 };
+
+static const Variant *choose_fused(const Backward *call) {
+    const Gradients *g = &call->gradients;
+    const Problem *p = &call->problem;
+    const Variant *variant = choose_variant(hopper_fused, p);
+    if (!variant || variant->qk_width < widest(p) || g->deterministic) return NULL;
+    if (!g->d_q.dtype || !(g->d_k.dtype || g->d_v.dtype)) return NULL;
+    const int64_t bytes =
+        rapt_count_items(p, variant->keys) * QUERY_TILE_SUMS * (int64_t)sizeof(float);
+    const bool pays = bytes <= call->device.cache_bytes / 2 ||
+                      rapt_estimate_load(p, variant->keys, variant->rows).mean > BREAK_EVEN_TILES;
+    return pays ? variant : NULL;
+}
+
+static void lay_out_query_sums(const Backward *call, Layout *layout, Arena *arena) {
+    const Problem *p = &call->problem;
+    const View *d_q = &call->gradients.d_q;
+    const int32_t rows = layout->fused->keys;
+    layout->facts.query_sums = (QuerySums){
+        arena_take(arena, rapt_count_items(p, rows) * QUERY_TILE_SUMS * (int64_t)sizeof(float)),
+        rows, (int32_t)query_slots(p, rows)};
+    layout->facts.d_q_in_vectors = dtype_bytes(d_q->dtype) == 2 && p->qk_width % 8 == 0 &&
+                                   rapt_is_addressable(d_q, 1, p->qk_width);
+}
+
 static void lay_out_pass(const Backward *call, Layout *layout, bool for_keys, Arena *arena) {
     static const Variant *const tables[2][2] = {{mma_for_queries, mma_for_keys},
                                                 {hopper_for_queries, hopper_for_keys}};
@@ -81,13 +113,16 @@ static void lay_out_pass(const Backward *call, Layout *layout, bool for_keys, Ar
     Pass *pass = &layout->passes[for_keys];
     const bool wanted =
         for_keys ? (g->d_k.dtype || g->d_v.dtype || g->d_bias.dtype) && p->k_len && p->k_batch
-                 : g->d_q.dtype;
+                 : g->d_q.dtype && !layout->fused;
     const Variant *variant = pass->variant =
-        wanted ? choose_variant(tables[layout->on_hopper][for_keys], p) : NULL;
+        !wanted         ? NULL
+        : layout->fused ? layout->fused
+                        : choose_variant(tables[layout->on_hopper][for_keys], p);
     if (!variant) return;
     GradientParams *params = &pass->params;
     *params = (GradientParams){.forward = layout->placed,
                                .facts = layout->facts.facts,
+                               .query_sums = layout->facts.query_sums,
                                .sums = {for_keys ? g->d_k : g->d_q, g->d_v},
                                .d_bias = transposed_view(g->d_bias),
                                .pieces = (int32_t)ceil_div(widest(p), variant->v_width)};
@@ -123,10 +158,12 @@ static uint64_t lay_out(const Backward *call, bool on_hopper, void *workspace, L
     layout->facts = (FactsParams){
         *p, call->gradients,
         arena_take(&arena, (int64_t)p->batch * p->heads * p->q_len * (int64_t)sizeof(QueryFacts)),
-        dtype_bytes(p->out.dtype) == 2 && p->v_width % 8 == 0 &&
-            rapt_is_addressable(&p->out, 1, p->v_width) &&
-            rapt_is_addressable(&layout->placed_d_out.q, 1, p->v_width)};
+        .in_vectors = dtype_bytes(p->out.dtype) == 2 && p->v_width % 8 == 0 &&
+                      rapt_is_addressable(&p->out, 1, p->v_width) &&
+                      rapt_is_addressable(&layout->placed_d_out.q, 1, p->v_width)};
     layout->facts.gradients.d_out = layout->placed_d_out.q;
+    layout->fused = on_hopper ? choose_fused(call) : NULL;
+    if (layout->fused) lay_out_query_sums(call, layout, &arena);
     lay_out_pass(call, layout, false, &arena);
     lay_out_pass(call, layout, true, &arena);
     return arena.used;
@@ -187,7 +224,11 @@ static rapt_status run(const Backward *call, bool on_hopper) {
                         &(Launch){KERNEL_sink_gradient, d_sinks->stride[HEAD] ? p->heads : 1,
                                   FACTS_THREADS, FACTS_THREADS * sizeof(double), &layout.facts}));
     TRY(run_pass(call, &layout, true));
-    return run_pass(call, &layout, false);
+    if (!layout.fused) return run_pass(call, &layout, false);
+    return rapt_launch(device, stream,
+                       &(Launch){KERNEL_store_query_sums,
+                                 (int32_t)rapt_count_items(p, layout.fused->keys),
+                                 QUERY_SUMS_THREADS, 0, &layout.facts});
 }
 
 static const char *mma_refusal(const Backward *call) {

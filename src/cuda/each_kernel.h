@@ -8,6 +8,7 @@
 #define MMA(elements, ...) EACH_OF_##elements(ANYWHERE, mma, __VA_ARGS__)
 #define HOPPER_DQ(elements, ...) EACH_OF_##elements(ON_HOPPER, hopper_dq, __VA_ARGS__)
 #define HOPPER_DKV(elements, ...) EACH_OF_##elements(ON_HOPPER, hopper_dkv, __VA_ARGS__)
+#define HOPPER_DQKV(elements, ...) EACH_OF_##elements(ON_HOPPER, hopper_dqkv, __VA_ARGS__)
 #define MMA_DQ(elements, ...) EACH_OF_##elements(ANYWHERE, mma_dq, __VA_ARGS__)
 #define MMA_DKV(elements, ...) EACH_OF_##elements(ANYWHERE, mma_dkv, __VA_ARGS__)
 #include "cuda/kernel_list.h"

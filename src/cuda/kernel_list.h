@@ -24,6 +24,9 @@
 #ifndef HOPPER_DKV
 #define HOPPER_DKV(...)
 #endif
+#ifndef HOPPER_DQKV
+#define HOPPER_DQKV(...)
+#endif
 #ifndef MMA_DQ
 #define MMA_DQ(...)
 #endif
@@ -37,6 +40,7 @@ UTILITY(reference)
 UTILITY(repack)
 UTILITY(sink_gradient)
 UTILITY(small_layer)
+UTILITY(store_query_sums)
 UTILITY(summarise)
 UTILITY(task)
 
@@ -91,6 +95,8 @@ HOPPER_DKV(halves, 64, 64, 128, 64, general, 1)
 HOPPER_DKV(halves, 128, 128, 128, 64, lean, 1)
 HOPPER_DKV(halves, 128, 128, 128, 48, general, 1)
 HOPPER_DKV(halves, 256, 128, 128, 32, general, 1)
+HOPPER_DQKV(halves, 64, 64, 128, 128, lean, 1)
+HOPPER_DQKV(halves, 128, 128, 128, 64, lean, 1)
 
 MMA_DQ(halves, 64, 64, 64, 64, general, 1)
 MMA_DQ(halves, 128, 128, 64, 64, general, 1)
@@ -105,5 +111,6 @@ MMA_DKV(floats, 64, 64, 64, 32, general, 1)
 #undef MMA
 #undef HOPPER_DQ
 #undef HOPPER_DKV
+#undef HOPPER_DQKV
 #undef MMA_DQ
 #undef MMA_DKV

@@ -141,7 +141,7 @@ const char *check_case(const Case *c) {
         compare_with_reference(c, &call);
         for (int32_t i = 0; i < TENSORS; i++) {
             if (!names[i] || !call.tensors[i].memory) continue;
-            if (i != D_BIAS || c->deterministic)
+            if (c->deterministic || target.device == RAPT_CPU || (i != D_Q && i != D_BIAS))
                 compare_bits(c, names[i], &call.tensors[i], &plain.tensors[i]);
             check_gaps(c, &call.tensors[i]);
         }

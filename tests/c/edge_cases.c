@@ -118,7 +118,7 @@ int main(int count, char **words) {
             c.seed = (uint32_t)i;
             c.backward = !c.page_size && (c.data == NORMAL || c.data == RISING);
             c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
-            c.deterministic = i % 2;
+            c.deterministic = (i + dtype) % 2;
             const char *kernel = check_case(&c);
             printf("%s, dtype %d: %s\n", c.name, dtype, kernel ? kernel : rapt_last_error());
             served += kernel != NULL;

@@ -15,7 +15,7 @@ typedef struct Deferred {
     const void *source;
     uint64_t a, b;
     int32_t n, dtype, group;
-    bool accumulate;
+    bool accumulate, transposed;
 } Deferred;
 
 enum { QUEUE_CAPACITY = 256 };
@@ -34,6 +34,7 @@ typedef struct Thread {
     const char *waits_for;
     void *operands; /* of the warp-wide operation that it has joined */
     Queue copies, products;
+    Deferred bulk_add;
 } Thread;
 
 typedef struct Rendezvous {

@@ -18,6 +18,18 @@ void copy_async_wait(int32_t pending) {
     drop_first(queue, due);
 }
 
+void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t bytes) {
+    shared_offset(terms, bytes, sizeof *terms);
+    REQUIRE(!running_thread->bulk_add.n, "only one bulk addition at a time is emulated");
+    running_thread->bulk_add = (Deferred){sums, terms, .n = bytes / (int32_t)sizeof(float)};
+}
+
+void await_bulk_reads(void) {
+    Deferred *add = &running_thread->bulk_add;
+    for (; add->n; add->n--)
+        ((float *)add->destination)[add->n - 1] += ((const float *)add->source)[add->n - 1];
+}
+
 typedef struct __attribute__((may_alias)) BarrierFields {
     uint32_t phase_and_arrivals; /* the parity, and above it each phase's arrivals */
     int32_t missing : 12, bytes : 20;

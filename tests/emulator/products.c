@@ -89,9 +89,11 @@ static void run_wgmma(Thread *lanes, int32_t entry) {
     const int32_t first_row = lanes->index % WARPGROUP / WARP * SIDE;
     for (int32_t k = 0; k < SIDE; k++) {
         for (int32_t row = 0; row < SIDE && !first->source; row++)
-            operands.a[row][k] = described_element(first->a, first->dtype, first_row + row, k);
+            operands.a[row][k] =
+                first->transposed ? described_element(first->a, first->dtype, k, first_row + row)
+                                  : described_element(first->a, first->dtype, first_row + row, k);
         for (int32_t column = 0; column < first->n; column++)
-            operands.b[k][column] = first->source
+            operands.b[k][column] = first->transposed
                                         ? described_element(first->b, first->dtype, k, column)
                                         : described_element(first->b, first->dtype, column, k);
     }

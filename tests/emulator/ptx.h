@@ -85,6 +85,15 @@ DEVICE void copy_word_async(void *destination, const void *source, bool present)
 #define barrier_arrive_after_copies barrier_arrive
 void barrier_wait(Barrier *barrier, uint32_t parity);
 DEVICE void fence_async_proxy(void) {}
+void store_matrices(void *row, const uint32_t *pairs);
+DEVICE void atomic_add_quad(FloatQuad *sums, const float *x) {
+    for (int32_t i = 0; i < 4; i++)
+        sums->value[i] += x[i];
+}
+void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t bytes);
+void await_bulk_reads(void);
+DEVICE void tma_prefetch(const TensorMap *map, int32_t column, int32_t row, int32_t head,
+                         int32_t batch) {}
 DEVICE void prefetch_tensor_map(const TensorMap *map) {}
 void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
               int32_t row, int32_t head, int32_t batch);
@@ -97,7 +106,9 @@ DEVICE void pin_words(const uint32_t *words, int32_t count) {}
 DEVICE void pin_registers(const float *values, int32_t count) {}
 #define wgmma_shared(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate})
+#define wgmma_transposed(n, sums, a, b, accumulate) \
+    start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate, true})
 #define wgmma_registers(n, sums, a, b, accumulate) \
-    start_wgmma((Deferred){sums, a, 0, b, n, ELEMENT_DTYPE, 0, accumulate})
+    start_wgmma((Deferred){sums, a, 0, b, n, ELEMENT_DTYPE, 0, accumulate, true})
 
 #endif

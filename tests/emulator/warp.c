@@ -61,3 +61,22 @@ void load_matrices(uint32_t *pairs, const void *row) {
 void load_matrices_transposed(uint32_t *pairs, const void *row) {
     join_warp(gather_matrices, &(MatrixLoad){pairs, row, true}, "ldmatrix");
 }
+
+typedef struct MatrixStore {
+    uint32_t *row;
+    const uint32_t *pairs;
+} MatrixStore;
+
+static void scatter_matrices(Thread *lanes) {
+    for (int32_t lane = 0; lane < WARP; lane++) {
+        const MatrixStore *store = lanes[lane].operands;
+        shared_offset(store->row, sizeof(Vector), sizeof(Vector));
+        for (int32_t i = 0; i < 4; i++)
+            store->row[i] =
+                ((const MatrixStore *)lanes[lane % 8 * 4 + i].operands)->pairs[lane / 8];
+    }
+}
+
+void store_matrices(void *row, const uint32_t *pairs) {
+    join_warp(scatter_matrices, &(MatrixStore){row, pairs}, "stmatrix");
+}

@@ -1,7 +1,8 @@
 """What the hardware can do at best, measured beside the contenders."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from timeit import repeat
 from typing import Any
 
 import torch
@@ -35,7 +36,14 @@ def plain_read(memory: Tensor) -> Callable[[], object]:
 PRODUCT_SIDE = 2048
 
 
+@cache
 def plain_product() -> Callable[[], object]:
-    """A large float32 product on the CPU, which stands for the peak of its multiply-adds."""
+    """A large float32 product on the CPU, which stands for the peak of its multiply-adds.
+
+    It takes the faster of PyTorch's two libraries, as one may ignore a CPU's widest vectors.
+    """
     a, b, out = torch.randn(3, PRODUCT_SIDE, PRODUCT_SIDE)
-    return lambda: torch.mm(a, b, out=out)
+    products = [partial(torch.mm, a, b, out=out)]
+    if torch.backends.mkldnn.is_available():
+        products.append(partial(torch.nn.functional.linear, a.to_mkldnn(), b.to_mkldnn()))
+    return min(products, key=lambda product: min(repeat(product, repeat=3, number=1)))

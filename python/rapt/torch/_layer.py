@@ -18,6 +18,12 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _SMALL = 4096  # features in one sequence, up to which one C call beats separate steps
 
 
+def _parameter(module: Any, name: str) -> Any:
+    """Several times as fast as an attribute, which only parametrised modules need."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
+
+
 def _project(layer: Fields) -> list[Tensor]:
     """Q, K and V as views of (batch, length, heads, width)."""
     inputs, weight, bias = (
@@ -160,15 +166,15 @@ class MultiheadAttention(nn.MultiheadAttention):
                 f"{value.shape[2]} features; "
                 f"expected {self.embed_dim}, {self.kdim} and {self.vdim}"
             )
-        out_proj, weight = self.out_proj, self.in_proj_weight
+        out_proj, weight = self._modules["out_proj"], _parameter(self, "in_proj_weight")
         layer = {
             "query": query,
             "key": key,
             "value": value,
             "q_weight": weight,
-            "q_bias": self.in_proj_bias,
-            "out_weight": out_proj.weight,
-            "out_bias": out_proj.bias,
+            "q_bias": _parameter(self, "in_proj_bias"),
+            "out_weight": _parameter(out_proj, "weight"),
+            "out_bias": _parameter(out_proj, "bias"),
         }
         if weight is None:
             layer.update(

@@ -3,6 +3,7 @@
 #include "cpu/kernels/float_mode.h"
 #include "cpu/kernels/scores.h"
 #include "cpu/kernels/tile.h"
+#include <sched.h>
 
 enum { TILE_ROWS = 192, PANELS = TILE_ROWS / PANEL, WIDE_PITCH = TILE_ROWS + 16 };
 
@@ -41,6 +42,7 @@ static void lay_out(GradientWork *g, const Problem *p, Arena *arena) {
     g->q_strips = take_lines(arena, strips_in(p->qk_width) * TILE_ROWS);
     g->d_out_strips = take_lines(arena, strips_in(p->v_width) * TILE_ROWS);
     g->strip_lines = strip_lines(p);
+    g->key_sums = arena_take(arena, key_sum_bytes(p));
 }
 
 /* Packs a panel's rows both transposed and as strips, and leaves them in dense_rows. */
@@ -84,8 +86,14 @@ static void stage_keys(GradientWork *g) {
     const Problem *p = w->problem;
     stage_rows(w, w->k_tile, w->k_pitch, &p->k, p->qk_width, true);
     stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, true);
-    memset(g->wide_weights, 0, sizeof(float[TILE_KEYS + MAX_GROUP][WIDE_PITCH]));
-    memset(g->wide_d_scores, 0, sizeof(float[TILE_KEYS + MAX_GROUP][WIDE_PITCH]));
+}
+
+static void zero_wide(GradientWork *g, Range keys, Range rows) {
+    for (int32_t row = rows.begin; row < rows.end; row += LANES)
+        for (int32_t key = keys.begin; key < keys.end; key++) {
+            store(g->wide_weights + key * WIDE_PITCH + row, splat(0));
+            store(g->wide_d_scores + key * WIDE_PITCH + row, splat(0));
+        }
 }
 
 static void add_bias_gradient(GradientWork *g, const Panel *panel, Range keys) {
@@ -178,14 +186,21 @@ static void differentiate_key_tile(GradientWork *g) {
     Line ones;
     for (int32_t v = 0; v < PANEL_VECTORS; v++)
         ones[v] = splat(1);
+    const int32_t multiplied_keys = w->key_count + MAX_GROUP;
     Range rows = {0, 0};
     for (int32_t i = 0; i < panel_count(w); i++) {
         const Panel *panel = &w->panels[i];
         const Range keys = keys_of_panel(w, panel);
         const Overlay overlay = keys.end ? read_overlay(w, panel) : OVERLAY_HIDES_ALL;
         if (overlay == OVERLAY_HIDES_ALL) continue;
-        if (!rows.end) stage_keys(g);
-        rows = (Range){rows.end ? rows.begin : panel->first_row, panel->first_row + panel->rows};
+        const Range own = {panel->first_row, panel->first_row + panel->rows};
+        if (rows.end)
+            zero_wide(g, (Range){0, multiplied_keys}, (Range){rows.end, own.begin});
+        else
+            stage_keys(g);
+        zero_wide(g, (Range){0, keys.begin}, own);
+        zero_wide(g, (Range){keys.end, multiplied_keys}, own);
+        rows = (Range){rows.end ? rows.begin : own.begin, own.end};
         differentiate_panel(g, i, keys, overlay, ones);
     }
     if (rows.end && g->gradients->d_k.dtype)
@@ -220,30 +235,48 @@ static void differentiate_tile(GradientWork *g) {
     }
 }
 
-/* Adds up `parts` sets of sums, `part_lines` apart. */
 static void store_key_sums(GradientWork *g, const View *view, const Line *sums, int32_t width,
-                           float factor, int32_t parts, int64_t part_lines) {
+                           float factor) {
     Work *w = &g->work;
-    for (int32_t key = 0; view->dtype && key < w->sequence.k_len; key++) {
+    for (int32_t first = 0; view->dtype && first < w->sequence.k_len; first += PANEL) {
+        const int32_t count = min_i32(w->sequence.k_len - first, PANEL);
         for (int32_t column = 0; column < width; column += LANES) {
-            Floats sum = splat(0);
-            for (int32_t part = 0; part < parts; part++)
-                sum += sums[part * part_lines + column / PANEL * g->strip_lines + key]
-                           [column % PANEL / LANES];
-            store(w->dense_rows + column, sum * factor);
+            const Line *strip = sums + column / PANEL * g->strip_lines + first;
+            for (int32_t key = 0; key < count; key++)
+                store(w->dense_rows + key * w->dense_pitch + column,
+                      strip[key][column % PANEL / LANES] * factor);
         }
-        write_row(view, key_index(w, view, key), w->dense_rows, width);
+        for (int32_t key = 0; key < count; key++)
+            write_row(view, key_index(w, view, first + key), w->dense_rows + key * w->dense_pitch,
+                      width);
     }
 }
 
+/* Parts join their run's sums in order. An earlier one is always in the hands of a running worker.
+ */
+static void join_part(GradientWork *g, GradientJob *job, int64_t run, int32_t part) {
+    const Problem *p = g->work.problem;
+    Line *joined = (Line *)((char *)job->joined_sums + run * key_sum_bytes(p));
+    Line *to = part == job->parts - 1 ? g->key_sums : joined;
+    while (job->joined_parts[run] < part)
+        sched_yield();
+    for (int32_t strip = 0; strip < strips_in(p->qk_width) + strips_in(p->v_width); strip++)
+        for (int64_t i = strip * g->strip_lines, end = i + g->work.sequence.k_len; i < end; i++)
+            for (int32_t v = 0; v < PANEL_VECTORS; v++) {
+                Floats sum = g->key_sums[i][v];
+                if (part) sum += joined[i][v];
+                to[i][v] = sum;
+            }
+    job->joined_parts[run]++;
+}
+
 static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequence, int32_t kv_head,
-                               int64_t item, int32_t worker) {
+                               int64_t item) {
     Work *w = &g->work;
     const Problem *p = w->problem;
     const int32_t parts = job->parts, part = (int32_t)(item % parts),
                   pack = min_i32(p->group, TILE_ROWS);
-    const int64_t part_lines = key_sum_bytes(p) / (int64_t)sizeof(Line);
-    g->key_sums = (Line *)job->key_sums + (parts > 1 ? item : worker) * part_lines;
+
     w->sequence = sequence_at(p, sequence);
     w->sequence_index = sequence;
     w->kv_head = kv_head;
@@ -260,11 +293,11 @@ static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequen
             differentiate_tile(g);
         }
     }
-    if (parts > 1 && ++job->finished_parts[item / parts] < parts) return;
-    const Line *sums = g->key_sums - part * part_lines;
-    store_key_sums(g, &g->gradients->d_k, sums, p->qk_width, (float)p->scale, parts, part_lines);
-    store_key_sums(g, &g->gradients->d_v, sums + strips_in(p->qk_width) * g->strip_lines,
-                   p->v_width, 1, parts, part_lines);
+    if (parts > 1) join_part(g, job, item / parts, part);
+    if (part < parts - 1) return;
+    store_key_sums(g, &g->gradients->d_k, g->key_sums, p->qk_width, (float)p->scale);
+    store_key_sums(g, &g->gradients->d_v, g->key_sums + strips_in(p->qk_width) * g->strip_lines,
+                   p->v_width, 1);
 }
 
 static void differentiate(void *argument, int32_t worker) {
@@ -281,7 +314,7 @@ static void differentiate(void *argument, int32_t worker) {
             for (int32_t h = 0; h < job->head_run; h++)
                 differentiate_head(
                     &g, job, first_sequence + (int32_t)(run / head_runs) * job->sequence_run + s,
-                    (int32_t)(run % head_runs) * job->head_run + h, item, worker);
+                    (int32_t)(run % head_runs) * job->head_run + h, item);
     }
     restore_float_mode(mode);
 }

@@ -52,7 +52,7 @@ static Lookahead plan_lookahead(const Work *w, const View *view, int32_t width, 
     return ahead;
 }
 
-static void attend_key_tile(Work *w, int32_t keys_after) {
+static void attend_key_tile(Work *w) {
     const Problem *p = w->problem;
     bool staged = false;
     for (Panel *panel = w->panels; panel < w->panels + panel_count(w); panel++) {
@@ -61,7 +61,7 @@ static void attend_key_tile(Work *w, int32_t keys_after) {
         const Overlay overlay = read_overlay(w, panel);
         if (overlay == OVERLAY_HIDES_ALL) continue;
         if (!staged) {
-            const int32_t next = clamp_to_i32(keys_after, 0, TILE_KEYS);
+            const int32_t next = is_narrow(w) ? 0 : min_i32(w->keys_after, TILE_KEYS);
             stage_keys(w);
             w->next_k = plan_lookahead(w, &p->k, p->qk_width, next, w->next_lines);
             w->next_v = plan_lookahead(w, &p->v, p->v_width, next, w->next_k.end);
@@ -112,7 +112,7 @@ static void store_row(const Work *w, int32_t row, float *values, float maximum, 
 
 static float *partial_row(const Job *job, int64_t item, int32_t row) {
     const int64_t tile_rows = (int64_t)job->tiling.positions * job->tiling.pack;
-    return job->partials + (item * tile_rows + row) * (job->problem->v_width + 2);
+    return job->partials + (item * tile_rows + row) * partial_floats(job->problem);
 }
 
 static void finish_panel(Work *w, const Panel *panel, const Job *job, int64_t item) {
@@ -121,14 +121,14 @@ static void finish_panel(Work *w, const Panel *panel, const Job *job, int64_t it
         transpose(w->dense_rows, w->dense_pitch, (const float *)panel->values, PANEL, width,
                   panel->rows);
     for (int32_t i = 0; i < panel->rows; i++) {
-        float *values = is_narrow(w) ? (float *)panel->values + i * w->v_pitch
+        float *values = is_narrow(w) ? (float *)panel->values + i * narrow_pitch(width)
                                      : w->dense_rows + i * w->dense_pitch;
         const float totals[] = {panel->maximum[i / LANES][i % LANES],
                                 panel->sum[i / LANES][i % LANES]};
         if (job->partials) {
             float *partial = partial_row(job, item, panel->first_row + i);
-            memcpy(partial, values, width * sizeof *values);
-            memcpy(partial + width, totals, sizeof totals);
+            memcpy(partial, totals, sizeof totals);
+            memcpy(partial + 2, values, narrow_pitch(width) * sizeof *values);
         } else {
             store_row(w, panel->first_row + i, values, totals[0], totals[1]);
         }
@@ -137,27 +137,20 @@ static void finish_panel(Work *w, const Panel *panel, const Job *job, int64_t it
 
 static void merge_row(Work *w, const Job *job, int64_t first_item, int32_t row) {
     const int32_t width = w->problem->v_width;
-    float maximum = -INFINITY, sum = 0, *values = memset(w->dense_rows, 0, width * sizeof *values);
+    float maximum = -INFINITY, sum = 0;
+    float *values = memset(w->dense_rows, 0, w->dense_pitch * sizeof *values);
     for (int32_t i = 0; i < job->tiling.splits; i++)
-        maximum = fmaxf(maximum, partial_row(job, first_item + i, row)[width]);
+        maximum = fmaxf(maximum, partial_row(job, first_item + i, row)[0]);
     for (int32_t i = 0; i < job->tiling.splits; i++) {
         const float *partial = partial_row(job, first_item + i, row);
-        if (partial[width + 1] == 0) continue;
-        const float share = exp2f((partial[width] - maximum) * w->log2_unit);
-        sum += share * partial[width + 1];
-        for (int32_t column = 0; column < width; column++)
-            values[column] += share * partial[column];
+        if (partial[1] == 0) continue;
+        const float share = exp2f((partial[0] - maximum) * w->log2_unit);
+        sum += share * partial[1];
+        for (int32_t column = 0; column < width; column += LANES)
+            store(values + column,
+                  multiply_add(splat(share), load(partial + 2 + column), load(values + column)));
     }
     store_row(w, row, values, maximum, sum);
-}
-
-static void finish_split(Work *w, Job *job, int64_t tile, int64_t split) {
-    const int32_t splits = job->tiling.splits;
-    for (int32_t i = 0; i < panel_count(w); i++)
-        finish_panel(w, &w->panels[i], job, tile * splits + split);
-    if (!job->partials || ++job->finished_splits[tile] < splits) return;
-    for (int32_t row = 0; row < w->rows; row++)
-        merge_row(w, job, tile * splits, row);
 }
 
 static void attend_item(Work *works, Job *job, int64_t item) {
@@ -175,10 +168,13 @@ static void attend_item(Work *works, Job *job, int64_t item) {
         for (Work *w = works; w < works + tiling->together; w++) {
             w->first_key = (int32_t)key;
             w->key_count = (int32_t)min_i64(TILE_KEYS, end - key);
-            attend_key_tile(w, (int32_t)(end - key - TILE_KEYS));
+            w->keys_after = (int32_t)(end - key) - w->key_count;
+            attend_key_tile(w);
         }
     for (int32_t i = 0; i < tiling->together; i++)
-        finish_split(&works[i], job, first_tile + i, split);
+        for (int32_t j = 0; j < panel_count(&works[i]); j++)
+            finish_panel(&works[i], &works[i].panels[j], job,
+                         (first_tile + i) * tiling->splits + split);
 }
 
 static void attend(void *argument, int32_t worker) {
@@ -200,6 +196,20 @@ static void attend(void *argument, int32_t worker) {
     restore_float_mode(mode);
 }
 
+static void merge(void *argument, int32_t worker) {
+    Job *job = argument;
+    const Tiling *tiling = &job->tiling;
+    const int32_t tile_rows = tiling->positions * tiling->pack;
+    Work w;
+    lay_out_work(&w, job->problem, rows_held(tiling, PANEL),
+                 &(Arena){job->scratch + worker * job->scratch_bytes, 0});
+    const uint32_t mode = flush_subnormals();
+    for (int64_t item; (item = job->next_item++) < tiling->tiles * tile_rows;)
+        if (open_tile(&w, tiling, item / tile_rows) && item % tile_rows < w.rows)
+            merge_row(&w, job, item / tile_rows * tiling->splits, (int32_t)(item % tile_rows));
+    restore_float_mode(mode);
+}
+
 static int64_t scratch_bytes(const Problem *p, int32_t tile_rows) {
     Work work;
     Arena arena = {0};
@@ -208,11 +218,12 @@ static int64_t scratch_bytes(const Problem *p, int32_t tile_rows) {
 }
 
 #ifdef WITH_AMX
-const CpuKernels KERNELS(kernels) = {KERNELS_NAME, true, PANEL, TILE_KEYS, scratch_bytes, attend};
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME,  true,   PANEL, TILE_KEYS,
+                                     scratch_bytes, attend, merge};
 #else
 extern const GradientKernels KERNELS(gradients);
 void KERNELS(project)(void *job, int32_t worker);
-const CpuKernels KERNELS(kernels) = {KERNELS_NAME,        false,           PANEL,
-                                     TILE_KEYS,           scratch_bytes,   attend,
-                                     &KERNELS(gradients), KERNELS(project)};
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME,    false,  PANEL, TILE_KEYS,
+                                     scratch_bytes,   attend, merge, &KERNELS(gradients),
+                                     KERNELS(project)};
 #endif

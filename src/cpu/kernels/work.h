@@ -10,7 +10,10 @@
 
 /* A panel's keys are taken in whole steps. */
 #ifdef WITH_AMX
-enum { TILE_KEYS = 192, KEY_STEP = 32 };
+#ifndef TK
+#define TK 192
+#endif
+enum { TILE_KEYS = TK, KEY_STEP = 32 };
 #else
 enum { TILE_KEYS = 96, KEY_STEP = 2 };
 #endif
@@ -24,13 +27,25 @@ typedef struct Panel {
     Line *queries, *values;
 } Panel;
 
+#ifndef AHEAD
+#define AHEAD 16
+#endif
+/* For narrow_products.h: where the key tile's rows of K or V lie, and the next KEYS_AHEAD. */
+enum { KEYS_AHEAD = AHEAD };
+typedef struct KeyRows {
+    const void *at[TILE_KEYS + KEYS_AHEAD];
+    int32_t dtype;
+} KeyRows;
+
+static inline int32_t narrow_pitch(int32_t width) { return (width + LANES - 1) / LANES * LANES; }
+
 typedef struct Work {
     const Problem *problem;
     Sequence sequence;
     int32_t sequence_index, kv_head, first_head, heads, first_position, rows;
     bool general; /* else scores stay unscaled, and log2_unit holds the scale */
     float log2_unit;
-    int32_t first_key, key_count; /* of the key tile */
+    int32_t first_key, key_count, keys_after; /* of the key tile */
 
     Panel *panels;
     Line *scores, *overlay, *packed_weights;
@@ -39,6 +54,7 @@ typedef struct Work {
     int32_t k_pitch, v_pitch, dense_pitch;
     const char **next_lines;
     Lookahead next_k, next_v;
+    KeyRows k_rows, v_rows;
 } Work;
 
 static inline int32_t head_of(const Work *w, int32_t row) { return w->first_head + row % w->heads; }

@@ -1,7 +1,10 @@
 /* AVX-512 F, BW, DQ and VL: 32 registers of 16 floats. */
 #include <immintrin.h>
 
-enum { LANES = 16, PANEL_VECTORS = 4 };
+#ifndef PV
+#define PV 4
+#endif
+enum { LANES = 16, PANEL_VECTORS = PV };
 #include "cpu/simd/types.h"
 
 SIMD Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -32,6 +32,31 @@ SIMD float sum_of_lanes(Floats x) {
     return x[0];
 }
 
+/* Lane i of the result is the sum of the lanes of x[i]. It overwrites x. */
+SIMD Floats sums_of_lanes(Floats *x) {
+#if defined(__AVX2__) && !defined(__AVX512F__) /* where a zip takes two shuffles */
+    const Floats low = _mm256_hadd_ps(_mm256_hadd_ps(x[0], x[1]), _mm256_hadd_ps(x[2], x[3]));
+    const Floats high = _mm256_hadd_ps(_mm256_hadd_ps(x[4], x[5]), _mm256_hadd_ps(x[6], x[7]));
+    return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+#else
+    UNROLL
+    for (int32_t i = LANES - 1; i > 0; i--) {
+        const int32_t half = 1 << (31 - __builtin_clz(i));
+        const Floats a = x[i - half], b = x[i];
+        x[i - half] = zip_low(a, b) + zip_high(a, b);
+    }
+    return x[0];
+#endif
+}
+
+/* Keeps the compiler from loading x again for each of its uses. */
+SIMD Floats in_register(Floats x) {
+#ifdef __x86_64__
+    __asm__("" : "+v"(x));
+#endif
+    return x;
+}
+
 SIMD void transpose_square(Floats *rows) {
     UNROLL
     for (int32_t width = LANES; width > 1; width /= 2) {
@@ -47,16 +72,25 @@ SIMD void transpose_square(Floats *rows) {
     }
 }
 
-/* 2^x within 2e-7, for x below 127. It is exactly 0 from -127 down, and keeps NaN. Adding the
- * constant rounds x, and leaves the biased exponent in the low bits. */
+/* 2^x within 2e-7, for x from -1/2 to 1/2. */
+SIMD Floats power_of_fraction(Floats x) {
+    Floats sum = multiply_add(splat(0.00132647274F), x, splat(0.00967151297F));
+    sum = multiply_add(sum, x, splat(0.0555073375F));
+    sum = multiply_add(sum, x, splat(0.240222421F));
+    sum = multiply_add(sum, x, splat(0.693146978F));
+    return multiply_add(sum, x, splat(1));
+}
+
+/* For x below 127. With subnormals flushed it is exactly 0 from -127 down. It keeps NaN. */
 SIMD Floats power_of_two(Floats x) {
+#ifdef __AVX512F__
+    const Floats rest = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+    return _mm512_scalef_ps(power_of_fraction(rest), x - rest);
+#else
     x = larger(splat(-127), x);
-    const Floats rounded = x + (0x1.8p23F + 127), rest = x - (rounded - (0x1.8p23F + 127));
-    Floats sum = multiply_add(splat(0.00132647274F), rest, splat(0.00967151297F));
-    sum = multiply_add(sum, rest, splat(0.0555073375F));
-    sum = multiply_add(sum, rest, splat(0.240222421F));
-    sum = multiply_add(sum, rest, splat(0.693146978F));
-    return multiply_add(sum, rest, splat(1)) * (Floats)((Words)rounded << 23);
+    const Floats rounded = x + (0x1.8p23F + 127); /* the biased exponent is in the low bits */
+    return power_of_fraction(x - (rounded - (0x1.8p23F + 127))) * (Floats)((Words)rounded << 23);
+#endif
 }
 
 /* The Taylor series near 0, where the quotient would lose its leading digits. */

@@ -6,7 +6,10 @@
  *   for d_k and d_v                     K    V        Q    d_out    d_k, d_v
  *
  * With X = q k^T and Y = out v^T, both turn X into the weights P, and Y into d_logits. The first
- * sum is d_logits k, and the second P v. */
+ * sum is d_logits k, and the second P v.
+ *
+ * A fused kernel is the second pass alone, which also adds to d_q's QuerySums. That saves two of
+ * the seven products, but the order of those additions varies. */
 #ifndef RAPT_KERNELS_GRADIENT_PARAMS_H
 #define RAPT_KERNELS_GRADIENT_PARAMS_H
 
@@ -21,11 +24,23 @@ typedef struct QueryFacts {
     uint32_t stream; /* for dropout */
 } QueryFacts;
 
+/* The unscaled d_q, as a tile for each query slot of each (batch, head) pair. A tile is two 64 x 64
+ * blocks, and a block is four warps' wgmma accumulators: quad i of lane l lies at 32 i + l. */
+typedef struct QuerySums {
+    FloatQuad *quads; /* NULL unless the kernel is fused */
+    int32_t rows, slots;
+} QuerySums;
+
+enum { QUERY_TILE_SUMS = 2 * 64 * 64, QUERY_SUMS_THREADS = QUERY_TILE_SUMS / 16 };
+
+/* For the small kernels before and after the passes. */
 typedef struct FactsParams {
     Problem problem;
     Gradients gradients;
     QueryFacts *facts; /* (batch, heads, q_len) */
-    bool in_vectors;   /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
+    QuerySums query_sums;
+    bool in_vectors; /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
+    bool d_q_in_vectors;
 } FactsParams;
 
 enum { FACTS_THREADS = 256, FACTS_ROW_LANES = 8 };
@@ -35,6 +50,7 @@ typedef struct GradientParams {
     TiledParams tiled;
     Problem forward;
     const QueryFacts *facts;
+    QuerySums query_sums;
     View sums[2], d_bias;
     int32_t pieces;     /* an item's columns are cut into pieces of V_WIDTH */
     int32_t first_item; /* of this launch */

@@ -3,28 +3,50 @@
  * Warp 0 describes each item in a ring and loads its two resident tiles, which the `resident` pipe
  * guards. For each step it fills a stage: two tiles, the Step and any ColumnFacts. The stage's
  * `full` gets an arrival for the tiles, one for the Step, and one from each lane for the facts. */
-#include "cuda/kernels/gradients.h"
-#include "cuda/kernels/hopper_tiles.h"
+#ifndef BULK
+#define BULK 1
+#endif
+#ifndef ORDER
+#define ORDER 1
+#endif
+#ifndef DK_FIRST
+#define DK_FIRST 0
+#endif
+#ifndef PREFETCH
+#define PREFETCH 1
+#endif
+#ifndef TURNS
+#define TURNS 0
+#endif
+#ifndef LEAST_STAGES
+#define LEAST_STAGES 3
+#endif
+#include "cuda/kernels/hopper_query_sums.h"
 
 enum {
     SLABS = QK_WIDTH / SLAB_COLUMNS,
     RESIDENT_BYTES = 2 * SLABS * TILE_ROWS * ROW_BYTES,
     STAGE_BYTES = 2 * SLABS * TILE_KEYS * ROW_BYTES,
     STAGE_ROOM = STAGE_BYTES + (TRANSPOSED ? sizeof(ColumnFacts) : 0),
-    ROOM = HOPPER_SHARED_BYTES - 3072,
-    RESIDENTS = 2 * RESIDENT_BYTES + 3 * STAGE_ROOM <= ROOM ? 2 : 1,
+    LOGIT_BYTES = FUSED * TILE_KEYS / SLAB_COLUMNS * TILE_ROWS * ROW_BYTES,
+    STAGING_BYTES = FUSED * BULK * QUERY_TILE_SUMS * 4,
+    ROOM = HOPPER_SHARED_BYTES - 3072 - LOGIT_BYTES - STAGING_BYTES,
+    RESIDENTS = 2 * RESIDENT_BYTES + LEAST_STAGES * STAGE_ROOM <= ROOM ? 2 : 1,
     FITTING_STAGES = (ROOM - RESIDENTS * RESIDENT_BYTES) / STAGE_ROOM,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
 };
 
 /* Further flags of a step. Each head of a group has its own entry in the ring. */
-enum { STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
+enum { STEP_OVERHANG = 2 * STEP_STOP, STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
 
 typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
     Vector tiles[STAGES][2][STAGE_BYTES / 2 / sizeof(Vector)];
+    Vector logits[FUSED ? LOGIT_BYTES / sizeof(Vector) : 1];
+    FloatQuad staging[STAGING_BYTES ? STAGING_BYTES / sizeof(FloatQuad) : 1];
     ColumnFacts columns[TRANSPOSED ? STAGES : 1];
-    Pipe resident, stage;
+    Pipe resident, stage, logit;
+    FloatQuad *query_sums[STAGES];
     Barrier padded_landed; /* stands in for stage.full until the padding has been zeroed */
     Step steps[STAGES];
     Item items[RING];
@@ -40,6 +62,13 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const I
                            uint32_t n) {
     const Problem *p = &params->tiled.problem;
     Barrier *full = &shared->resident.full[n % RESIDENTS];
+    if (PREFETCH && RESIDENTS == 1 && lane_index() < 2 * SLABS) {
+        const View *view = lane_index() % 2 ? &p->out : &p->q;
+        tma_prefetch(&params->maps[lane_index() % 2], lane_index() / 2 * SLAB_COLUMNS,
+                     item->sequence.q_start + item->first_row,
+                     view->stride[HEAD] ? resident_head(item) : 0,
+                     view->stride[BATCH] ? item->sequence.q_batch : 0);
+    }
     await_empty(&shared->resident, n, RESIDENTS);
     if (lane_index() == 0) {
         barrier_arrive_expecting(full, RESIDENT_BYTES);
@@ -92,6 +121,9 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     }
     sync_warp();
     if (lane_index() == 0) {
+        if (FUSED && item->sequence.q_len - item->first_row < TILE_ROWS)
+            step.flags |= STEP_OVERHANG;
+        if (FUSED) shared->query_sums[stage] = find_query_sums(params, item, step);
         shared->steps[stage] = step;
         barrier_arrive(full);
     }
@@ -147,85 +179,140 @@ enum { STARTS_CENTRED = TRANSPOSED && !GENERAL };
 
 typedef struct Consumer {
     float x[SCORE_COUNT], y[SCORE_COUNT], sums[SUM_COUNT][VALUE_COUNT];
+    uint32_t packed[SUM_COUNT][SCORE_COUNT / 2]; /* d_logits, and the weights */
+    float block[BLOCK_SUMS];
     QueryFacts rows[2];
     int32_t index;
-    uint32_t item_number;
+    uint32_t item_number, step_number;
 } Consumer;
 
-DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared, uint32_t stage,
-                      Step step) {
-    const Item *item = &shared->items[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
-    const int32_t piece = (int32_t)(step.flags >> STEP_PIECE_SHIFT);
-    if (step.flags & STEP_FIRST) {
-        UNROLL
-        for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
-            c->rows[row] = facts_of(params, item, item->first_row, thread_row() + 8 * row);
-        await_full(&shared->resident, ++c->item_number, RESIDENTS);
-    }
-    GradientStep g = {params,       item,  step,
-                      thread_row(), false, shared->columns + (TRANSPOSED ? stage : 0),
-                      c->rows};
+DEVICE void start_item(Consumer *c, const GradientParams *params, Shared *shared,
+                       const Item *item) {
+    UNROLL
+    for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
+        c->rows[row] = facts_of(params, item, item->first_row, thread_row() + 8 * row);
+    await_full(&shared->resident, ++c->item_number, RESIDENTS);
+    if (!FUSED) return;
+    zero_padded_keys(params, item, shared->residents[c->item_number % RESIDENTS][0]);
+    sync_warp();
+}
+
+DEVICE void pack_terms(Consumer *c, int32_t which) {
+    pack_floats(c->packed[which], which ? c->x : c->y, SCORE_COUNT);
+    pin_words(c->packed[which], SCORE_COUNT / 2);
+    pin_registers(c->sums[which], VALUE_COUNT);
+}
+
+/* One batch. */
+DEVICE void start_sum(Consumer *c, const Shared *shared, Step step, int32_t which) {
+    const int32_t piece = V_WIDTH < QK_WIDTH ? (int32_t)(step.flags >> STEP_PIECE_SHIFT) : 0;
+    const Vector *tile = shared->tiles[c->step_number % STAGES][which];
+    wgmma_fence();
+    start_weighted_rows(c->sums[which], c->packed[which],
+                        tile + piece * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
+                        !(step.flags & STEP_FIRST));
+    wgmma_commit();
+}
+
+/* X becomes the weights, and Y d_logits. */
+DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     const int32_t own_rows = c->index * 64 * ROW_VECTORS;
+    const uint32_t stage = c->step_number % STAGES, resident = c->item_number % RESIDENTS;
     UNROLL
     for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
-        c->y[i] = FACT(&g, minus_delta, i);
+        c->y[i] = FACT(g, minus_delta, i);
     if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
-    start_row_products(c->x, shared->residents[c->item_number % RESIDENTS][0] + own_rows,
-                       shared->tiles[stage][0], false);
-    start_row_products(c->y, shared->residents[c->item_number % RESIDENTS][1] + own_rows,
-                       shared->tiles[stage][1], STARTS_CENTRED);
-    read_facts(&g);
+    if (TURNS) named_barrier_sync(1 + c->index, 2 * WARPGROUP);
+    start_row_products(c->x, shared->residents[resident][0] + own_rows, shared->tiles[stage][0],
+                       false);
+    start_row_products(c->y, shared->residents[resident][1] + own_rows, shared->tiles[stage][1],
+                       STARTS_CENTRED);
+    if (TURNS) named_barrier_arrive(2 - c->index, 2 * WARPGROUP);
+    read_facts(g);
     wgmma_wait(GENERAL ? 0 : 1);
     pin_registers(c->x, SCORE_COUNT);
     if (GENERAL) {
         pin_registers(c->y, SCORE_COUNT);
-        centre(c->y, &g);
+        centre(c->y, g);
     }
-    weigh(c->x, c->y, &g);
+    weigh(c->x, c->y, g);
+
     if (!GENERAL) {
         wgmma_wait(0);
         pin_registers(c->y, SCORE_COUNT);
-        if (!STARTS_CENTRED) centre(c->y, &g);
+        if (!STARTS_CENTRED) centre(c->y, g);
     }
-    if (step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
-    apply_weights(c->y, c->x, &g);
-    if (TRANSPOSED) keep_weights(c->x, &g);
+    if (!FUSED && g->step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
+    apply_weights(c->y, c->x, g);
+    if (FUSED && g->step.flags & STEP_OVERHANG) zero_unreal_rows(c->y, g->item);
+    if (TRANSPOSED) keep_weights(c->x, g);
+}
 
-    uint32_t packed[SUM_COUNT][SCORE_COUNT / 2];
-    UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++) {
-        pack_floats(packed[i], i ? c->x : c->y, SCORE_COUNT);
-        pin_words(packed[i], SCORE_COUNT / 2);
-        pin_registers(c->sums[i], VALUE_COUNT);
-    }
-    wgmma_fence();
+/* The block of d_q is added while the product for d_k runs. */
+DEVICE void sum_queries_and_keys(Consumer *c, Shared *shared, Step step) {
+    if (ORDER == 0) start_sum(c, shared, step, SUM_COUNT - 1);
+    share_logits(&shared->logit, c->step_number, shared->logits, c->packed[0]);
+    if (ORDER == 1) start_sum(c, shared, step, SUM_COUNT - 1);
+    publish_logits(&shared->logit);
+    if (ORDER == 2) start_sum(c, shared, step, SUM_COUNT - 1);
+    if (DK_FIRST) start_sum(c, shared, step, 0);
+    await_full(&shared->logit, c->step_number, 1);
+    start_query_products(c->block, c->index, shared->logits,
+                         shared->residents[c->item_number % RESIDENTS][0]);
+    if (!DK_FIRST) start_sum(c, shared, step, 0);
+    FloatQuad *tile = shared->query_sums[c->step_number % STAGES];
+    wgmma_wait(!DK_FIRST);
+    pin_registers(c->block, BLOCK_SUMS);
+    release(&shared->logit, c->step_number, 1);
+    if (step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
+    add_query_sums(tile, c->block, shared->staging);
+}
+
+DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
+    const Item *item = &shared->items[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
+    if (step.flags & STEP_FIRST) start_item(c, params, shared, item);
+    GradientStep g = {params, item,
+                      step,   thread_row(),
+                      false,  shared->columns + (TRANSPOSED ? c->step_number % STAGES : 0),
+                      c->rows};
+    take_logits(c, shared, &g);
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
-        start_weighted_rows(c->sums[i], packed[i],
-                            shared->tiles[stage][i] +
-                                piece * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
-                            !(step.flags & STEP_FIRST));
-    wgmma_commit();
+        pack_terms(c, i);
+    if (TURNS == 2) named_barrier_sync(1 + c->index, 2 * WARPGROUP);
+
+    if (FUSED)
+        sum_queries_and_keys(c, shared, step);
+    else {
+        UNROLL
+        for (int32_t i = 0; i < SUM_COUNT; i++)
+            start_sum(c, shared, step, i);
+    }
+    if (TURNS == 2) named_barrier_arrive(2 - c->index, 2 * WARPGROUP);
     wgmma_wait(0);
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
         pin_registers(c->sums[i], VALUE_COUNT);
-    release(&shared->stage, stage, STAGES);
+    release(&shared->stage, c->step_number, STAGES);
     if (!(step.flags & STEP_LAST)) return;
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
-        store_sums(params, item, thread_row(), piece, c->sums[i], i);
+        store_sums(params, item, thread_row(), (int32_t)(step.flags >> STEP_PIECE_SHIFT),
+                   c->sums[i], i);
 }
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
-    Consumer c = {{0}, {0}, {{0}}, {{0}}, index, UINT32_MAX};
-    for (uint32_t n = 0;; n++) {
-        await_full(&shared->stage, n, STAGES);
-        Step step = shared->steps[n % STAGES];
+    Consumer c = {{0}, {0}, {{0}}, {{0}}, {0}, {{0}}, index, UINT32_MAX, 0};
+    if (TURNS && index == 1) named_barrier_arrive(1, 2 * WARPGROUP);
+    for (;; c.step_number++) {
+        await_full(&shared->stage, c.step_number, STAGES);
+        Step step = shared->steps[c.step_number % STAGES];
         step.flags = shuffle(step.flags, 0);
         if (step.flags & STEP_STOP) break;
-        take_step(&c, params, shared, n % STAGES, step);
+        take_step(&c, params, shared, step);
     }
+    if (TURNS && index == 0) named_barrier_sync(1, 2 * WARPGROUP);
+    if (FUSED && BULK) await_bulk_reads();
 }
 
 KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
@@ -234,6 +321,7 @@ KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     if (thread_index() == 0) {
         init_pipe(&shared->resident, RESIDENTS, 1);
         init_pipe(&shared->stage, STAGES, 2 + TRANSPOSED * WARP);
+        if (FUSED) init_pipe(&shared->logit, 1, CONSUMERS * WARPGROUP / WARP);
         barrier_init(&shared->padded_landed, 1);
         fence_async_proxy();
     }

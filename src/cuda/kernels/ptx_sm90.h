@@ -66,7 +66,41 @@ DEVICE void barrier_arrive_after_copies(Barrier *barrier) {
 /* Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma. */
 DEVICE void fence_async_proxy(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/* The inverse of load_matrices. */
+DEVICE void store_matrices(void *row, const uint32_t *pairs) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                     shared_address(row)),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                 : "memory");
+}
+
+DEVICE void atomic_add_quad(FloatQuad *sums, const float *x) {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x[0]), "f"(x[1]),
+                 "f"(x[2]), "f"(x[3])
+                 : "memory");
+}
+
 /* ---- TMA ---- */
+
+/* Starts to add floats in shared memory, atomically, to those in global memory. */
+DEVICE void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t bytes) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+                 "cp.async.bulk.commit_group;" ::"l"(sums),
+                 "r"(shared_address(terms)), "r"(bytes)
+                 : "memory");
+}
+
+/* Waits until the additions that this thread started have read their terms. */
+DEVICE void await_bulk_reads(void) {
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+DEVICE void tma_prefetch(const TensorMap *map, int32_t column, int32_t row, int32_t head,
+                         int32_t batch) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),
+                 "r"(column), "r"(row), "r"(head), "r"(batch)
+                 : "memory");
+}
 
 DEVICE void prefetch_tensor_map(const TensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
@@ -113,6 +147,9 @@ DEVICE void pin_words(uint32_t *words, int32_t count) {
 #if ELEMENT_BYTES == 2
 /* sums = A B, plus sums if `accumulate`. A and B are descriptors of K-major tiles. */
 #define wgmma_shared(n, sums, a, b, accumulate) JOIN(wgmma_shared_, n)(sums, a, b, accumulate)
+/* The same with an M-major A and an N-major B. */
+#define wgmma_transposed(n, sums, a, b, accumulate) \
+    JOIN(wgmma_transposed_, n)(sums, a, b, accumulate)
 /* The same with A in four registers and an N-major B. */
 #define wgmma_registers(n, sums, a, b, accumulate) JOIN(wgmma_registers_, n)(sums, a, b, accumulate)
 #include "cuda/kernels/wgmma_shapes.h"

@@ -1,4 +1,5 @@
-/* Works out each query's QueryFacts, with FACTS_ROW_LANES lanes to a row. */
+/* Works out each query's QueryFacts, with FACTS_ROW_LANES lanes to a row, and zeroes any QuerySums.
+ */
 #include "cuda/kernels/gradient_params.h"
 #include "cuda/kernels/lanes.h"
 
@@ -29,6 +30,15 @@ DEVICE float lane_product(const FactsParams *params, int64_t out_row, int64_t d_
     return sum;
 }
 
+DEVICE void zero_query_sums(const FactsParams *params) {
+    const FloatQuad zeros = {{0}};
+    const int64_t count = (int64_t)params->problem.batch * params->problem.heads *
+                          params->query_sums.slots * (QUERY_TILE_SUMS / 4);
+    for (int64_t i = (int64_t)block_index() * FACTS_THREADS + thread_index(); i < count;
+         i += (int64_t)block_count() * FACTS_THREADS)
+        params->query_sums.quads[i] = zeros;
+}
+
 KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 6) {
     const Problem *p = &params.problem;
     const uint32_t blocks_per_head = (uint32_t)ceil_div(p->q_len, FACTS_THREADS / FACTS_ROW_LANES);
@@ -38,6 +48,7 @@ KERNEL(KERNEL_NAME, FactsParams, FACTS_THREADS, 6) {
     const int32_t batch = (int32_t)(pair / p->heads), head = (int32_t)(pair % p->heads);
     const int32_t row = (int32_t)min_i64(own, p->q_len - 1);
     await_previous_kernel();
+    zero_query_sums(&params);
     const float lse = row_value(&p->lse, batch, head, row),
                 rest = row_value(&p->lse_rest, batch, head, row);
     float delta = lane_product(&params, view_index(&p->out, batch, head, row, 0),

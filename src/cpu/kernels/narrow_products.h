@@ -1,0 +1,162 @@
+/* The two products for a sequence with few rows, as in decoding. Vectors run along the width, so
+ * that none of their lanes is idle, and K and V are read where they lie. The panel's queries and
+ * values are rows, `narrow_pitch` apart. */
+#ifndef RAPT_CPU_KERNELS_NARROW_PRODUCTS_H
+#define RAPT_CPU_KERNELS_NARROW_PRODUCTS_H
+
+#include "cpu/kernels/overlay.h"
+
+#ifndef HINT
+#define HINT 3
+#endif
+#ifndef LINEAR
+#define LINEAR 0
+#endif
+#ifndef FAR
+#define FAR 0
+#endif
+#ifndef RUN
+#define RUN 16
+#endif
+enum { MOST_BLOCK_ROWS = LANES < 8 ? 4 : LANES / 2, VALUE_RUN = RUN };
+
+/* Whole vectors can be read in place; any other rows are staged as floats. */
+static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch, const View *view,
+                             int32_t width, bool zero_padding) {
+    const bool in_place = view->stride[COLUMN] == 1 && width % LANES == 0;
+    const bool pads = zero_padding && (w->problem->mask.dtype || w->problem->bias.dtype);
+    const int64_t bytes = dtype_bytes(view->dtype),
+                  step = in_place ? bytes * view->stride[ROW] : pitch * (int64_t)sizeof *tile;
+    const int32_t count = w->key_count + (in_place ? min_i32(w->keys_after, KEYS_AHEAD) : 0);
+    const char *first =
+        in_place ? (char *)view->data + bytes * key_index(w, view, w->first_key) : (char *)tile;
+    rows->dtype = in_place ? view->dtype : RAPT_FLOAT32;
+    for (int32_t key = 0; key < TILE_KEYS + KEYS_AHEAD; key++)
+        rows->at[key] = first + min_i32(key, count - 1) * step;
+    if (!in_place) {
+        stage_rows(w, tile, pitch, view, width, zero_padding);
+        return;
+    }
+    for (int32_t key = 0; w->problem->pages.dtype && key < TILE_KEYS + KEYS_AHEAD; key++)
+        rows->at[key] =
+            (char *)view->data + bytes * key_index(w, view, w->first_key + min_i32(key, count - 1));
+    if (pads) memset(tile, 0, width * sizeof *tile);
+    for (int32_t key = 0; pads && key < w->key_count; key++)
+        if (is_padding(w, key)) rows->at[key] = tile;
+}
+
+/* Fetching a line with each load keeps memory busy, and never fills the queue of misses. */
+SIMD void fetch_ahead(int32_t dtype, const void *const *row, int64_t column) {
+    if (HINT)
+        __builtin_prefetch((const char *)row[KEYS_AHEAD] + column * dtype_bytes(dtype), 0, HINT);
+}
+
+SIMD Floats load_as(int32_t dtype, const void *row, int64_t column) {
+    if (dtype == RAPT_FLOAT32) return load((const float *)row + column);
+    const uint16_t *halves = (const uint16_t *)row + column;
+    return dtype == RAPT_FLOAT16 ? load_f16(halves) : load_bf16(halves);
+}
+
+/* A block is `rows` by LANES / rows keys. */
+SIMD void score_blocks(Work *w, const Panel *panel, Range keys, int32_t rows, int32_t dtype) {
+    const int64_t block_keys = LANES / rows, pitch = narrow_pitch(w->problem->qk_width);
+    for (int64_t key = keys.begin / block_keys * block_keys; key < keys.end; key += block_keys)
+        for (int32_t row = 0; row < panel->rows; row += rows) {
+            const float *q = (const float *)panel->queries + row * pitch;
+            const void *const *k = w->k_rows.at + key;
+            Floats sums[LANES];
+            UNROLL
+            for (int32_t i = 0; i < LANES; i++)
+                sums[i] = splat(0);
+            for (int64_t column = 0; column < pitch; column += LANES) {
+                UNROLL
+                for (int32_t j = 0; j < block_keys; j++)
+                    fetch_ahead(dtype, k + j, column);
+                UNROLL
+                for (int32_t i = 0; i < rows; i++) {
+                    const Floats query = in_register(load(q + i * pitch + column));
+                    UNROLL
+                    for (int32_t j = 0; j < block_keys; j++)
+                        sums[j * rows + i] =
+                            multiply_add(query, load_as(dtype, k[j], column), sums[j * rows + i]);
+                }
+            }
+            const Floats scores = sums_of_lanes(sums);
+            UNROLL
+            for (int32_t j = 0; j < block_keys; j++)
+                memcpy((float *)w->scores[key + j] + row, (const float *)&scores + j * rows,
+                       rows * sizeof(float));
+        }
+}
+
+/* A block is `rows` by two vectors. After an odd number of vectors, the last is taken twice. */
+SIMD void add_value_blocks(Work *w, Panel *panel, Range keys, const float *decay, int32_t rows,
+                           int32_t dtype) {
+    const int64_t pitch = narrow_pitch(w->problem->v_width);
+    int64_t fetched = keys.begin;
+    const int64_t per = LINEAR ? ceil_div(keys.end - keys.begin,
+                                          ceil_div(pitch, 2 * LANES) * ceil_div(panel->rows, rows))
+                               : 0;
+    for (int64_t column = 0; column < pitch; column += 2 * LANES)
+        for (int64_t row = 0; row < panel->rows; row += rows) {
+            const int64_t second = min_i64(column + LANES, pitch - LANES);
+            for (int64_t n = 0; n < per && fetched < keys.end; n++, fetched++)
+                for (int64_t c = 0; c < pitch; c += CACHE_LINE / dtype_bytes(dtype))
+                    fetch_ahead(dtype, w->v_rows.at + fetched, c);
+            Floats sums[MOST_BLOCK_ROWS][2];
+            UNROLL
+            for (int32_t i = 0; i < rows; i++)
+                sums[i][0] = sums[i][1] = splat(0);
+            for (int64_t key = keys.begin; key < keys.end; key++) {
+                if (!LINEAR) fetch_ahead(dtype, w->v_rows.at + key, column);
+                if (!LINEAR && 2 * LANES * dtype_bytes(dtype) > CACHE_LINE)
+                    fetch_ahead(dtype, w->v_rows.at + key, second);
+                const Floats v[] = {load_as(dtype, w->v_rows.at[key], column),
+                                    load_as(dtype, w->v_rows.at[key], second)};
+                UNROLL
+                for (int32_t i = 0; i < rows; i++) {
+                    const Floats weight = splat(((const float *)w->scores[key])[row + i]);
+                    sums[i][0] = multiply_add(weight, v[0], sums[i][0]);
+                    sums[i][1] = multiply_add(weight, v[1], sums[i][1]);
+                }
+            }
+            UNROLL
+            for (int32_t i = 0; i < rows; i++) {
+                float *values = (float *)panel->values + (row + i) * pitch;
+                const Floats old[] = {load(values + column), load(values + second)};
+                store(values + column, multiply_add(old[0], splat(decay[row + i]), sums[i][0]));
+                store(values + second, multiply_add(old[1], splat(decay[row + i]), sums[i][1]));
+            }
+        }
+}
+
+/* Calls a function with a block's rows and the dtype as two more arguments, both constant. */
+#define WITH_DTYPE(dtype, function, ...)                             \
+    ((dtype) == RAPT_FLOAT32   ? function(__VA_ARGS__, RAPT_FLOAT32) \
+     : (dtype) == RAPT_FLOAT16 ? function(__VA_ARGS__, RAPT_FLOAT16) \
+                               : function(__VA_ARGS__, RAPT_BFLOAT16))
+#define WITH_BLOCK(rows, ...)                   \
+    ((rows) == 1   ? WITH_DTYPE(__VA_ARGS__, 1) \
+     : (rows) <= 4 ? WITH_DTYPE(__VA_ARGS__, 4) \
+                   : WITH_DTYPE(__VA_ARGS__, MOST_BLOCK_ROWS))
+
+static __attribute__((noinline)) void score_narrow(Work *w, const Panel *panel, Range keys) {
+    for (int32_t key = keys.begin; key < keys.end; key++)
+        w->scores[key][panel->vectors - 1] = splat(0);
+    WITH_BLOCK(panel->rows, w->k_rows.dtype, score_blocks, w, panel, keys);
+}
+
+static __attribute__((noinline)) void add_values_narrow(Work *w, Panel *panel, Range keys,
+                                                        const Floats *decay) {
+    Line ones;
+    for (int32_t v = 0; v < PANEL_VECTORS; v++)
+        ones[v] = splat(1);
+    const int32_t end = min_i32(keys.end, w->key_count);
+    for (int32_t first = keys.begin; first < end; first += VALUE_RUN, decay = ones) {
+        const Range run = {first, min_i32(first + VALUE_RUN, end)};
+        WITH_BLOCK(panel->rows, w->v_rows.dtype, add_value_blocks, w, panel, run,
+                   (const float *)decay);
+    }
+}
+
+#endif

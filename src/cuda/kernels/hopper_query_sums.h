@@ -1,0 +1,102 @@
+/* The fifth product, by which the pass for d_k and d_v also gives d_q.
+ *
+ * Each consumer puts its keys' rows of d_logits^T into a tile that a one-stage pipe guards, and
+ * that all consumer warps fill. Each then multiplies a 64 x 64 block of d_logits K over all the
+ * keys, and adds it to the QuerySums. */
+#ifndef RAPT_KERNELS_HOPPER_QUERY_SUMS_H
+#define RAPT_KERNELS_HOPPER_QUERY_SUMS_H
+
+#include "cuda/kernels/gradients.h"
+#include "cuda/kernels/hopper_tiles.h"
+
+enum { BLOCK_SUMS = 32, SLAB_VECTORS = TILE_ROWS * ROW_VECTORS };
+
+static_assert(!FUSED || (TILE_KEYS * QK_WIDTH == QUERY_TILE_SUMS && CONSUMERS == 2),
+              "each consumer must get one block");
+
+/* NULL for a step that is not live. */
+DEVICE FloatQuad *find_query_sums(const GradientParams *params, const Item *item, Step step) {
+    const Problem *p = &params->forward;
+    const int64_t pair = (int64_t)item->sequence.k_batch * p->heads + item->head;
+    const int32_t first =
+        p->q_offsets.dtype ? item->sequence.k_start / TILE_KEYS + item->sequence_index + 1 : 0;
+    const int64_t tile = pair * params->query_sums.slots + first + step.first_key / TILE_KEYS;
+    return step.flags & STEP_LIVE ? params->query_sums.quads + tile * (QUERY_TILE_SUMS / 4) : NULL;
+}
+
+/* Padding may hold NaN, which a d_logit of 0 would not cancel. */
+DEVICE void zero_padded_keys(const GradientParams *params, const Item *item, Vector *keys) {
+    const Sequence forward = {item->sequence.k_batch, 0, 0, 0, item->sequence.q_start, 0, 0};
+    const int32_t row = thread_row() / 16 * 16 + lane_index() / 2;
+    const Row key = item_row(item, row);
+    const Vector zeros = {{0}};
+    if (key.real && !hides_from_heads(&params->forward, &forward, item->head, params->forward.group,
+                                      key.position))
+        return;
+    NO_UNROLL
+    for (int32_t i = lane_index() % 2; i < QK_WIDTH / 8; i += 2)
+        keys[i / ROW_VECTORS * SLAB_VECTORS + row * ROW_VECTORS + i % ROW_VECTORS] = zeros;
+    fence_async_proxy();
+}
+
+/* Rows past the end of the sequence are not masked, since nothing of theirs is stored. */
+DEVICE void zero_unreal_rows(float *d_logits, const Item *item) {
+    const int32_t real_rows = item->sequence.q_len - item->first_row - thread_row();
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (8 * row_of(i) >= real_rows) d_logits[i] = 0;
+}
+
+DEVICE void share_logits(Pipe *pipe, uint32_t n, Vector *tile, const uint32_t *packed) {
+    const int32_t row = (warp_index() - WARPGROUP / WARP) * 16 + lane_index() % 16;
+    await_empty(pipe, n, 1);
+    UNROLL
+    for (int32_t block = 0; block < TILE_KEYS / 16; block++) {
+        const int32_t vector = (block % 4 * 2 + lane_index() / 16) ^ row % 8;
+        store_matrices(tile + block / 4 * SLAB_VECTORS + row * ROW_VECTORS + vector,
+                       packed + 4 * block);
+    }
+}
+
+DEVICE void publish_logits(Pipe *pipe) {
+    fence_async_proxy();
+    sync_warp();
+    if (lane_index() == 0) barrier_arrive(&pipe->full[0]);
+}
+
+/* One batch. The consumers split the queries or the columns, whichever have two slabs. */
+DEVICE void start_query_products(float *block, int32_t consumer, const Vector *logits,
+                                 const Vector *keys) {
+    const uint32_t a = operand_at(logits + (TILE_KEYS > SLAB_COLUMNS) * consumer * SLAB_VECTORS);
+    const uint32_t b = operand_at(keys + (QK_WIDTH > SLAB_COLUMNS) * consumer * SLAB_VECTORS);
+    wgmma_fence();
+    UNROLL
+    for (int32_t i = 0; i < TILE_ROWS / 16; i++)
+        wgmma_transposed(64, block, descriptor(a + i * 16 * ROW_VECTORS),
+                         descriptor(b + i * 16 * ROW_VECTORS), i > 0);
+    wgmma_commit();
+}
+
+DEVICE void add_query_sums(FloatQuad *tile, const float *block, FloatQuad *staging) {
+    const int32_t own = (warp_index() - WARPGROUP / WARP) * WARP * BLOCK_SUMS / 4;
+    if (!tile) return;
+#if BULK
+    await_bulk_reads();
+    sync_warp();
+    UNROLL
+    for (int32_t i = 0; i < BLOCK_SUMS / 4; i++) {
+        const FloatQuad quad = {
+            {block[4 * i], block[4 * i + 1], block[4 * i + 2], block[4 * i + 3]}};
+        staging[own + i * WARP + lane_index()] = quad;
+    }
+    fence_async_proxy();
+    sync_warp();
+    if (lane_index() == 0) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
+#else
+    UNROLL
+    for (int32_t i = 0; i < BLOCK_SUMS / 4; i++)
+        atomic_add_quad(tile + own + i * WARP + lane_index(), block + 4 * i);
+#endif
+}
+
+#endif

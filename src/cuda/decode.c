@@ -4,6 +4,7 @@
 #include "cuda/repack.h"
 #include "cuda/tiled.h"
 #include "cuda/variants.h"
+#include <stdlib.h>
 
 static const Variant variants[] = {
 #define DECODE(...) VARIANT_ENTRIES(decode, __VA_ARGS__)
@@ -80,13 +81,6 @@ static int64_t most_units(const Problem *p, const Device *device, int32_t tile_r
     return tiles + (int64_t)fmin(aimed + 1, grains);
 }
 
-static void take_partials(DecodeParams *params, int64_t units, Arena *arena) {
-    const int64_t rows = units * params->tile_rows;
-    params->totals = arena_take(arena, rows * (int64_t)sizeof(FloatPair));
-    params->partials =
-        arena_take(arena, rows * ceil_div(params->problem.v_width, 4) * (int64_t)sizeof(FloatQuad));
-}
-
 /* Sets the plan's workers and splits; 0 splits if only the device knows. */
 static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void *workspace,
                         DecodeParams *params) {
@@ -106,6 +100,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
         const Demand demand = demand_of(params, &first);
         params->split_grains =
             choose_split_grains((float)tiles * (float)demand.grains, device->processors);
+        if (getenv("RAPT_GRAINS")) params->split_grains = atoi(getenv("RAPT_GRAINS"));
         plan->key_splits = count_splits(demand, params->split_grains);
     } else if (p->sequences > MOST_RAGGED_SEQUENCES ||
                (p->k_len <= KEY_GRAIN && !p->q_offsets.dtype)) {
@@ -117,8 +112,10 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
                                                : most_units(p, device, plan->tile_rows));
     if (p->batch_invariant) plan->workers = (int32_t)invariant_units(p);
     if (!plan->key_splits)
-        params->units = arena_take(&arena, plan->workers * (int64_t)sizeof(Unit));
-    if (plan->key_splits != 1) take_partials(params, plan->workers, &arena);
+        params->partials.units = arena_take(&arena, plan->workers * (int64_t)sizeof(Unit));
+    if (plan->key_splits != 1)
+        rapt_take_partials(&params->partials, (int64_t)plan->workers * plan->tile_rows, p->v_width,
+                           &arena);
     return arena.used;
 }
 
@@ -148,7 +145,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
         if (p->batch_invariant) units = rows == 16 ? invariant_units(p) : 0;
         rapt_place_copies(&params.problem, WHOLE_VECTORS, &arena);
         arena_take(&arena, units * (int64_t)sizeof(Unit));
-        take_partials(&params, units, &arena);
+        rapt_take_partials(&params.partials, units * rows, p->v_width, &arena);
         if (arena.used > most) most = arena.used;
     }
     const Backend *other = backend_for_the_rest(p, device);

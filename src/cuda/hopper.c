@@ -4,6 +4,7 @@
 #include "cuda/tensor_map.h"
 #include "cuda/tiled.h"
 #include "cuda/variants.h"
+#include <stdlib.h>
 
 static const Variant variants[] = {
 #define HOPPER(...) VARIANT_ENTRIES(hopper, __VA_ARGS__)
@@ -25,9 +26,28 @@ static const char *refusal(const Problem *p, const Device *device) {
     return rapt_size_refusal(p);
 }
 
+enum { MOST_SPLITS = 8, MOST_PIECES_PER_PROCESSOR = 2 };
+
+static bool has_even_items(const Problem *p) {
+    return p->left == UNBOUNDED && p->right == UNBOUNDED;
+}
+
+/* Splitting shares out the last round of even items, or else all items. */
+static int64_t items_to_split(const Problem *p, const Device *device, int32_t tile_rows) {
+    const int64_t items = rapt_count_items(p, tile_rows);
+    return has_even_items(p) ? items % device->processors : items;
+}
+
+static int32_t most_splits(const Problem *p, const Device *device, int32_t tile_rows) {
+    const int64_t items = items_to_split(p, device, tile_rows);
+    if (!items || p->batch_invariant || p->q_offsets.dtype) return 1;
+    return clamp_to_i32(MOST_PIECES_PER_PROCESSOR * device->processors / items, 1, MOST_SPLITS);
+}
+
 /* In microseconds, fitted on an H200. A step is bound by its products or by its softmax, which more
  * consumers overlap better. A lone consumer overlaps little, but shortens the longest item. */
-static double estimate_time(const Variant *variant, const Problem *p, const Device *device) {
+static double estimate_time(const Variant *variant, const Problem *p, const Device *device,
+                            int32_t *splits) {
     const double products =
         3.5e-7 * variant->rows * variant->keys * (variant->qk_width + variant->v_width);
     const double softmax = variant->keys / 128.0 * (variant->rows == 192 ? 1.55 : 1.2);
@@ -39,55 +59,100 @@ static double estimate_time(const Variant *variant, const Problem *p, const Devi
     const double rounds = (double)rapt_count_items(p, variant->rows) / device->processors;
     const double shared_out =
         (load.mean == load.most ? ceil(rounds) : rounds) * (load.mean * step + per_item);
-    return fmax(shared_out, load.most * step + per_item);
+    double least = fmax(shared_out, load.most * step + per_item);
+    const double split_rounds =
+        (double)items_to_split(p, device, variant->rows) / device->processors;
+    const int32_t most = most_splits(p, device, variant->rows);
+    *splits = 1;
+    for (int32_t n = 2; n <= most && n <= load.most; n++) {
+        const double longest = ceil(load.most / n) * step + per_item;
+        const double time =
+            4 +
+            (has_even_items(p)
+                 ? floor(rounds) * (load.mean * step + per_item) + ceil(split_rounds * n) * longest
+                 : fmax(longest, rounds * load.mean * step + ceil(rounds * n) * per_item));
+        if (time >= least) continue;
+        least = time;
+        *splits = n;
+    }
+    if (getenv("RAPT_SPLITS")) *splits = min_i32(atoi(getenv("RAPT_SPLITS")), most);
+    return least;
 }
 
-static Plan plan_variant(int32_t index, const Problem *p, const Device *device) {
+static Plan plan_variant(int32_t index, int32_t splits, const Problem *p, const Device *device) {
     Plan plan = plan_for(variants, &variants[index]);
-    plan.workers = (int32_t)min_i64(rapt_count_items(p, plan.tile_rows), device->processors);
+    plan.key_splits = splits;
+    plan.workers =
+        (int32_t)min_i64(rapt_count_items(p, plan.tile_rows) * splits, device->processors);
     return plan;
 }
 
+static void take_pieces(HopperParams *params, int64_t pieces, int32_t tile_rows, Arena *arena) {
+    params->partials.units =
+        arena_take(arena, pieces * tile_rows / WARP_ROWS * (int64_t)sizeof(Unit));
+    rapt_take_partials(&params->partials, pieces * tile_rows, params->tiled.problem.v_width, arena);
+}
+
 static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan, void *workspace,
-                        TiledParams *params) {
+                        HopperParams *params) {
     Arena arena = {workspace, 0};
-    params->problem = *p;
-    rapt_place_copies(&params->problem, ALIGNED_ROWS, &arena);
-    params->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
-    rapt_lay_out_tiles(params, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
+    TiledParams *tiled = &params->tiled;
+    tiled->problem = *p;
+    rapt_place_copies(&tiled->problem, ALIGNED_ROWS, &arena);
+    tiled->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
+    rapt_lay_out_tiles(tiled, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
+    const int32_t split =
+        plan->key_splits > 1 ? (int32_t)items_to_split(p, device, plan->tile_rows) : 0;
+    tiled->schedule.first_split = tiled->schedule.items - split;
+    tiled->schedule.splits = plan->key_splits;
+    tiled->schedule.items += split * (plan->key_splits - 1);
+    take_pieces(params, (int64_t)split * plan->key_splits, plan->tile_rows, &arena);
     return arena.used;
 }
 
 static void plan(const Problem *p, const Device *device, Plan *chosen) {
     double least = INFINITY;
-    int32_t best = 0;
+    int32_t best = 0, best_splits = 1, splits;
+    const char *wanted = getenv("RAPT_VARIANT");
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
-        const double time =
-            fits(&variants[i], p) ? estimate_time(&variants[i], p, device) : INFINITY;
+        if (!fits(&variants[i], p)) continue;
+        double time = estimate_time(&variants[i], p, device, &splits);
+        if (wanted && strstr(rapt_kernel_name(variants[i].kernel), wanted))
+            time *= 1e-6;
+        else if (variants[i].key_warps > 1)
+            continue;
         if (time >= least) continue;
         least = time;
         best = i;
+        best_splits = splits;
     }
-    TiledParams params;
-    *chosen = plan_variant(best, p, device);
+    HopperParams params;
+    *chosen = plan_variant(best, best_splits, p, device);
+    chosen->tile_keys = variants[best].keys;
     chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
 }
 
-/* A smaller problem may choose another variant, and may want a counter. */
+/* A smaller problem may choose another variant, may want a counter, and may be split. */
 static uint64_t workspace_bound(const Problem *p, const Device *device) {
     uint64_t most = 0;
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
         if (device->architecture != 90 || !fits(&variants[i], p)) continue;
-        const Plan candidate = plan_variant(i, p, device);
-        TiledParams params;
-        const uint64_t bytes = lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT;
-        if (bytes > most) most = bytes;
+        Plan candidate = plan_variant(i, 1, p, device);
+        candidate.tile_keys = variants[i].keys;
+        HopperParams params;
+        Arena arena = {NULL, lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT};
+        take_pieces(&params, (int64_t)MOST_PIECES_PER_PROCESSOR * device->processors,
+                    candidate.tile_rows, &arena);
+        if (arena.used > most) most = arena.used;
     }
     return most;
 }
 
 static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
     rapt_describe_tiles(p, plan, text);
+    if (plan->key_splits > 1)
+        rapt_append(text, "key splits: %d, for the last %d tiles\n", plan->key_splits,
+                    (int32_t)items_to_split(p, device, plan->tile_rows));
     rapt_describe_copies(p, ALIGNED_ROWS, text);
 }
 
@@ -107,6 +172,9 @@ static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
     TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
                                (int32_t[]){p->batch, p->heads, p->q_len, p->qk_width},
                                plan->tile_rows));
+    TRY(rapt_encode_output_map(&params->out_map, &p->out,
+                               (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
+                               &params->has_out_map));
     /* Without keys, any valid map will do: what it loads is hidden. */
     const bool keyless = !p->k_rows || !p->k_batch;
     const View first_query = {p->q.data};
@@ -125,16 +193,31 @@ static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
                                   plan->tile_rows);
 }
 
+static rapt_status join_pieces(const HopperParams *params, const Device *device, const Plan *plan,
+                               void *stream) {
+    const TiledParams *tiled = &params->tiled;
+    DecodeParams join = {tiled->problem, tiled->scaling, WARP_ROWS,
+                         .out_takes_quads =
+                             takes_four_elements(&tiled->problem.out, tiled->problem.v_width),
+                         .partials = params->partials};
+    join.problem.group = 1;
+    const int32_t pieces = tiled->schedule.items - tiled->schedule.first_split;
+    return rapt_launch(device, stream,
+                       &(Launch){KERNEL_join_splits, pieces * plan->tile_rows / WARP_ROWS,
+                                 JOIN_THREADS, 0, &join});
+}
+
 static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
                        const Resources *resources) {
     HopperParams params;
-    lay_out(p, device, plan, resources->workspace, &params.tiled);
+    lay_out(p, device, plan, resources->workspace, &params);
     TRY(encode_maps(&params, plan));
     TRY(rapt_fill_copies(p, &params.tiled.problem, device, resources->stream));
     TRY(rapt_prepare_tiles(&params.tiled, device, plan, resources->stream));
     const Launch launch = {variants[plan->variant].kernel, plan->workers,
                            2 * plan->tile_rows + WARPGROUP, HOPPER_SHARED_BYTES, &params};
-    return rapt_launch(device, resources->stream, &launch);
+    TRY(rapt_launch(device, resources->stream, &launch));
+    return plan->key_splits > 1 ? join_pieces(&params, device, plan, resources->stream) : RAPT_OK;
 }
 
 const Backend rapt_hopper_backend = {RAPT_BACKEND_HOPPER, refusal,  plan,

@@ -1,6 +1,8 @@
 #include "cuda/tensor_map.h"
 
 #include "cuda/driver.h"
+#include "cuda/kernels/tiled_params.h"
+#include "cuda/repack.h"
 
 rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    int32_t box_rows) {
@@ -19,4 +21,11 @@ rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32
     /* Drivers up to CUDA 13.1 may set a bit that is only valid for larger tensors. */
     if (rapt_driver.version <= 13010 && span < 128 << 10) map->opaque[1] &= ~(UINT64_C(1) << 21);
     return RAPT_OK;
+}
+
+rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],
+                                   bool *encoded) {
+    *encoded = dtype_bytes(view->dtype) == 2 && extent[COLUMN] % 8 == 0 &&
+               rapt_is_addressable(view, extent[ROW], extent[COLUMN]);
+    return *encoded ? rapt_encode_tensor_map(map, view, extent, WARP_ROWS) : RAPT_OK;
 }

@@ -9,4 +9,8 @@
 rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    int32_t box_rows);
 
+/* For a warp's stores, if the view allows them. */
+rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],
+                                   bool *encoded);
+
 #endif

@@ -114,6 +114,11 @@ rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, 
     return RAPT_OK;
 }
 
+void rapt_take_partials(Partials *partials, int64_t rows, int32_t width, Arena *arena) {
+    partials->totals = arena_take(arena, rows * (int64_t)sizeof(FloatPair));
+    partials->values = arena_take(arena, rows * ceil_div(width, 4) * (int64_t)sizeof(FloatQuad));
+}
+
 void rapt_describe_tiles(const Problem *p, const Plan *plan, Text *text) {
     rapt_append(text, "tiles: %d queries by %d keys, on %d blocks\n", plan->tile_rows,
                 plan->tile_keys, plan->workers);

@@ -33,6 +33,8 @@ void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *de
 rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,
                                void *stream);
 
+void rapt_take_partials(Partials *partials, int64_t rows, int32_t width, Arena *arena);
+
 void rapt_describe_tiles(const Problem *problem, const Plan *plan, Text *text);
 
 #endif

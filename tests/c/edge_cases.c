@@ -11,6 +11,7 @@ static const Case cases[] = {
     {"several tiles", 1, 2, 2, 300, 400, 64},
     {"three consumers", 1, 3, 3, 384, 130, 64},
     {"long rows", 1, 1, 1, 130, 640, 128},
+
     {"many items", 3, 5, 5, 130, 130, 16, .causal = TOP_LEFT},
     {"token-major causal", 1, 2, 2, 260, 260, 64, .causal = TOP_LEFT, .q_layout = TOKEN_MAJOR,
      .k_layout = TOKEN_MAJOR, .v_layout = SLICED, .out_layout = TOKEN_MAJOR},
@@ -99,6 +100,8 @@ static const Case cases[] = {
      .softcap = 20, .alibi = true, .sinks = true, .has_lengths = true, .k_lengths = {700, 3}},
     {"chunked prefill", 1, 2, 1, 200, 480, 64, .causal = BOTTOM_RIGHT, .sequences = 2,
      .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
+    {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true, .mask = {BLOCKS, PER_KEY}},
+    {"all tiles split", 1, 1, 1, 150, 2600, 16, .causal = BOTTOM_RIGHT},
 };
 
 int main(int count, char **words) {

@@ -18,23 +18,33 @@ typedef struct Deferred {
     bool accumulate, transposed;
 } Deferred;
 
-enum { QUEUE_CAPACITY = 256 };
+enum { QUEUE_CAPACITY = 256, MAX_STORES = 4 };
 
 typedef struct Queue {
     Deferred entries[QUEUE_CAPACITY];
     int32_t count, committed_groups;
 } Queue;
 
+typedef struct Transfer {
+    char *box; /* in shared memory */
+    TensorMap map;
+    Barrier *barrier; /* NULL for a store */
+    int32_t coordinates[4];
+} Transfer;
+
 typedef struct Thread {
     void *stack_pointer;
     int32_t index;
     bool finished, fenced;
+    int32_t store_count;
+    Deferred bulk_add;
     const uint32_t *awaited; /* blocked while this word holds `unchanged` */
     uint32_t unchanged;
     const char *waits_for;
     void *operands; /* of the warp-wide operation that it has joined */
     Queue copies, products;
-    Deferred bulk_add;
+    Transfer stores[MAX_STORES];
+
 } Thread;
 
 typedef struct Rendezvous {
@@ -49,13 +59,6 @@ typedef struct Warp {
     Rendezvous rendezvous;
     WarpOperation operation;
 } Warp;
-
-typedef struct Transfer {
-    char *destination;
-    TensorMap map;
-    Barrier *barrier;
-    int32_t coordinates[4];
-} Transfer;
 
 enum { MAX_THREADS = 1024, MAX_TRANSFERS = 8192 };
 

@@ -28,6 +28,8 @@ void await_bulk_reads(void) {
     Deferred *add = &running_thread->bulk_add;
     for (; add->n; add->n--)
         ((float *)add->destination)[add->n - 1] += ((const float *)add->source)[add->n - 1];
+    while (running_thread->store_count)
+        finish_transfer(&running_thread->stores[--running_thread->store_count]);
 }
 
 typedef struct __attribute__((may_alias)) BarrierFields {
@@ -84,10 +86,18 @@ void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t
         (Transfer){memset(destination, 0xff, bytes), *map, barrier, {column, row, head, batch}};
 }
 
+void tma_store(const TensorMap *map, void *source, int32_t column, int32_t row, int32_t head,
+               int32_t batch) {
+    shared_offset(source, read_map(map).box_rows * BOX_ROW_BYTES, BOX_ROW_BYTES);
+    REQUIRE(running_thread->store_count < MAX_STORES, "too many TMA stores are in flight");
+    running_thread->stores[running_thread->store_count++] =
+        (Transfer){source, *map, NULL, {column, row, head, batch}};
+}
+
 void finish_transfer(const Transfer *transfer) {
     const MapFields map = read_map(&transfer->map);
     for (int32_t row = 0; row < map.box_rows; row++) {
-        char *line = transfer->destination + row * BOX_ROW_BYTES;
+        char *line = transfer->box + row * BOX_ROW_BYTES;
         const uint32_t swizzle = shared_address(line) / BOX_ROW_BYTES % 8 * 8;
         uint64_t offset = 0;
         bool inside = true;
@@ -98,10 +108,14 @@ void finish_transfer(const Transfer *transfer) {
         }
         for (int32_t i = 0; i < BOX_COLUMNS; i++) {
             const uint64_t column = (int64_t)transfer->coordinates[0] + i;
-            ((uint16_t *)line)[i ^ swizzle] = inside && column < map.extents[0]
-                                                  ? ((const uint16_t *)(map.data + offset))[column]
-                                                  : 0;
+            uint16_t *global =
+                inside && column < map.extents[0] ? (uint16_t *)(map.data + offset) + column : NULL;
+            uint16_t *shared = (uint16_t *)line + (i ^ swizzle);
+            if (transfer->barrier)
+                *shared = global ? *global : 0;
+            else if (global)
+                *global = *shared;
         }
     }
-    update_barrier(transfer->barrier, 0, -map.box_rows * BOX_ROW_BYTES);
+    if (transfer->barrier) update_barrier(transfer->barrier, 0, -map.box_rows * BOX_ROW_BYTES);
 }

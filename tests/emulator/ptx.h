@@ -74,6 +74,7 @@ void emulate_mma(int32_t dtype, float *sums, const uint32_t *a, const uint32_t *
 #define mma_16x8x8(sums, a, b) emulate_mma(RAPT_FLOAT32, sums, a, b)
 #define mma_16x8x16(sums, a, b) emulate_mma(ELEMENT_DTYPE, sums, a, b)
 
+DEVICE bool is_elected(void) { return thread_index() % WARP == 0; }
 DEVICE void release_registers(int32_t count) {}
 DEVICE void claim_registers(int32_t count) {}
 void barrier_init(Barrier *barrier, int32_t arrivals);
@@ -92,6 +93,8 @@ DEVICE void atomic_add_quad(FloatQuad *sums, const float *x) {
 }
 void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t bytes);
 void await_bulk_reads(void);
+void tma_store(const TensorMap *map, void *source, int32_t column, int32_t row, int32_t head,
+               int32_t batch);
 DEVICE void tma_prefetch(const TensorMap *map, int32_t column, int32_t row, int32_t head,
                          int32_t batch) {}
 DEVICE void prefetch_tensor_map(const TensorMap *map) {}

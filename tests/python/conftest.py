@@ -13,6 +13,13 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if "gpu" in item.fixturenames or given.get("device") == "cuda":
+            item.add_marker("gpu")
+
+
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     """Makes tensors on each device in turn."""

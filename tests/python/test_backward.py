@@ -71,6 +71,25 @@ def test_accuracy(device, dtype, length, width):
             )
 
 
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("width", [64, 96, 128, 256])
+def test_many_tiles_for_each_multiprocessor(gpu, width, causal):
+    """Races between a block's items only show when the GPU is full."""
+    shapes = (3, 22, 2100, width), *[(3, 11, 2100, width)] * 2
+    inputs = normal(*shapes, dtype=torch.float16, device=gpu, grad=True)
+    direction = torch.randn_like(inputs[0])
+
+    def results(**options):
+        out = rapt.attention(*inputs, causal=causal, **options)
+        return out, *torch.autograd.grad(out, inputs, direction)
+
+    wanted, repeatable = results(backend="mma"), results(deterministic=True)
+    assert all(map(torch.equal, repeatable, results(deterministic=True)))
+    for found in (results(), repeatable):
+        for one, other in zip(found, wanted, strict=True):
+            torch.testing.assert_close(one, other, atol=4e-3, rtol=4e-3)
+
+
 def test_finite_differences_with_dropout_and_lse(device):
     def attend(q, k, v, bias, sinks):
         torch.manual_seed(1)

@@ -199,7 +199,7 @@ DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Sh
     const FloatPair total = {{maximum, sum}};
     const float factor =
         unit->splits == 1 ? finish_row(params, unit, out, maximum, sum, first_quad == 0) : 0;
-    if (unit->splits > 1 && first_quad == 0) params->totals[slot] = total;
+    if (unit->splits > 1 && first_quad == 0) params->partials.totals[slot] = total;
     for (int32_t quad = first_quad; quad < quads; quad += ROW_THREADS) {
         FloatQuad whole = {{0}};
         UNROLL
@@ -208,7 +208,7 @@ DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Sh
         if (unit->splits == 1)
             store_quad(params, out, quad, whole, factor);
         else
-            params->partials[slot * quads + quad] = whole;
+            params->partials.values[slot * quads + quad] = whole;
     }
 }
 
@@ -218,7 +218,7 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     Shared *shared = (Shared *)shared_memory();
     if (is_ragged(p)) await_previous_kernel();
     const Unit unit = params.split_grains ? find_even_unit(&params) : find_ragged_unit(&params);
-    if (params.units && thread_index() == 0) params.units[block_index()] = unit;
+    if (params.partials.units && thread_index() == 0) params.partials.units[block_index()] = unit;
     if (!unit.splits) return;
     const Row rows[2] = {unit_row(p, &unit, thread_row()), unit_row(p, &unit, thread_row() + 8)};
     const uint32_t *const query_rows[2] = {query_words(p, &unit, rows[0]),

@@ -24,16 +24,20 @@ typedef struct Unit {
     Range keys;
 } Unit;
 
+/* For each unit that is one of several splits. */
+typedef struct Partials {
+    Unit *units;       /* unless the join can work them out */
+    FloatPair *totals; /* (units, tile_rows): the maximum and the sum */
+    FloatQuad *values; /* (units, tile_rows, ceil(v_width / 4)) */
+} Partials;
+
 typedef struct DecodeParams {
     Problem problem;
     Scaling scaling;
     int32_t tile_rows, processors;
     bool out_takes_quads;
     int32_t split_grains; /* the most grains of keys in a unit; 0 if the device must work it out */
-    /* For each unit that is one of several splits. */
-    Unit *units;         /* only if the splits depend on lengths */
-    FloatPair *totals;   /* (units, tile_rows): the maximum and the sum */
-    FloatQuad *partials; /* (units, tile_rows, ceil(v_width / 4)) */
+    Partials partials;
 } DecodeParams;
 
 SHARED_INLINE bool is_ragged(const Problem *p) {

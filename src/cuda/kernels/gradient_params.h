@@ -47,6 +47,8 @@ enum { FACTS_THREADS = 256, FACTS_ROW_LANES = 8 };
 
 typedef struct GradientParams {
     TensorMap maps[4]; /* of q, out, k and v; only on Hopper */
+    TensorMap sum_maps[2];
+    bool has_sum_map[2];
     TiledParams tiled;
     Problem forward;
     const QueryFacts *facts;

@@ -6,6 +6,9 @@
 #ifndef BULK
 #define BULK 1
 #endif
+#ifndef BOXES_ON
+#define BOXES_ON 1
+#endif
 #ifndef ORDER
 #define ORDER 1
 #endif
@@ -21,6 +24,7 @@
 #ifndef LEAST_STAGES
 #define LEAST_STAGES 3
 #endif
+#include "cuda/kernels/hopper_output.h"
 #include "cuda/kernels/hopper_query_sums.h"
 
 enum {
@@ -29,7 +33,10 @@ enum {
     STAGE_BYTES = 2 * SLABS * TILE_KEYS * ROW_BYTES,
     STAGE_ROOM = STAGE_BYTES + (TRANSPOSED ? sizeof(ColumnFacts) : 0),
     LOGIT_BYTES = FUSED * TILE_KEYS / SLAB_COLUMNS * TILE_ROWS * ROW_BYTES,
-    STAGING_BYTES = FUSED * BULK * QUERY_TILE_SUMS * 4,
+    OUT_SLABS = FUSED && BULK                 ? 2
+                : !BOXES_ON || QK_WIDTH > 128 ? 0
+                                              : SLABS,
+    STAGING_BYTES = OUT_SLABS * TILE_ROWS * ROW_BYTES,
     ROOM = HOPPER_SHARED_BYTES - 3072 - LOGIT_BYTES - STAGING_BYTES,
     RESIDENTS = 2 * RESIDENT_BYTES + LEAST_STAGES * STAGE_ROOM <= ROOM ? 2 : 1,
     FITTING_STAGES = (ROOM - RESIDENTS * RESIDENT_BYTES) / STAGE_ROOM,
@@ -37,13 +44,14 @@ enum {
 };
 
 /* Further flags of a step. Each head of a group has its own entry in the ring. */
-enum { STEP_OVERHANG = 2 * STEP_STOP, STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
+enum { STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
 
 typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
     Vector tiles[STAGES][2][STAGE_BYTES / 2 / sizeof(Vector)];
-    Vector logits[FUSED ? LOGIT_BYTES / sizeof(Vector) : 1];
+
     FloatQuad staging[STAGING_BYTES ? STAGING_BYTES / sizeof(FloatQuad) : 1];
+    Vector logits[FUSED ? LOGIT_BYTES / sizeof(Vector) : 1];
     ColumnFacts columns[TRANSPOSED ? STAGES : 1];
     Pipe resident, stage, logit;
     FloatQuad *query_sums[STAGES];
@@ -121,8 +129,7 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     }
     sync_warp();
     if (lane_index() == 0) {
-        if (FUSED && item->sequence.q_len - item->first_row < TILE_ROWS)
-            step.flags |= STEP_OVERHANG;
+
         if (FUSED) shared->query_sums[stage] = find_query_sums(params, item, step);
         shared->steps[stage] = step;
         barrier_arrive(full);
@@ -244,7 +251,7 @@ DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     }
     if (!FUSED && g->step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
     apply_weights(c->y, c->x, g);
-    if (FUSED && g->step.flags & STEP_OVERHANG) zero_unreal_rows(c->y, g->item);
+
     if (TRANSPOSED) keep_weights(c->x, g);
 }
 
@@ -266,6 +273,22 @@ DEVICE void sum_queries_and_keys(Consumer *c, Shared *shared, Step step) {
     release(&shared->logit, c->step_number, 1);
     if (step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
     add_query_sums(tile, c->block, shared->staging);
+}
+
+DEVICE void store_item(const Consumer *c, const GradientParams *params, Shared *shared,
+                       const Item *item, int32_t piece) {
+    const Problem *p = &params->tiled.problem;
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++) {
+        const float factor = i ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
+        const BoxStore to = {&params->sum_maps[i],
+                             (Vector *)shared->staging + warp_row() * ROW_VECTORS * OUT_SLABS,
+                             OUT_SLABS + !OUT_SLABS, 0, resident_head(item)};
+        if (BOXES_ON && OUT_SLABS && params->has_sum_map[i] && box_fits(p, item))
+            store_boxes(to, item, c->sums[i], factors);
+        else
+            store_sums(params, item, thread_row(), piece, c->sums[i], i);
+    }
 }
 
 DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
@@ -294,11 +317,8 @@ DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared,
     for (int32_t i = 0; i < SUM_COUNT; i++)
         pin_registers(c->sums[i], VALUE_COUNT);
     release(&shared->stage, c->step_number, STAGES);
-    if (!(step.flags & STEP_LAST)) return;
-    UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++)
-        store_sums(params, item, thread_row(), (int32_t)(step.flags >> STEP_PIECE_SHIFT),
-                   c->sums[i], i);
+    if (step.flags & STEP_LAST)
+        store_item(c, params, shared, item, (int32_t)(step.flags >> STEP_PIECE_SHIFT));
 }
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
@@ -312,7 +332,7 @@ DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index)
         take_step(&c, params, shared, step);
     }
     if (TURNS && index == 0) named_barrier_sync(1, 2 * WARPGROUP);
-    if (FUSED && BULK) await_bulk_reads();
+    await_bulk_reads();
 }
 
 KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {

@@ -66,11 +66,26 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
     if (Q_STAGES == 1 && step.flags & STEP_FIRST) load_queries(params, shared, progress->items);
 }
 
+DEVICE void narrow_walk(Walk *walk, uint32_t piece, uint32_t splits) {
+    const uint32_t tiles = max_i32(walk->base - walk->lowest, 0), split = piece % splits;
+    walk->base = walk->lowest + (int32_t)(tiles * (split + 1) / splits);
+    walk->lowest += (int32_t)(tiles * split / splits);
+}
+
+DEVICE bool find_piece(const TiledParams *params, int32_t number, Item *item) {
+    const Schedule *schedule = &params->schedule;
+    item->piece = number - schedule->first_split;
+    if (item->piece >= 0)
+        number = schedule->first_split + (int32_t)((uint32_t)item->piece / schedule->splits);
+    return find_item(params, number, item);
+}
+
 /* Looks a step ahead, so as to mark the last. An item that sees nothing gets one dead step. */
 DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *progress) {
     const Item *item = &shared->items[progress->items % RING];
     if (Q_STAGES > 1) load_queries(params, shared, progress->items);
     Walk walk = start_walk(&params->tiled.problem, item);
+    if (item->piece >= 0) narrow_walk(&walk, item->piece, params->tiled.schedule.splits);
     Step step = next_step(&walk, &params->tiled, item);
     step.flags |= STEP_FIRST;
     do {
@@ -88,7 +103,7 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     for (int32_t round = 0, number = block_index(); number < schedule->items;
          number = next_item(schedule, ++round)) {
         const bool used = lane_index() == 0 &&
-                          find_item(&params->tiled, number, &shared->items[progress.items % RING]);
+                          find_piece(&params->tiled, number, &shared->items[progress.items % RING]);
         sync_warp();
         if (warp_any(used)) issue_item(params, shared, &progress);
     }

@@ -27,7 +27,7 @@ DEVICE FloatQuad *find_query_sums(const GradientParams *params, const Item *item
 /* Padding may hold NaN, which a d_logit of 0 would not cancel. */
 DEVICE void zero_padded_keys(const GradientParams *params, const Item *item, Vector *keys) {
     const Sequence forward = {item->sequence.k_batch, 0, 0, 0, item->sequence.q_start, 0, 0};
-    const int32_t row = thread_row() / 16 * 16 + lane_index() / 2;
+    const int32_t row = warp_row() + lane_index() / 2;
     const Row key = item_row(item, row);
     const Vector zeros = {{0}};
     if (key.real && !hides_from_heads(&params->forward, &forward, item->head, params->forward.group,
@@ -39,23 +39,11 @@ DEVICE void zero_padded_keys(const GradientParams *params, const Item *item, Vec
     fence_async_proxy();
 }
 
-/* Rows past the end of the sequence are not masked, since nothing of theirs is stored. */
-DEVICE void zero_unreal_rows(float *d_logits, const Item *item) {
-    const int32_t real_rows = item->sequence.q_len - item->first_row - thread_row();
-    UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++)
-        if (8 * row_of(i) >= real_rows) d_logits[i] = 0;
-}
-
 DEVICE void share_logits(Pipe *pipe, uint32_t n, Vector *tile, const uint32_t *packed) {
-    const int32_t row = (warp_index() - WARPGROUP / WARP) * 16 + lane_index() % 16;
     await_empty(pipe, n, 1);
     UNROLL
-    for (int32_t block = 0; block < TILE_KEYS / 16; block++) {
-        const int32_t vector = (block % 4 * 2 + lane_index() / 16) ^ row % 8;
-        store_matrices(tile + block / 4 * SLAB_VECTORS + row * ROW_VECTORS + vector,
-                       packed + 4 * block);
-    }
+    for (int32_t block = 0; block < TILE_KEYS / 16; block++)
+        store_matrices(tile + matrix_index(TILE_ROWS, warp_row(), block), packed + 4 * block);
 }
 
 DEVICE void publish_logits(Pipe *pipe) {
@@ -91,7 +79,7 @@ DEVICE void add_query_sums(FloatQuad *tile, const float *block, FloatQuad *stagi
     }
     fence_async_proxy();
     sync_warp();
-    if (lane_index() == 0) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
+    if (is_elected()) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
 #else
     UNROLL
     for (int32_t i = 0; i < BLOCK_SUMS / 4; i++)

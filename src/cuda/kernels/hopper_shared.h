@@ -19,20 +19,29 @@ enum {
     BIAS_BYTES = BIAS_SLABS * TILE_ROWS * ROW_BYTES,
     STEP_BYTES = K_BYTES + BIAS_BYTES + V_BYTES,
     TILE_BYTES = HOPPER_SHARED_BYTES - 3072,
-    Q_STAGES = 2 * (Q_BYTES + STEP_BYTES) <= TILE_BYTES ? 2 : 1,
-    STAGES = Q_STAGES * Q_BYTES + 4 * STEP_BYTES <= TILE_BYTES ? 4 : 2,
+    SLAB_BYTES = TILE_ROWS * ROW_BYTES,
+    Q_STAGES = QS                                                  ? QS
+               : 2 * (Q_BYTES + STEP_BYTES) <= TILE_BYTES && !QREG ? 2
+                                                                   : 1,
+    FITTING_OUT_SLABS = (TILE_BYTES - Q_STAGES * Q_BYTES - 2 * STEP_BYTES) / SLAB_BYTES,
+    OUT_SLABS = !BOXES_ON                     ? 0
+                : FITTING_OUT_SLABS < V_SLABS ? FITTING_OUT_SLABS
+                                              : V_SLABS,
+    FITTING_STAGES = (TILE_BYTES - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
+    STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
 };
 
 typedef struct Shared {
     Vector q_tiles[Q_STAGES][Q_BYTES / sizeof(Vector)];
     Vector k_tiles[STAGES][(K_BYTES + BIAS_BYTES) / sizeof(Vector)]; /* K, then the bias */
     Vector v_tiles[STAGES][V_BYTES / sizeof(Vector)];
+    Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
     Pipe q, k, v;
     Barrier step_ready[RING];
     Barrier padded_v_landed; /* stands in for v.full until the padding has been zeroed */
     Step steps[RING];
     Item items[RING];
-    FloatPair totals[TILE_ROWS];
+    FloatPair totals[MODE == 0 ? TILE_ROWS : 1];
 } Shared;
 
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "the tiles do not fit");

@@ -11,13 +11,21 @@ enum { SLAB_COLUMNS = 64, ROW_VECTORS = 8, ROW_BYTES = 128 };
 
 enum { CONSUMERS = TILE_ROWS / 64, RING = 8 };
 enum {
-    PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 40,
-    CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : 232
+    PRODUCER_REGISTERS = CONSUMERS >= 3 ? 32 : 40,
+    CONSUMER_REGISTERS = CONSUMERS == 4   ? 112
+                         : CONSUMERS == 3 ? 160
+                                          : 232
 };
 
-/* The first of a consumer thread's two rows in the tile. */
-DEVICE int32_t thread_row(void) {
-    return (warp_index() - WARPGROUP / WARP) * 16 + lane_index() / 4;
+/* The first of a consumer warp's rows in the tile, and the first of a thread's two. */
+DEVICE int32_t warp_row(void) { return (warp_index() - WARPGROUP / WARP) * WARP_ROWS; }
+DEVICE int32_t thread_row(void) { return warp_row() + lane_index() / 4; }
+
+/* The lane's vector, for load_matrices and store_matrices, of a 16 x 16 block of a tile. */
+DEVICE uint32_t matrix_index(uint32_t slab_rows, uint32_t first_row, uint32_t block) {
+    const uint32_t lane = lane_index();
+    return (block / 4 * slab_rows + first_row + lane % 16) * ROW_VECTORS +
+           ((block % 4 * 2 + lane / 16) ^ lane % 8);
 }
 
 /* A stage is `full` once its bytes have landed, and `empty` once every consumer warp is done. */

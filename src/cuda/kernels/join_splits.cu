@@ -28,8 +28,8 @@ DEVICE Partial gather(const DecodeParams *params, const Unit *unit, int32_t row,
                 row;
             const FloatPair no_total = {{-INFINITY, 0}};
             const FloatQuad zeros = {{0}};
-            totals[i] = split < unit->splits ? params->totals[slot] : no_total;
-            parts[i] = split < unit->splits ? params->partials[slot * quads + quad] : zeros;
+            totals[i] = split < unit->splits ? params->partials.totals[slot] : no_total;
+            parts[i] = split < unit->splits ? params->partials.values[slot * quads + quad] : zeros;
         }
         float maximum = whole.maximum;
         UNROLL
@@ -60,8 +60,9 @@ DEVICE Partial gather(const DecodeParams *params, const Unit *unit, int32_t row,
 KERNEL(KERNEL_NAME, DecodeParams, JOIN_THREADS, 1) {
     const Problem *p = &params.problem;
     allow_next_kernel();
-    if (params.units) await_previous_kernel();
-    const Unit unit = params.units ? params.units[block_index()] : find_even_unit(&params);
+    if (params.partials.units) await_previous_kernel();
+    const Unit unit =
+        params.partials.units ? params.partials.units[block_index()] : find_even_unit(&params);
     if (unit.splits <= 1) return; /* only after the wait above */
     const int32_t quads = quads_in_row(p),
                   share = (unit.rows * quads + unit.splits - 1) / unit.splits;

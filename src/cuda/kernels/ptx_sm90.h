@@ -8,6 +8,14 @@
 #define claim_registers(count) \
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((int)(count)))
 
+/* True in one lane. Unlike a test of the lane's index, it lets ptxas see that the warp rejoins. */
+DEVICE bool is_elected(void) {
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
+
 /* ---- mbarriers. A phase ends once `arrivals` threads and all expected bytes have arrived. ---- */
 
 DEVICE void barrier_init(Barrier *barrier, int32_t arrivals) {
@@ -90,7 +98,17 @@ DEVICE void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t byte
                  : "memory");
 }
 
-/* Waits until the additions that this thread started have read their terms. */
+/* The inverse of tma_load. Elements out of bounds are left out. */
+DEVICE void tma_store(const TensorMap *map, const void *source, int32_t column, int32_t row,
+                      int32_t head, int32_t batch) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
+        "cp.async.bulk.commit_group;" ::"l"(map),
+        "r"(shared_address(source)), "r"(column), "r"(row), "r"(head), "r"(batch)
+        : "memory");
+}
+
+/* Waits until this thread's additions and stores have read their shared memory. */
 DEVICE void await_bulk_reads(void) {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }

@@ -2,7 +2,7 @@
 #ifndef RAPT_KERNELS_TILED_PARAMS_H
 #define RAPT_KERNELS_TILED_PARAMS_H
 
-#include "cuda/kernels/params.h"
+#include "cuda/kernels/decode_params.h"
 
 /* An item is one query slot of one (batch, head) pair. Pairs come in sections, whose keys fit the
  * L2 cache together. Within a section the last slots, the longest under a causal mask, go first. */
@@ -12,7 +12,9 @@ typedef struct Schedule {
     int32_t missing_pairs;  /* from the first section, so that the last one is full */
     bool batch_minor;       /* neighbouring pairs share a head, and so a broadcast bias */
     bool first_slots_first; /* as they are the longest in a transposed problem */
-    int32_t *counter;       /* hands out items if not NULL; else blocks take them in turns */
+    /* Items from `first_split` on are pieces, `splits` to a tile, each with a share of its keys. */
+    int32_t first_split, splits;
+    int32_t *counter; /* hands out items if not NULL; else blocks take them in turns */
 } Schedule;
 
 typedef struct TiledParams {
@@ -27,14 +29,15 @@ typedef struct TiledParams {
     ((element_bytes) * (((rows) + (keys)) * (qk_width) + (keys) * (v_width)) + 48)
 enum { MMA_THREADS = 128, MMA_WIDEST_ROW_BYTES = 1024 };
 
-enum { HOPPER_SHARED_BYTES = 227 * 1024 };
+enum { HOPPER_SHARED_BYTES = 227 * 1024, WARP_ROWS = 16 };
 
 /* A map has extent 1 where its view has stride 0. A box is 64 columns wide. */
 typedef struct HopperParams {
-    TensorMap q_map, k_map, v_map, bias_map;
+    TensorMap q_map, k_map, v_map, bias_map, out_map;
     TiledParams tiled;
     int32_t box_keys; /* divides both the tile's keys and the page size */
-    bool has_bias_map;
+    bool has_bias_map, has_out_map;
+    Partials partials; /* a unit for each consumer warp of each piece */
 } HopperParams;
 
 #endif

@@ -8,6 +8,7 @@
 typedef struct Item {
     Sequence sequence;
     int32_t sequence_index, head, kv_head, first_row;
+    int32_t piece; /* on Hopper: its number among the pieces, or negative if it is whole */
 } Item;
 
 /* A step is one key tile of one item. */
@@ -91,6 +92,7 @@ DEVICE uint32_t classify_tile(const TiledParams *params, const Item *item, int32
     const Range common = visible_keys(p, &item->sequence, last_row_of(item), item->first_row);
     uint32_t flags = STEP_LIVE;
     if (first_key < common.begin || common.end - first_key < TILE_KEYS) flags |= STEP_EDGE;
+    if (FUSED && item->sequence.q_len - item->first_row < TILE_ROWS) flags |= STEP_EDGE;
     if (item->sequence.k_len - first_key < TILE_KEYS && item->sequence.k_len < p->k_len)
         flags |= STEP_PADDING;
     if (params->mask.cells) {
@@ -206,8 +208,11 @@ DEVICE void finish_scores(float *scores, const TiledParams *params, const Item *
     int32_t positions[2];
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-        positions[row] = item_row(item, first_row + 8 * row).position;
-        bound_visibility(words[row], p, &item->sequence, positions[row], first_key);
+        const Row own = item_row(item, first_row + 8 * row);
+        positions[row] = own.position;
+        /* A fused kernel sums over its rows, so those that are not real must see nothing. */
+        bound_visibility(words[row], p, &item->sequence, own.position,
+                         FUSED && !own.real ? item->sequence.k_len : first_key);
     }
     if (flags & STEP_MASK_BITS) {
         restrict_visibility(words[0], &params->mask, item, positions[0], first_key);

@@ -1,0 +1,52 @@
+/* Stores a warp's 16 finished rows by TMA, which spares it most of the work of output.h. */
+#ifndef RAPT_KERNELS_HOPPER_OUTPUT_H
+#define RAPT_KERNELS_HOPPER_OUTPUT_H
+
+#include "cuda/kernels/hopper_tiles.h"
+
+/* A box is one slab of one warp. */
+enum { BOX_VECTORS = WARP_ROWS * ROW_VECTORS, BOX_BYTES = WARP_ROWS * ROW_BYTES };
+
+/* A box is clipped at the tensor's end, but not at that of a sequence. */
+DEVICE bool box_fits(const Problem *p, const Item *item) {
+    const Sequence *s = &item->sequence;
+    return warp_any(s->q_len - item->first_row - warp_row() >= WARP_ROWS ||
+                    s->q_start + s->q_len == p->q_len);
+}
+
+typedef struct BoxStore {
+    const TensorMap *map;
+    Vector *staging; /* the warp's own */
+    int32_t room;    /* in boxes; a constant */
+    int32_t column, head;
+} BoxStore;
+
+DEVICE void store_boxes(BoxStore to, const Item *item, const float *values, const float *factors) {
+    enum { BOXES = (V_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS };
+    const int32_t row = item->sequence.q_start + item->first_row + warp_row();
+    UNROLL
+    for (int32_t first = 0; first < BOXES; first += to.room) {
+        await_bulk_reads();
+        sync_warp();
+        UNROLL
+        for (int32_t block = 0; block < 4 * to.room && 4 * first + block < V_WIDTH / 16; block++) {
+            const float *own = values + 8 * (4 * first + block);
+            uint32_t pairs[4];
+            UNROLL
+            for (int32_t i = 0; i < 4; i++)
+                pairs[i] =
+                    pack_elements(own[2 * i] * factors[i % 2], own[2 * i + 1] * factors[i % 2]);
+            store_matrices(to.staging + matrix_index(WARP_ROWS, 0, block), pairs);
+        }
+        fence_async_proxy();
+        sync_warp();
+        if (!is_elected()) continue;
+        UNROLL
+        for (int32_t box = 0; box < to.room && first + box < BOXES; box++)
+            tma_store(to.map, to.staging + box * BOX_VECTORS,
+                      to.column + (first + box) * SLAB_COLUMNS, row, to.head,
+                      item->sequence.q_batch);
+    }
+}
+
+#endif

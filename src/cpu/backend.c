@@ -8,6 +8,7 @@ enum {
     /* Keys are split into about this many items, whatever the threads, so that bits do not vary. */
     SPLIT_ITEMS = 128,
     MAX_SPLIT_ROWS = 64,
+    LEAST_SPLIT_KEYS = 384,
 };
 
 static const char *refusal(const Problem *p, const Device *device) {
@@ -23,8 +24,7 @@ static const CpuKernels *kernels_for(const Problem *p, const Device *device) {
 }
 
 static Tiling tile_with(const Problem *p, int32_t tile_rows) {
-    Tiling tiling = {
-        .pack = min_i32(p->group, tile_rows), .together = 1, .splits = 1, .split_keys = INT32_MAX};
+    Tiling tiling = {.pack = min_i32(p->group, tile_rows), .together = 1, .splits = 1};
     tiling.positions = min_i32(tile_rows / tiling.pack, p->q_len);
     tiling.packs = (int32_t)ceil_div(p->group, tiling.pack);
     tiling.slots = query_slots(p, tiling.positions);
@@ -34,18 +34,15 @@ static Tiling tile_with(const Problem *p, int32_t tile_rows) {
 
 /* Large tiles read K and V less often; small ones share out better. */
 static Tiling choose_tiling(const Problem *p, const Device *device) {
+    const bool even = p->left == UNBOUNDED && p->right == UNBOUNDED && !p->mask.stride[ROW];
+    const int64_t wanted = (even ? 3L : 6L) * device->processors;
     int32_t rows = MAX_TILE_ROWS;
-    while (rows > MAX_SPLIT_ROWS &&
-           tile_with(p, rows).tiles <
-               (getenv("PER") ? atol(getenv("PER")) : 6L) * device->processors)
+    while (rows > MAX_SPLIT_ROWS && tile_with(p, rows).tiles < wanted)
         rows -= MAX_SPLIT_ROWS;
     Tiling tiling = tile_with(p, rows);
-    if (rows_per_kv_head(p) > MAX_SPLIT_ROWS || tiling.tiles > SPLIT_ITEMS / 2 ||
-        p->k_len <= SPLIT_UNIT || p->batch_invariant)
-        return tiling;
-    tiling.split_keys =
-        (int32_t)round_up(ceil_div(p->k_len, SPLIT_ITEMS / tiling.tiles), SPLIT_UNIT);
-    tiling.splits = (int32_t)ceil_div(p->k_len, tiling.split_keys);
+    if (rows_per_kv_head(p) <= MAX_SPLIT_ROWS && !p->batch_invariant)
+        tiling.splits = clamp_to_i32(
+            min_i64(SPLIT_ITEMS / tiling.tiles, p->k_len / LEAST_SPLIT_KEYS), 1, SPLIT_ITEMS);
     return tiling;
 }
 

@@ -4,7 +4,7 @@
 #include "cpu/pool.h"
 #include "reference/reference.h"
 
-enum { WANTED_ITEMS = 32 };
+enum { WANTED_ITEMS = 64 };
 
 static const char *refusal(const Backward *call) {
     return call->problem.q.dtype == RAPT_FLOAT64 ? "q is float64" : NULL;
@@ -19,11 +19,11 @@ static void divide_work(GradientJob *job, const GradientKernels *kernels) {
     job->sequence_run = d_bias->dtype && !own_rows ? sequences : 1;
     job->head_run = d_bias->dtype && !d_bias->stride[HEAD] ? p->kv_heads : 1;
     const int64_t runs = (int64_t)(sequences / job->sequence_run) * (p->kv_heads / job->head_run);
-    const int64_t tile_pairs = (int64_t)p->q_len * p->group / kernels->tile_rows / 2;
+    const int64_t tile_pairs = ceil_div(p->q_len, 2L * max_i32(kernels->tile_rows / p->group, 1));
     const bool whole =
         job->sequence_run > 1 || job->head_run > 1 || (d_bias->dtype && !d_bias->stride[ROW]);
-    job->parts =
-        whole ? 1 : clamp_to_i32(min_i64(WANTED_ITEMS / runs, tile_pairs), 1, WANTED_ITEMS);
+    const int64_t part_pairs = ceil_div(tile_pairs, max_i64(WANTED_ITEMS / runs, 1));
+    job->parts = whole ? 1 : (int32_t)ceil_div(tile_pairs, part_pairs);
     job->items = runs * job->parts;
 }
 

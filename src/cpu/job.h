@@ -5,19 +5,14 @@
 #include "core/backend.h"
 #include <stdatomic.h>
 
-enum {
-    MAX_TILE_ROWS = 256,
-    MOST_TOGETHER = 4,
-    MOST_NARROW_ROWS = 16,
-    SPLIT_UNIT = 384 /* a multiple of every key tile */
-};
+enum { MAX_TILE_ROWS = 256, MOST_TOGETHER = 4, MOST_NARROW_ROWS = 16 };
 
 /* An item is one split of the keys of one tile. A tile's rows are `positions` queries of `pack`
  * heads that share a K/V head, with the heads innermost. */
 typedef struct Tiling {
     int32_t positions, pack;
     int32_t packs; /* in a group */
-    int32_t splits, split_keys;
+    int32_t splits;
     /* K/V heads, of one panel each, that an item takes side by side, as their keys interleave. */
     int32_t together;
     int64_t slots, tiles;

@@ -79,7 +79,7 @@ static bool runs_pair_by_pair(const Backward *call) {
 }
 
 /* QuerySums that overflow the L2 cache cost as much as fusing saves in this many key tiles. */
-enum { BREAK_EVEN_TILES = 4 };
+enum { BREAK_EVEN_TILES = 6 };
 
 static const Variant *choose_fused(const Backward *call) {
     const Gradients *g = &call->gradients;

@@ -155,7 +155,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
 
 static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
     rapt_append(text, "tiles: %d rows of packed heads by %d keys, on %d blocks\n", plan->tile_rows,
-                plan->tile_keys, plan->workers);
+                plan->tile_keys * variants[plan->variant].key_warps, plan->workers);
     if (plan->key_splits)
         rapt_append(text, "key splits: %d\n", plan->key_splits);
     else
@@ -184,7 +184,10 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     TRY(rapt_fill_copies(p, &params.problem, device, resources->stream));
     const Launch decode = {variant->kernel, plan->workers,
                            WARP * variant->key_warps * variant->rows / 16,
-                           DECODE_STAGES * DECODE_STAGE_BYTES, &params};
+                           getenv("RAPT_SMEM") && plan->workers <= device->processors
+                               ? 116 << 10
+                               : DECODE_STAGES * DECODE_STAGE_BYTES,
+                           &params};
     TRY(rapt_launch(device, resources->stream, &decode));
     if (plan->key_splits == 1) return RAPT_OK;
     const Launch join = {KERNEL_join_splits, plan->workers, JOIN_THREADS, 0, &params};

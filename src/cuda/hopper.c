@@ -26,57 +26,62 @@ static const char *refusal(const Problem *p, const Device *device) {
     return rapt_size_refusal(p);
 }
 
+static int forced_splits;
 enum { MOST_SPLITS = 8, MOST_PIECES_PER_PROCESSOR = 2 };
 
-static bool has_even_items(const Problem *p) {
-    return p->left == UNBOUNDED && p->right == UNBOUNDED;
+/* Splitting shares out the last round, if all items are alike. */
+static int32_t last_round(const Problem *p, const Device *device, int32_t tile_rows) {
+    return (int32_t)(rapt_count_items(p, tile_rows) % device->processors);
 }
 
-/* Splitting shares out the last round of even items, or else all items. */
-static int64_t items_to_split(const Problem *p, const Device *device, int32_t tile_rows) {
-    const int64_t items = rapt_count_items(p, tile_rows);
-    return has_even_items(p) ? items % device->processors : items;
+static bool may_split(const Problem *p) {
+    return p->left == UNBOUNDED && p->right == UNBOUNDED && !p->batch_invariant &&
+           !p->q_offsets.dtype;
 }
 
-static int32_t most_splits(const Problem *p, const Device *device, int32_t tile_rows) {
-    const int64_t items = items_to_split(p, device, tile_rows);
-    if (!items || p->batch_invariant || p->q_offsets.dtype) return 1;
-    return clamp_to_i32(MOST_PIECES_PER_PROCESSOR * device->processors / items, 1, MOST_SPLITS);
+/* In microseconds, fitted on an H200. */
+typedef struct Costs {
+    double step, item, join, piece;
+} Costs;
+
+static Costs costs_of(const Variant *v) {
+    const int32_t consumers = v->rows / 64 * v->key_warps;
+    const double scores = v->rows * v->keys * v->key_warps;
+    const double products = 3.7e-7 * scores * (v->qk_width + v->v_width);
+    const double softmax = scores * (consumers == 2 ? 6.9e-5 : 6.1e-5);
+    return (Costs){fmax(products, softmax), 0.5 + 7e-5 * v->v_width * v->rows, 4,
+                   2e-6 * v->rows * v->v_width};
 }
 
-/* In microseconds, fitted on an H200. A step is bound by its products or by its softmax, which more
- * consumers overlap better. A lone consumer overlaps little, but shortens the longest item. */
-static double estimate_time(const Variant *variant, const Problem *p, const Device *device,
-                            int32_t *splits) {
-    const double products =
-        3.5e-7 * variant->rows * variant->keys * (variant->qk_width + variant->v_width);
-    const double softmax = variant->keys / 128.0 * (variant->rows == 192 ? 1.55 : 1.2);
-    const double step =
-        variant->rows == 64 ? 0.5 + 0.9 * products : fmax(products, softmax) + 0.1 * products;
-    const double per_item =
-        1e-4 * variant->v_width * variant->rows + (variant->rows == 192 ? 0.8 : 0.3);
-    const Load load = rapt_estimate_load(p, variant->rows, variant->keys);
-    const double rounds = (double)rapt_count_items(p, variant->rows) / device->processors;
-    const double shared_out =
-        (load.mean == load.most ? ceil(rounds) : rounds) * (load.mean * step + per_item);
-    double least = fmax(shared_out, load.most * step + per_item);
-    const double split_rounds =
-        (double)items_to_split(p, device, variant->rows) / device->processors;
-    const int32_t most = most_splits(p, device, variant->rows);
-    *splits = 1;
-    for (int32_t n = 2; n <= most && n <= load.most; n++) {
-        const double longest = ceil(load.most / n) * step + per_item;
-        const double time =
-            4 +
-            (has_even_items(p)
-                 ? floor(rounds) * (load.mean * step + per_item) + ceil(split_rounds * n) * longest
-                 : fmax(longest, rounds * load.mean * step + ceil(rounds * n) * per_item));
-        if (time >= least) continue;
-        least = time;
-        *splits = n;
+typedef struct Choice {
+    double time;
+    int32_t variant, splits;
+} Choice;
+
+static Choice estimate(int32_t index, const Problem *p, const Device *device) {
+    const Variant *variant = &variants[index];
+    const Costs costs = costs_of(variant);
+    const Load load = rapt_estimate_load(p, variant->rows, variant->keys * variant->key_warps);
+    const int64_t items = rapt_count_items(p, variant->rows), processors = device->processors;
+    const double mean = load.mean * costs.step + costs.item,
+                 longest = load.most * costs.step + costs.item;
+    const double rounds = load.mean == load.most ? (double)ceil_div(items, processors)
+                                                 : (double)items / (double)processors;
+    Choice best = {rounds * mean > longest ? rounds * mean : longest, index, 1};
+    const double whole_rounds = best.time - longest;
+    const int64_t rest = may_split(p) && (longest > costs.join + costs.item || forced_splits)
+                             ? last_round(p, device, variant->rows)
+                             : 0;
+    for (int32_t splits = 2;
+         rest && splits <= MOST_SPLITS && rest * splits <= MOST_PIECES_PER_PROCESSOR * processors;
+         splits++) {
+        const double piece = (double)ceil_div((int64_t)load.most, splits) * costs.step + costs.item;
+        const double time = whole_rounds + (double)ceil_div(rest * splits, processors) * piece +
+                            costs.join + (double)(rest * splits) * costs.piece;
+        if (forced_splits ? splits == forced_splits : time < best.time)
+            best = (Choice){time, index, splits};
     }
-    if (getenv("RAPT_SPLITS")) *splits = min_i32(atoi(getenv("RAPT_SPLITS")), most);
-    return least;
+    return best;
 }
 
 static Plan plan_variant(int32_t index, int32_t splits, const Problem *p, const Device *device) {
@@ -99,10 +104,10 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
     TiledParams *tiled = &params->tiled;
     tiled->problem = *p;
     rapt_place_copies(&tiled->problem, ALIGNED_ROWS, &arena);
-    tiled->scaling = rapt_scaling(p, scores_needed(p) != SCORES_lean);
+    params->scales_scores = needs_general_scores(p);
+    tiled->scaling = rapt_scaling(p, params->scales_scores);
     rapt_lay_out_tiles(tiled, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
-    const int32_t split =
-        plan->key_splits > 1 ? (int32_t)items_to_split(p, device, plan->tile_rows) : 0;
+    const int32_t split = plan->key_splits > 1 ? last_round(p, device, plan->tile_rows) : 0;
     tiled->schedule.first_split = tiled->schedule.items - split;
     tiled->schedule.splits = plan->key_splits;
     tiled->schedule.items += split * (plan->key_splits - 1);
@@ -111,24 +116,23 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
 }
 
 static void plan(const Problem *p, const Device *device, Plan *chosen) {
-    double least = INFINITY;
-    int32_t best = 0, best_splits = 1, splits;
-    const char *wanted = getenv("RAPT_VARIANT");
+    Choice best = {INFINITY};
+    static int tuning = -1;
+    if (tuning < 0) tuning = !!getenv("RAPT_TUNE");
+    const char *wanted = tuning ? getenv("RAPT_VARIANT") : NULL;
+    if (tuning) forced_splits = getenv("RAPT_SPLITS") ? atoi(getenv("RAPT_SPLITS")) : 0;
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
         if (!fits(&variants[i], p)) continue;
-        double time = estimate_time(&variants[i], p, device, &splits);
-        if (wanted && strstr(rapt_kernel_name(variants[i].kernel), wanted))
-            time *= 1e-6;
-        else if (variants[i].key_warps > 1)
-            continue;
-        if (time >= least) continue;
-        least = time;
-        best = i;
-        best_splits = splits;
+        if (best.time < INFINITY &&
+            variants[i].qk_width >
+                variants[best.variant].qk_width * 1 + 32 * (variants[best.variant].qk_width == 96))
+            break;
+        Choice choice = estimate(i, p, device);
+        if (wanted && strstr(rapt_kernel_name(variants[i].kernel), wanted)) choice.time *= 1e-6;
+        if (choice.time < best.time) best = choice;
     }
     HopperParams params;
-    *chosen = plan_variant(best, best_splits, p, device);
-    chosen->tile_keys = variants[best].keys;
+    *chosen = plan_variant(best.variant, best.splits, p, device);
     chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
 }
 
@@ -138,7 +142,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
         if (device->architecture != 90 || !fits(&variants[i], p)) continue;
         Plan candidate = plan_variant(i, 1, p, device);
-        candidate.tile_keys = variants[i].keys;
+
         HopperParams params;
         Arena arena = {NULL, lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT};
         take_pieces(&params, (int64_t)MOST_PIECES_PER_PROCESSOR * device->processors,
@@ -152,7 +156,7 @@ static void describe(const Problem *p, const Device *device, const Plan *plan, T
     rapt_describe_tiles(p, plan, text);
     if (plan->key_splits > 1)
         rapt_append(text, "key splits: %d, for the last %d tiles\n", plan->key_splits,
-                    (int32_t)items_to_split(p, device, plan->tile_rows));
+                    last_round(p, device, plan->tile_rows));
     rapt_describe_copies(p, ALIGNED_ROWS, text);
 }
 
@@ -215,7 +219,8 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     TRY(rapt_fill_copies(p, &params.tiled.problem, device, resources->stream));
     TRY(rapt_prepare_tiles(&params.tiled, device, plan, resources->stream));
     const Launch launch = {variants[plan->variant].kernel, plan->workers,
-                           2 * plan->tile_rows + WARPGROUP, HOPPER_SHARED_BYTES, &params};
+                           2 * plan->tile_rows * variants[plan->variant].key_warps + WARPGROUP,
+                           HOPPER_SHARED_BYTES, &params};
     TRY(rapt_launch(device, resources->stream, &launch));
     return plan->key_splits > 1 ? join_pieces(&params, device, plan, resources->stream) : RAPT_OK;
 }

@@ -62,7 +62,9 @@ rapt_status rapt_load_kernels(const Device *device) {
 rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch) {
     Kernel *kernel = &kernels[launch->kernel];
     TRY(load(kernel, device->index));
-    const char *dir = getenv("RAPT_KDIR");
+    static int tuning = -1;
+    if (tuning < 0) tuning = !!getenv("RAPT_TUNE");
+    const char *dir = tuning ? getenv("RAPT_KDIR") : NULL;
     if (dir && *dir) {
         static struct {
             char path[200];

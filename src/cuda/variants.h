@@ -37,7 +37,7 @@ static inline Plan plan_for(const Variant *variants, const Variant *chosen) {
     return (Plan){.kernel = rapt_kernel_name(chosen->kernel),
                   .variant = (int32_t)(chosen - variants),
                   .tile_rows = chosen->rows,
-                  .tile_keys = chosen->keys * chosen->key_warps,
+                  .tile_keys = chosen->keys,
                   .key_splits = 1};
 }
 

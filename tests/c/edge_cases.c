@@ -101,7 +101,8 @@ static const Case cases[] = {
     {"chunked prefill", 1, 2, 1, 200, 480, 64, .causal = BOTTOM_RIGHT, .sequences = 2,
      .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
     {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true, .mask = {BLOCKS, PER_KEY}},
-    {"all tiles split", 1, 1, 1, 150, 2600, 16, .causal = BOTTOM_RIGHT},
+    {"keys shared by two consumers", 1, 1, 1, 130, 900, 16, .causal = BOTTOM_RIGHT},
+    
 };
 
 int main(int count, char **words) {

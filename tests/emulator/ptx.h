@@ -43,6 +43,12 @@ DEVICE void *shared_memory(void) { return running_block->shared; }
 DEVICE uint32_t shared_address(const void *pointer) { return shared_offset(pointer, 0, 1); }
 void copy_async(void *destination, const void *source, bool present);
 #define stream_async copy_async
+/* Reads the last byte, so that a sanitizer checks it. */
+DEVICE void prefetch_stream(const void *source, int32_t bytes) {
+    REQUIRE(((uintptr_t)source | (uintptr_t)bytes) % sizeof(Vector) == 0,
+            "a prefetch is misaligned");
+    if (bytes) (void)((const volatile char *)source)[bytes - 1];
+}
 DEVICE void copy_async_commit(void) { running_thread->copies.committed_groups++; }
 void copy_async_wait(int32_t pending);
 void load_matrices(uint32_t *pairs, const void *row);
@@ -72,6 +78,8 @@ void emulate_mma(int32_t dtype, float *sums, const uint32_t *a, const uint32_t *
 #define pack_elements(low, high) (narrow(ELEMENT_DTYPE, low) | narrow(ELEMENT_DTYPE, high) << 16)
 #define unpack_element(pair, half) widen(ELEMENT_DTYPE, (uint16_t)((pair) >> 16 * (half)))
 #define mma_16x8x8(sums, a, b) emulate_mma(RAPT_FLOAT32, sums, a, b)
+#define pack_bf16(low, high) (narrow(RAPT_BFLOAT16, low) | narrow(RAPT_BFLOAT16, high) << 16)
+#define mma_bf16(sums, a, b) emulate_mma(RAPT_BFLOAT16, sums, a, b)
 #define mma_16x8x16(sums, a, b) emulate_mma(ELEMENT_DTYPE, sums, a, b)
 
 DEVICE bool is_elected(void) { return thread_index() % WARP == 0; }
@@ -87,10 +95,6 @@ DEVICE void copy_word_async(void *destination, const void *source, bool present)
 void barrier_wait(Barrier *barrier, uint32_t parity);
 DEVICE void fence_async_proxy(void) {}
 void store_matrices(void *row, const uint32_t *pairs);
-DEVICE void atomic_add_quad(FloatQuad *sums, const float *x) {
-    for (int32_t i = 0; i < 4; i++)
-        sums->value[i] += x[i];
-}
 void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t bytes);
 void await_bulk_reads(void);
 void tma_store(const TensorMap *map, void *source, int32_t column, int32_t row, int32_t head,

@@ -72,15 +72,15 @@ static inline void stage_keys(Work *w) {
     }
 }
 
-/* 32 lines of two vectors from `v` on: out (+)= rows * lines, over `depth` words. */
+/* 32 lines: out (+)= rows * lines, over `depth` words. */
 SIMD void multiply_tiles(Line *out, const float *rows, int64_t pitch, const Line *lines,
-                         int32_t depth, int32_t v, bool accumulate, Lookahead *ahead) {
+                         int32_t depth, bool accumulate, Lookahead *ahead) {
     __asm__ volatile("" ::: "memory");
     if (accumulate) {
-        _tile_loadd(0, &out[0][v], sizeof(Line));
-        _tile_loadd(1, &out[0][v + 1], sizeof(Line));
-        _tile_loadd(2, &out[SIDE][v], sizeof(Line));
-        _tile_loadd(3, &out[SIDE][v + 1], sizeof(Line));
+        _tile_loadd(0, &out[0][0], sizeof(Line));
+        _tile_loadd(1, &out[0][1], sizeof(Line));
+        _tile_loadd(2, &out[SIDE][0], sizeof(Line));
+        _tile_loadd(3, &out[SIDE][1], sizeof(Line));
     } else {
         _tile_zero(0);
         _tile_zero(1);
@@ -90,29 +90,26 @@ SIMD void multiply_tiles(Line *out, const float *rows, int64_t pitch, const Line
     for (int32_t i = 0; i < depth; i += SIDE) {
         look_ahead(ahead, 8);
         _tile_loadd(4, rows + i, pitch * sizeof *rows);
-        _tile_loadd(6, &lines[i][v], sizeof(Line));
+        _tile_loadd(6, &lines[i][0], sizeof(Line));
         _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(7, &lines[i][v + 1], sizeof(Line));
+        _tile_loadd(7, &lines[i][1], sizeof(Line));
         _tile_dpbf16ps(1, 4, 7);
         _tile_loadd(5, rows + SIDE * pitch + i, pitch * sizeof *rows);
         _tile_dpbf16ps(2, 5, 6);
         _tile_dpbf16ps(3, 5, 7);
     }
-    _tile_stored(0, &out[0][v], sizeof(Line));
-    _tile_stored(1, &out[0][v + 1], sizeof(Line));
-    _tile_stored(2, &out[SIDE][v], sizeof(Line));
-    _tile_stored(3, &out[SIDE][v + 1], sizeof(Line));
+    _tile_stored(0, &out[0][0], sizeof(Line));
+    _tile_stored(1, &out[0][1], sizeof(Line));
+    _tile_stored(2, &out[SIDE][0], sizeof(Line));
+    _tile_stored(3, &out[SIDE][1], sizeof(Line));
     __asm__ volatile("" ::: "memory");
 }
 
 static inline void score_panel(Work *w, const Panel *panel, Range keys) {
     const int32_t depth = pairs_in(w->problem->qk_width), pitch = pitch_for(depth);
     for (int32_t key = keys.begin; key < keys.end; key += 2 * SIDE)
-        for (int32_t v = 0; v < panel->vectors; v += 2) {
-
-            multiply_tiles(w->scores + key, w->k_tile + key * pitch, pitch, panel->queries, depth,
-                           v, false, &w->next_k);
-        }
+        multiply_tiles(w->scores + key, w->k_tile + key * pitch, pitch, panel->queries, depth,
+                       false, &w->next_k);
 }
 
 SIMD void keep_weights(Line *scores, Line *packed, int32_t key, int32_t v, Floats even,
@@ -129,12 +126,9 @@ static inline void add_values(Work *w, Panel *panel, Range keys, const Floats *d
         for (int32_t i = any_lane(decay[v] != 1) ? 0 : width; i < width; i++)
             panel->values[i][v] *= decay[v];
     for (int32_t i = 0; i < width; i += 2 * SIDE)
-        for (int32_t v = 0; v < panel->vectors; v += 2) {
-
-            multiply_tiles(panel->values + i, w->v_tile + i * V_TILE_PITCH + keys.begin / 2,
-                           V_TILE_PITCH, w->packed_weights + keys.begin / 2,
-                           (keys.end - keys.begin) / 2, v, true, &w->next_v);
-        }
+        multiply_tiles(panel->values + i, w->v_tile + i * V_TILE_PITCH + keys.begin / 2,
+                       V_TILE_PITCH, w->packed_weights + keys.begin / 2,
+                       (keys.end - keys.begin) / 2, true, &w->next_v);
 }
 
 #endif

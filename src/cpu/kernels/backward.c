@@ -271,11 +271,10 @@ static void join_part(GradientWork *g, GradientJob *job, int64_t run, int32_t pa
 }
 
 static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequence, int32_t kv_head,
-                               int64_t item) {
+                               int64_t run, int32_t part) {
     Work *w = &g->work;
     const Problem *p = w->problem;
-    const int32_t parts = job->parts, part = (int32_t)(item % parts),
-                  pack = min_i32(p->group, TILE_ROWS);
+    const int32_t parts = job->parts, pack = min_i32(p->group, TILE_ROWS);
 
     w->sequence = sequence_at(p, sequence);
     w->sequence_index = sequence;
@@ -287,13 +286,13 @@ static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequen
     for (int64_t tile = 0; tile * positions < w->sequence.q_len; tile++) {
         const int32_t turn =
             (int32_t)(tile % (2L * parts)); /* back and forth evens out a causal load */
-        for (int32_t head = 0; min_i32(turn, 2 * parts - 1 - turn) == part && head < p->group;
+        for (int32_t head = 0; max_i32(parts - 1 - turn, turn - parts) == part && head < p->group;
              head += pack) {
             open_rows(w, head, pack, (int32_t)tile * positions, positions);
             differentiate_tile(g);
         }
     }
-    if (parts > 1) join_part(g, job, item / parts, part);
+    if (parts > 1) join_part(g, job, run, part);
     if (part < parts - 1) return;
     store_key_sums(g, &g->gradients->d_k, g->key_sums, p->qk_width, (float)p->scale);
     store_key_sums(g, &g->gradients->d_v, g->key_sums + strips_in(p->qk_width) * g->strip_lines,
@@ -309,12 +308,12 @@ static void differentiate(void *argument, int32_t worker) {
     const int32_t head_runs = p->kv_heads / job->head_run,
                   first_sequence = p->q_offsets.dtype ? -1 : 0;
     for (int64_t item; (item = job->next_item++) < job->items;) {
-        const int64_t run = item / job->parts;
+        const int64_t runs = job->items / job->parts, run = item % runs;
         for (int32_t s = 0; s < job->sequence_run; s++)
             for (int32_t h = 0; h < job->head_run; h++)
                 differentiate_head(
                     &g, job, first_sequence + (int32_t)(run / head_runs) * job->sequence_run + s,
-                    (int32_t)(run % head_runs) * job->head_run + h, item);
+                    (int32_t)(run % head_runs) * job->head_run + h, run, (int32_t)(item / runs));
     }
     restore_float_mode(mode);
 }

@@ -162,9 +162,11 @@ static void attend_item(Work *works, Job *job, int64_t item) {
         open_panels(&works[i]);
     }
     const Range keys = keys_of_tile(works);
-    const int64_t begin = max_i64(keys.begin, split * tiling->split_keys),
-                  end = min_i64(keys.end, (split + 1) * tiling->split_keys);
-    for (int64_t key = begin / TILE_KEYS * TILE_KEYS; key < end; key += TILE_KEYS)
+    const int64_t first = keys.begin / TILE_KEYS, count = ceil_div(keys.end, TILE_KEYS) - first;
+    const int64_t end =
+        min_i64(keys.end, (first + count * (split + 1) / tiling->splits) * TILE_KEYS);
+    for (int64_t key = (first + count * split / tiling->splits) * TILE_KEYS; key < end;
+         key += TILE_KEYS)
         for (Work *w = works; w < works + tiling->together; w++) {
             w->first_key = (int32_t)key;
             w->key_count = (int32_t)min_i64(TILE_KEYS, end - key);

@@ -6,19 +6,7 @@
 
 #include "cpu/kernels/overlay.h"
 
-#ifndef HINT
-#define HINT 3
-#endif
-#ifndef LINEAR
-#define LINEAR 0
-#endif
-#ifndef FAR
-#define FAR 0
-#endif
-#ifndef RUN
-#define RUN 16
-#endif
-enum { MOST_BLOCK_ROWS = LANES < 8 ? 4 : LANES / 2, VALUE_RUN = RUN };
+enum { MOST_BLOCK_ROWS = LANES < 8 ? 4 : LANES / 2, VALUE_RUN = KEYS_AHEAD };
 
 /* Whole vectors can be read in place; any other rows are staged as floats. */
 static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch, const View *view,
@@ -47,8 +35,7 @@ static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch,
 
 /* Fetching a line with each load keeps memory busy, and never fills the queue of misses. */
 SIMD void fetch_ahead(int32_t dtype, const void *const *row, int64_t column) {
-    if (HINT)
-        __builtin_prefetch((const char *)row[KEYS_AHEAD] + column * dtype_bytes(dtype), 0, HINT);
+    __builtin_prefetch((const char *)row[KEYS_AHEAD] + column * dtype_bytes(dtype));
 }
 
 SIMD Floats load_as(int32_t dtype, const void *row, int64_t column) {
@@ -93,23 +80,16 @@ SIMD void score_blocks(Work *w, const Panel *panel, Range keys, int32_t rows, in
 SIMD void add_value_blocks(Work *w, Panel *panel, Range keys, const float *decay, int32_t rows,
                            int32_t dtype) {
     const int64_t pitch = narrow_pitch(w->problem->v_width);
-    int64_t fetched = keys.begin;
-    const int64_t per = LINEAR ? ceil_div(keys.end - keys.begin,
-                                          ceil_div(pitch, 2 * LANES) * ceil_div(panel->rows, rows))
-                               : 0;
     for (int64_t column = 0; column < pitch; column += 2 * LANES)
         for (int64_t row = 0; row < panel->rows; row += rows) {
             const int64_t second = min_i64(column + LANES, pitch - LANES);
-            for (int64_t n = 0; n < per && fetched < keys.end; n++, fetched++)
-                for (int64_t c = 0; c < pitch; c += CACHE_LINE / dtype_bytes(dtype))
-                    fetch_ahead(dtype, w->v_rows.at + fetched, c);
             Floats sums[MOST_BLOCK_ROWS][2];
             UNROLL
             for (int32_t i = 0; i < rows; i++)
                 sums[i][0] = sums[i][1] = splat(0);
             for (int64_t key = keys.begin; key < keys.end; key++) {
-                if (!LINEAR) fetch_ahead(dtype, w->v_rows.at + key, column);
-                if (!LINEAR && 2 * LANES * dtype_bytes(dtype) > CACHE_LINE)
+                fetch_ahead(dtype, w->v_rows.at + key, column);
+                if (2 * LANES * dtype_bytes(dtype) > CACHE_LINE)
                     fetch_ahead(dtype, w->v_rows.at + key, second);
                 const Floats v[] = {load_as(dtype, w->v_rows.at[key], column),
                                     load_as(dtype, w->v_rows.at[key], second)};

@@ -10,10 +10,7 @@
 
 /* A panel's keys are taken in whole steps. */
 #ifdef WITH_AMX
-#ifndef TK
-#define TK 192
-#endif
-enum { TILE_KEYS = TK, KEY_STEP = 32 };
+enum { TILE_KEYS = 192, KEY_STEP = 32 };
 #else
 enum { TILE_KEYS = 96, KEY_STEP = 2 };
 #endif

@@ -1,10 +1,11 @@
 /* AVX-512 F, BW, DQ and VL: 32 registers of 16 floats. */
 #include <immintrin.h>
 
-#ifndef PV
-#define PV 4
+#ifdef WITH_AMX
+enum { LANES = 16, PANEL_VECTORS = 2 }; /* so that a panel's scores stay in the L1 cache */
+#else
+enum { LANES = 16, PANEL_VECTORS = 4 };
 #endif
-enum { LANES = 16, PANEL_VECTORS = PV };
 #include "cpu/simd/types.h"
 
 SIMD Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }

@@ -212,6 +212,21 @@ DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Sh
     }
 }
 
+#ifndef PF
+#define PF 0
+#endif
+/* Takes the unit's share of its first keys, if the rows of one head or of all lie side by side. */
+DEVICE void prefetch_keys(const Problem *p, const Unit *unit, const View *view, int32_t width) {
+    const int32_t count = min_i32(PF, unit->keys.end - unit->keys.begin);
+    const bool interleaved =
+        view->stride[HEAD] == width && view->stride[ROW] == (int64_t)p->kv_heads * width;
+    if (count <= 0 || (!interleaved && view->stride[ROW] != width)) return;
+    const int64_t first =
+        view_index(view, unit->sequence.k_batch, (int64_t)unit->kv_head * (interleaved ? count : 1),
+                   unit->keys.begin, 0);
+    prefetch_stream((const Element *)view->data + first, count * width * ELEMENT_BYTES);
+}
+
 /* Without lengths, all that precedes the first load is done before the wait for the last kernel. */
 KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     const Problem *p = &params.problem;
@@ -224,6 +239,10 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     const uint32_t *const query_rows[2] = {query_words(p, &unit, rows[0]),
                                            query_words(p, &unit, rows[1])};
     const int32_t keys = unit.keys.end - unit.keys.begin;
+
+    if (PF && !is_ragged(p) && !p->pages.dtype && thread_index() % WARP == 0 && warp_index() < 2)
+        prefetch_keys(p, &unit, warp_index() ? &p->v : &p->k,
+                      warp_index() ? p->v_width : p->qk_width);
     await_previous_kernel();
     allow_next_kernel();
 
@@ -246,6 +265,7 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     for (uint32_t step = 0; step * STAGE_KEYS < (uint32_t)keys; step++) {
         const uint32_t ahead = step + DECODE_STAGES - 1,
                        offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
+
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
         copy_stage(p, &unit, shared, ahead, page);

@@ -101,12 +101,6 @@ DEVICE int32_t head_of(const Problem *p, const Unit *unit, int32_t row) {
 
 DEVICE int32_t quads_in_row(const Problem *p) { return (p->v_width + 3) / 4; }
 
-/* What a part of a row's keys counts for in the whole. A part that saw no key has a sum of 0 and
- * values of 0. */
-DEVICE float share_of(float part_maximum, float maximum, float log2_unit) {
-    return part_maximum == maximum ? 1 : fast_exp2((part_maximum - maximum) * log2_unit);
-}
-
 DEVICE void add_share(FloatQuad *whole, FloatQuad part, float share) {
     UNROLL
     for (int32_t i = 0; i < 4; i++)

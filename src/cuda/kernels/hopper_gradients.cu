@@ -3,26 +3,18 @@
  * Warp 0 describes each item in a ring and loads its two resident tiles, which the `resident` pipe
  * guards. For each step it fills a stage: two tiles, the Step and any ColumnFacts. The stage's
  * `full` gets an arrival for the tiles, one for the Step, and one from each lane for the facts. */
-#ifndef BULK
-#define BULK 1
+#ifndef LATE_PACK
+#define LATE_PACK 0
 #endif
-#ifndef BOXES_ON
-#define BOXES_ON 1
+
+#ifndef SWAP
+#define SWAP 0
 #endif
-#ifndef ORDER
-#define ORDER 1
+#ifndef AHEAD
+#define AHEAD 1
 #endif
 #ifndef DK_FIRST
 #define DK_FIRST 0
-#endif
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
-#ifndef TURNS
-#define TURNS 0
-#endif
-#ifndef LEAST_STAGES
-#define LEAST_STAGES 3
 #endif
 #include "cuda/kernels/hopper_output.h"
 #include "cuda/kernels/hopper_query_sums.h"
@@ -33,12 +25,14 @@ enum {
     STAGE_BYTES = 2 * SLABS * TILE_KEYS * ROW_BYTES,
     STAGE_ROOM = STAGE_BYTES + (TRANSPOSED ? sizeof(ColumnFacts) : 0),
     LOGIT_BYTES = FUSED * TILE_KEYS / SLAB_COLUMNS * TILE_ROWS * ROW_BYTES,
-    OUT_SLABS = FUSED && BULK                 ? 2
-                : !BOXES_ON || QK_WIDTH > 128 ? 0
-                                              : SLABS,
-    STAGING_BYTES = OUT_SLABS * TILE_ROWS * ROW_BYTES,
-    ROOM = HOPPER_SHARED_BYTES - 3072 - LOGIT_BYTES - STAGING_BYTES,
-    RESIDENTS = 2 * RESIDENT_BYTES + LEAST_STAGES * STAGE_ROOM <= ROOM ? 2 : 1,
+    SLAB_BYTES = TILE_ROWS * ROW_BYTES,
+    WHOLE_ROOM = HOPPER_SHARED_BYTES - 3072 - LOGIT_BYTES,
+    /* A fused kernel stages its blocks of d_q there too. */
+    OUT_SLABS = FUSED                                                                ? 2
+                : RESIDENT_BYTES + 3 * STAGE_ROOM + SLABS * SLAB_BYTES <= WHOLE_ROOM ? SLABS
+                                                                                     : 0,
+    ROOM = WHOLE_ROOM - OUT_SLABS * SLAB_BYTES,
+    RESIDENTS = 2 * RESIDENT_BYTES + (FUSED ? 2 : 3) * STAGE_ROOM <= ROOM ? 2 : 1,
     FITTING_STAGES = (ROOM - RESIDENTS * RESIDENT_BYTES) / STAGE_ROOM,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
 };
@@ -50,7 +44,7 @@ typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
     Vector tiles[STAGES][2][STAGE_BYTES / 2 / sizeof(Vector)];
 
-    FloatQuad staging[STAGING_BYTES ? STAGING_BYTES / sizeof(FloatQuad) : 1];
+    Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
     Vector logits[FUSED ? LOGIT_BYTES / sizeof(Vector) : 1];
     ColumnFacts columns[TRANSPOSED ? STAGES : 1];
     Pipe resident, stage, logit;
@@ -70,13 +64,6 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const I
                            uint32_t n) {
     const Problem *p = &params->tiled.problem;
     Barrier *full = &shared->resident.full[n % RESIDENTS];
-    if (PREFETCH && RESIDENTS == 1 && lane_index() < 2 * SLABS) {
-        const View *view = lane_index() % 2 ? &p->out : &p->q;
-        tma_prefetch(&params->maps[lane_index() % 2], lane_index() / 2 * SLAB_COLUMNS,
-                     item->sequence.q_start + item->first_row,
-                     view->stride[HEAD] ? resident_head(item) : 0,
-                     view->stride[BATCH] ? item->sequence.q_batch : 0);
-    }
     await_empty(&shared->resident, n, RESIDENTS);
     if (lane_index() == 0) {
         barrier_arrive_expecting(full, RESIDENT_BYTES);
@@ -221,20 +208,33 @@ DEVICE void start_sum(Consumer *c, const Shared *shared, Step step, int32_t whic
     wgmma_commit();
 }
 
+DEVICE void start_product(Consumer *c, const Shared *shared, int32_t which) {
+    start_row_products(which ? c->y : c->x,
+                       shared->residents[c->item_number % RESIDENTS][which] +
+                           c->index * 64 * ROW_VECTORS,
+                       shared->tiles[c->step_number % STAGES][which], which && STARTS_CENTRED);
+}
+
+DEVICE void pin_sums(Consumer *c) {
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        pin_registers(c->sums[i], VALUE_COUNT);
+}
+
 /* X becomes the weights, and Y d_logits. */
 DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
-    const int32_t own_rows = c->index * 64 * ROW_VECTORS;
-    const uint32_t stage = c->step_number % STAGES, resident = c->item_number % RESIDENTS;
+    if (AHEAD) {
+        start_product(c, shared, 0);
+        wgmma_wait(1);
+        pin_sums(c);
+        if (!(g->step.flags & STEP_FIRST)) release(&shared->stage, c->step_number - 1, STAGES);
+    }
     UNROLL
     for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
         c->y[i] = FACT(g, minus_delta, i);
     if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
-    if (TURNS) named_barrier_sync(1 + c->index, 2 * WARPGROUP);
-    start_row_products(c->x, shared->residents[resident][0] + own_rows, shared->tiles[stage][0],
-                       false);
-    start_row_products(c->y, shared->residents[resident][1] + own_rows, shared->tiles[stage][1],
-                       STARTS_CENTRED);
-    if (TURNS) named_barrier_arrive(2 - c->index, 2 * WARPGROUP);
+    if (!AHEAD) start_product(c, shared, 0);
+    start_product(c, shared, 1);
     read_facts(g);
     wgmma_wait(GENERAL ? 0 : 1);
     pin_registers(c->x, SCORE_COUNT);
@@ -243,7 +243,6 @@ DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
         centre(c->y, g);
     }
     weigh(c->x, c->y, g);
-
     if (!GENERAL) {
         wgmma_wait(0);
         pin_registers(c->y, SCORE_COUNT);
@@ -251,28 +250,39 @@ DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     }
     if (!FUSED && g->step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
     apply_weights(c->y, c->x, g);
-
     if (TRANSPOSED) keep_weights(c->x, g);
 }
 
-/* The block of d_q is added while the product for d_k runs. */
-DEVICE void sum_queries_and_keys(Consumer *c, Shared *shared, Step step) {
-    if (ORDER == 0) start_sum(c, shared, step, SUM_COUNT - 1);
+/* The product for d_v covers the wait for the other consumer, and that for d_k the addition. */
+DEVICE void start_fused_sums(Consumer *c, Shared *shared, Step step) {
+    float *block = SCORE_COUNT == (int)BLOCK_SUMS ? c->x : c->block; /* ptxas needs the hint */
+    pack_terms(c, 0);
+    if (!LATE_PACK) pack_terms(c, SUM_COUNT - 1);
     share_logits(&shared->logit, c->step_number, shared->logits, c->packed[0]);
-    if (ORDER == 1) start_sum(c, shared, step, SUM_COUNT - 1);
+    if (LATE_PACK == 1) pack_terms(c, SUM_COUNT - 1);
     publish_logits(&shared->logit);
-    if (ORDER == 2) start_sum(c, shared, step, SUM_COUNT - 1);
-    if (DK_FIRST) start_sum(c, shared, step, 0);
+    if (LATE_PACK == 2) pack_terms(c, SUM_COUNT - 1);
+    start_sum(c, shared, step, SWAP ? 0 : SUM_COUNT - 1);
+    if (DK_FIRST) start_sum(c, shared, step, SWAP);
     await_full(&shared->logit, c->step_number, 1);
-    start_query_products(c->block, c->index, shared->logits,
+    start_query_products(block, c->index, shared->logits,
                          shared->residents[c->item_number % RESIDENTS][0]);
-    if (!DK_FIRST) start_sum(c, shared, step, 0);
+    if (!DK_FIRST) start_sum(c, shared, step, SWAP);
     FloatQuad *tile = shared->query_sums[c->step_number % STAGES];
     wgmma_wait(!DK_FIRST);
-    pin_registers(c->block, BLOCK_SUMS);
+    pin_registers(block, BLOCK_SUMS);
     release(&shared->logit, c->step_number, 1);
     if (step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
-    add_query_sums(tile, c->block, shared->staging);
+    add_query_sums(tile, block, (FloatQuad *)shared->staging);
+}
+
+DEVICE void start_sums(Consumer *c, Shared *shared, Step step) {
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        pack_terms(c, i);
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        start_sum(c, shared, step, i);
 }
 
 DEVICE void store_item(const Consumer *c, const GradientParams *params, Shared *shared,
@@ -281,57 +291,50 @@ DEVICE void store_item(const Consumer *c, const GradientParams *params, Shared *
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++) {
         const float factor = i ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
-        const BoxStore to = {&params->sum_maps[i],
-                             (Vector *)shared->staging + warp_row() * ROW_VECTORS * OUT_SLABS,
-                             OUT_SLABS + !OUT_SLABS, 0, resident_head(item)};
-        if (BOXES_ON && OUT_SLABS && params->has_sum_map[i] && box_fits(p, item))
-            store_boxes(to, item, c->sums[i], factors);
+        if (OUT_SLABS && params->has_sum_map[i] && box_fits(p, item))
+            store_boxes(&params->sum_maps[i], shared->staging, OUT_SLABS, item, resident_head(item),
+                        c->sums[i], factors);
         else
             store_sums(params, item, thread_row(), piece, c->sums[i], i);
     }
 }
 
-DEVICE void take_step(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
-    const Item *item = &shared->items[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
-    if (step.flags & STEP_FIRST) start_item(c, params, shared, item);
-    GradientStep g = {params, item,
-                      step,   thread_row(),
-                      false,  shared->columns + (TRANSPOSED ? c->step_number % STAGES : 0),
-                      c->rows};
-    take_logits(c, shared, &g);
-    UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++)
-        pack_terms(c, i);
-    if (TURNS == 2) named_barrier_sync(1 + c->index, 2 * WARPGROUP);
-
-    if (FUSED)
-        sum_queries_and_keys(c, shared, step);
-    else {
-        UNROLL
-        for (int32_t i = 0; i < SUM_COUNT; i++)
-            start_sum(c, shared, step, i);
-    }
-    if (TURNS == 2) named_barrier_arrive(2 - c->index, 2 * WARPGROUP);
-    wgmma_wait(0);
-    UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++)
-        pin_registers(c->sums[i], VALUE_COUNT);
-    release(&shared->stage, c->step_number, STAGES);
-    if (step.flags & STEP_LAST)
-        store_item(c, params, shared, item, (int32_t)(step.flags >> STEP_PIECE_SHIFT));
+DEVICE const Item *item_of(const Shared *shared, Step step) {
+    return &shared->items[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
 }
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
     Consumer c = {{0}, {0}, {{0}}, {{0}}, {0}, {{0}}, index, UINT32_MAX, 0};
-    if (TURNS && index == 1) named_barrier_arrive(1, 2 * WARPGROUP);
     for (;; c.step_number++) {
-        await_full(&shared->stage, c.step_number, STAGES);
-        Step step = shared->steps[c.step_number % STAGES];
-        step.flags = shuffle(step.flags, 0);
+        Step step = await_step(&shared->stage, STAGES, &shared->steps[c.step_number % STAGES],
+                               c.step_number);
         if (step.flags & STEP_STOP) break;
-        take_step(&c, params, shared, step);
+        start_item(&c, params, shared, item_of(shared, step));
+        for (;;) {
+            GradientStep g = {params, item_of(shared, step),
+                              step,   thread_row(),
+                              false,  shared->columns + (TRANSPOSED ? c.step_number % STAGES : 0),
+                              c.rows};
+            take_logits(&c, shared, &g);
+            if (FUSED)
+                start_fused_sums(&c, shared, step);
+            else
+                start_sums(&c, shared, step);
+            if (step.flags & STEP_LAST) break;
+            c.step_number++;
+            step = await_step(&shared->stage, STAGES, &shared->steps[c.step_number % STAGES],
+                              c.step_number);
+            if (AHEAD) continue;
+            wgmma_wait(0);
+            pin_sums(&c);
+            release(&shared->stage, c.step_number - 1, STAGES);
+        }
+        wgmma_wait(0);
+        pin_sums(&c);
+        release(&shared->stage, c.step_number, STAGES);
+        store_item(&c, params, shared, item_of(shared, step),
+                   (int32_t)(step.flags >> STEP_PIECE_SHIFT));
     }
-    if (TURNS && index == 0) named_barrier_sync(1, 2 * WARPGROUP);
     await_bulk_reads();
 }
 
@@ -339,9 +342,9 @@ KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     Shared *shared = (Shared *)shared_memory();
     const int32_t warp = (int32_t)shuffle(warp_index(), 0);
     if (thread_index() == 0) {
-        init_pipe(&shared->resident, RESIDENTS, 1);
-        init_pipe(&shared->stage, STAGES, 2 + TRANSPOSED * WARP);
-        if (FUSED) init_pipe(&shared->logit, 1, CONSUMERS * WARPGROUP / WARP);
+        init_pipe(&shared->resident, RESIDENTS, 1, CONSUMER_WARPS);
+        init_pipe(&shared->stage, STAGES, 2 + TRANSPOSED * WARP, CONSUMER_WARPS);
+        if (FUSED) init_pipe(&shared->logit, 1, CONSUMER_WARPS, CONSUMER_WARPS);
         barrier_init(&shared->padded_landed, 1);
         fence_async_proxy();
     }

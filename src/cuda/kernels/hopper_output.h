@@ -5,7 +5,7 @@
 #include "cuda/kernels/hopper_tiles.h"
 
 /* A box is one slab of one warp. */
-enum { BOX_VECTORS = WARP_ROWS * ROW_VECTORS, BOX_BYTES = WARP_ROWS * ROW_BYTES };
+enum { BOX_VECTORS = WARP_ROWS * ROW_VECTORS };
 
 /* A box is clipped at the tensor's end, but not at that of a sequence. */
 DEVICE bool box_fits(const Problem *p, const Item *item) {
@@ -14,37 +14,31 @@ DEVICE bool box_fits(const Problem *p, const Item *item) {
                     s->q_start + s->q_len == p->q_len);
 }
 
-typedef struct BoxStore {
-    const TensorMap *map;
-    Vector *staging; /* the warp's own */
-    int32_t room;    /* in boxes; a constant */
-    int32_t column, head;
-} BoxStore;
-
-DEVICE void store_boxes(BoxStore to, const Item *item, const float *values, const float *factors) {
+/* `staging` has `room` boxes, a constant, for each warp. */
+DEVICE void store_boxes(const TensorMap *map, Vector *staging, int32_t room, const Item *item,
+                        int32_t head, const float *values, const float *factors) {
     enum { BOXES = (V_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS };
+    Vector *own = staging + warp_row() * ROW_VECTORS * room;
     const int32_t row = item->sequence.q_start + item->first_row + warp_row();
     UNROLL
-    for (int32_t first = 0; first < BOXES; first += to.room) {
+    for (int32_t first = 0; room && first < BOXES; first += room) {
         await_bulk_reads();
         sync_warp();
         UNROLL
-        for (int32_t block = 0; block < 4 * to.room && 4 * first + block < V_WIDTH / 16; block++) {
-            const float *own = values + 8 * (4 * first + block);
+        for (int32_t block = 0; block < 4 * room && 4 * first + block < V_WIDTH / 16; block++) {
+            const float *x = values + 8 * (4 * first + block);
             uint32_t pairs[4];
             UNROLL
             for (int32_t i = 0; i < 4; i++)
-                pairs[i] =
-                    pack_elements(own[2 * i] * factors[i % 2], own[2 * i + 1] * factors[i % 2]);
-            store_matrices(to.staging + matrix_index(WARP_ROWS, 0, block), pairs);
+                pairs[i] = pack_elements(x[2 * i] * factors[i % 2], x[2 * i + 1] * factors[i % 2]);
+            store_matrices(own + matrix_index(WARP_ROWS, 0, block), pairs);
         }
         fence_async_proxy();
         sync_warp();
         if (!is_elected()) continue;
         UNROLL
-        for (int32_t box = 0; box < to.room && first + box < BOXES; box++)
-            tma_store(to.map, to.staging + box * BOX_VECTORS,
-                      to.column + (first + box) * SLAB_COLUMNS, row, to.head,
+        for (int32_t box = 0; box < room && first + box < BOXES; box++)
+            tma_store(map, own + box * BOX_VECTORS, (first + box) * SLAB_COLUMNS, row, head,
                       item->sequence.q_batch);
     }
 }

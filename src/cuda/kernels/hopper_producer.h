@@ -23,6 +23,10 @@ typedef struct Progress {
     uint32_t items, steps;
 } Progress;
 
+DEVICE bool opens_item(Step step, uint32_t n) {
+    return step.flags & STEP_FIRST && n % KEY_WARPS == 0;
+}
+
 DEVICE void announce_step(Shared *shared, uint32_t n, Step step) {
     if (lane_index() == 0) {
         shared->steps[n % RING] = step;
@@ -63,13 +67,7 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
     sync_warp();
     load_keys(params, item, step.first_key, tile, QK_SLABS, &params->k_map, &p->k, full);
     /* A single stage of Q comes free later than K's. */
-    if (Q_STAGES == 1 && step.flags & STEP_FIRST) load_queries(params, shared, progress->items);
-}
-
-DEVICE void narrow_walk(Walk *walk, uint32_t piece, uint32_t splits) {
-    const uint32_t tiles = max_i32(walk->base - walk->lowest, 0), split = piece % splits;
-    walk->base = walk->lowest + (int32_t)(tiles * (split + 1) / splits);
-    walk->lowest += (int32_t)(tiles * split / splits);
+    if (Q_STAGES == 1 && opens_item(step, n)) load_queries(params, shared, progress->items);
 }
 
 DEVICE bool find_piece(const TiledParams *params, int32_t number, Item *item) {
@@ -80,46 +78,88 @@ DEVICE bool find_piece(const TiledParams *params, int32_t number, Item *item) {
     return find_item(params, number, item);
 }
 
-/* Looks a step ahead, so as to mark the last. An item that sees nothing gets one dead step. */
-DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *progress) {
+DEVICE Walk walk_of(const TiledParams *params, const Item *item) {
+    Walk walk = start_walk(&params->problem, item);
+    if (item->piece < 0) return walk;
+    const uint32_t splits = params->schedule.splits, split = (uint32_t)item->piece % splits;
+    const uint32_t tiles = max_i32(walk.base - walk.lowest, 0);
+    walk.base = walk.lowest + (int32_t)(tiles * (split + 1) / splits);
+    walk.lowest += (int32_t)(tiles * split / splits);
+    return walk;
+}
+
+/* Looks ahead, so as to mark each consumer's last step. Dead steps give each as many, and at least
+ * one. */
+DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *progress, Walk walk) {
     const Item *item = &shared->items[progress->items % RING];
     if (Q_STAGES > 1) load_queries(params, shared, progress->items);
-    Walk walk = start_walk(&params->tiled.problem, item);
-    if (item->piece >= 0) narrow_walk(&walk, item->piece, params->tiled.schedule.splits);
     Step step = next_step(&walk, &params->tiled, item);
     step.flags |= STEP_FIRST;
     do {
+        Step twin = KEY_WARPS > 1 ? next_step(&walk, &params->tiled, item) : step;
         const Step next = next_step(&walk, &params->tiled, item);
         if (!(next.flags & STEP_LIVE)) step.flags |= STEP_LAST;
+        twin.flags |= step.flags & (STEP_FIRST | STEP_LAST);
         issue_step(params, shared, progress, step);
+        if (KEY_WARPS > 1) issue_step(params, shared, progress, twin);
         step = next;
     } while (step.flags & STEP_LIVE);
     progress->items++;
 }
 
+#ifndef PF
+#define PF 2
+#endif
+DEVICE void prefetch_item(const HopperParams *params, const Item *item, Walk walk) {
+    const Problem *p = &params->tiled.problem;
+    const Sequence *s = &item->sequence;
+    if (!is_elected()) return;
+    prefetch_slabs(QK_SLABS, &params->q_map, &p->q, item->first_row, item->head, s->q_batch);
+    NO_UNROLL
+    for (int32_t tile = walk.base - 1; tile >= max_i32(walk.base - PF, walk.lowest); tile--) {
+        prefetch_slabs(QK_SLABS, &params->k_map, &p->k, tile * TILE_KEYS, item->kv_head,
+                       s->k_batch);
+        prefetch_slabs(V_SLABS, &params->v_map, &p->v, tile * TILE_KEYS, item->kv_head, s->k_batch);
+    }
+}
+
+/* Without lengths or pages, finding the first item reads no memory, and so need not wait. */
 DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     const Schedule *schedule = &params->tiled.schedule;
+    const bool starts_early =
+        PF >= 0 && !is_ragged(&params->tiled.problem) && !params->tiled.problem.pages.dtype;
     Progress progress = {0, 0};
+    if (!starts_early) await_previous_kernel();
     for (int32_t round = 0, number = block_index(); number < schedule->items;
          number = next_item(schedule, ++round)) {
-        const bool used = lane_index() == 0 &&
-                          find_piece(&params->tiled, number, &shared->items[progress.items % RING]);
+        Item *item = &shared->items[progress.items % RING];
+        const bool used = lane_index() == 0 && find_piece(&params->tiled, number, item);
         sync_warp();
-        if (warp_any(used)) issue_item(params, shared, &progress);
+        const Walk walk = walk_of(&params->tiled, item);
+        if (round == 0) {
+            if (PF > 0 && starts_early) prefetch_item(params, item, walk);
+            await_previous_kernel();
+            allow_next_kernel();
+        }
+        if (warp_any(used)) issue_item(params, shared, &progress, walk);
     }
-    const Step stop = {0, STEP_STOP};
-    announce_step(shared, progress.steps, stop);
-    sync_warp();
-    if (lane_index() == 0) barrier_arrive(&shared->k.full[progress.steps % STAGES]);
+    for (uint32_t n = progress.steps; n < progress.steps + KEY_WARPS; n++) {
+        const Step stop = {0, STEP_STOP};
+        announce_step(shared, n, stop);
+        sync_warp();
+        if (lane_index() == 0) barrier_arrive(&shared->k.full[n % STAGES]);
+    }
 }
 
 DEVICE void produce_values(const HopperParams *params, Shared *shared) {
     uint32_t item_number = UINT32_MAX, padded_steps = 0;
+    await_previous_kernel();
+    allow_next_kernel();
     for (uint32_t n = 0;; n++) {
         barrier_wait(&shared->step_ready[n % RING], n / RING % 2);
         const Step step = shared->steps[n % RING];
         if (step.flags & STEP_STOP) return;
-        if (step.flags & STEP_FIRST) item_number++;
+        if (opens_item(step, n)) item_number++;
         const Item *item = &shared->items[item_number % RING];
         Vector *tile = shared->v_tiles[n % STAGES];
         Barrier *full = &shared->v.full[n % STAGES];

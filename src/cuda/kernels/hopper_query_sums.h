@@ -66,9 +66,8 @@ DEVICE void start_query_products(float *block, int32_t consumer, const Vector *l
 }
 
 DEVICE void add_query_sums(FloatQuad *tile, const float *block, FloatQuad *staging) {
-    const int32_t own = (warp_index() - WARPGROUP / WARP) * WARP * BLOCK_SUMS / 4;
+    const int32_t own = warp_row() / WARP_ROWS * WARP * BLOCK_SUMS / 4;
     if (!tile) return;
-#if BULK
     await_bulk_reads();
     sync_warp();
     UNROLL
@@ -80,11 +79,6 @@ DEVICE void add_query_sums(FloatQuad *tile, const float *block, FloatQuad *stagi
     fence_async_proxy();
     sync_warp();
     if (is_elected()) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
-#else
-    UNROLL
-    for (int32_t i = 0; i < BLOCK_SUMS / 4; i++)
-        atomic_add_quad(tile + own + i * WARP + lane_index(), block + 4 * i);
-#endif
 }
 
 #endif

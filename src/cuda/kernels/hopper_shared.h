@@ -1,9 +1,15 @@
 /* The shared memory of the Hopper kernel, and the protocol that guards it.
  *
- * Warp 0 numbers the block's items and steps, describes each in a ring, and loads Q, K and the
- * bias. Warp 1 follows `step_ready` and loads V. Consumers follow `k.full`. The rings need no
- * barriers of their own: warp 0 is never more than STAGES + 3 steps ahead of their slowest reader.
- */
+ *   barrier          filled by                                 read by
+ *   step_ready       warp 0, with a Step and its Item          warp 1
+ *   q                warp 0, for each item                     consumers, until its last Q K^T
+ *   k                warp 0, with K and the bias               consumers, who then read the Step
+ *   v                warp 1                                    consumers
+ *   padded_v_landed  TMA, for a V that has padding to zero     warp 1, which then fills v
+ *   halves           the first of two that share the keys      the second
+ *
+ * The rings of steps and items need no guard: warp 0 is never more than STAGES + 3 steps ahead of
+ * their slowest reader. */
 #ifndef RAPT_KERNELS_HOPPER_SHARED_H
 #define RAPT_KERNELS_HOPPER_SHARED_H
 
@@ -18,16 +24,26 @@ enum {
     V_BYTES = V_SLABS * TILE_KEYS * ROW_BYTES,
     BIAS_BYTES = BIAS_SLABS * TILE_ROWS * ROW_BYTES,
     STEP_BYTES = K_BYTES + BIAS_BYTES + V_BYTES,
-    TILE_BYTES = HOPPER_SHARED_BYTES - 3072,
+    HALF_PAIRS = KEY_WARPS > 1 ? (2 + VALUE_COUNT / 2) * WARPGROUP : 1,
     SLAB_BYTES = TILE_ROWS * ROW_BYTES,
-    Q_STAGES = QS                                                  ? QS
-               : 2 * (Q_BYTES + STEP_BYTES) <= TILE_BYTES && !QREG ? 2
-                                                                   : 1,
-    FITTING_OUT_SLABS = (TILE_BYTES - Q_STAGES * Q_BYTES - 2 * STEP_BYTES) / SLAB_BYTES,
-    OUT_SLABS = !BOXES_ON                     ? 0
-                : FITTING_OUT_SLABS < V_SLABS ? FITTING_OUT_SLABS
-                                              : V_SLABS,
-    FITTING_STAGES = (TILE_BYTES - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
+};
+
+#ifndef QS
+#define QS 0
+#endif
+#ifndef OS
+#define OS V_SLABS
+#endif
+/* Room goes to two stages for each consumer, a second Q, staging the output, and more stages. */
+enum {
+    ROOM = HOPPER_SHARED_BYTES - 3072 - (HALF_PAIRS - 1) * sizeof(FloatPair),
+    SPARE = ROOM - 2 * KEY_WARPS * STEP_BYTES,
+    Q_STAGES = QS                     ? QS
+               : 2 * Q_BYTES <= SPARE ? 2
+                                      : 1,
+    FITTING_OUT_SLABS = (SPARE - Q_STAGES * Q_BYTES) / SLAB_BYTES,
+    OUT_SLABS = FITTING_OUT_SLABS < OS ? FITTING_OUT_SLABS : OS,
+    FITTING_STAGES = (ROOM - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
 };
 
@@ -36,20 +52,23 @@ typedef struct Shared {
     Vector k_tiles[STAGES][(K_BYTES + BIAS_BYTES) / sizeof(Vector)]; /* K, then the bias */
     Vector v_tiles[STAGES][V_BYTES / sizeof(Vector)];
     Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
-    Pipe q, k, v;
+    FloatPair half[HALF_PAIRS];
+    Pipe q, k, v, halves;
     Barrier step_ready[RING];
-    Barrier padded_v_landed; /* stands in for v.full until the padding has been zeroed */
+    Barrier padded_v_landed;
     Step steps[RING];
     Item items[RING];
-    FloatPair totals[MODE == 0 ? TILE_ROWS : 1];
+
 } Shared;
 
-static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES, "the tiles do not fit");
+static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && STAGES % KEY_WARPS == 0,
+              "the tiles do not fit");
 
 DEVICE void init_barriers(Shared *shared) {
-    init_pipe(&shared->q, Q_STAGES, 1);
-    init_pipe(&shared->k, STAGES, 1);
-    init_pipe(&shared->v, STAGES, 1);
+    init_pipe(&shared->q, Q_STAGES, 1, CONSUMER_WARPS);
+    init_pipe(&shared->k, STAGES, 1, CONSUMER_WARPS / KEY_WARPS);
+    init_pipe(&shared->v, STAGES, 1, CONSUMER_WARPS / KEY_WARPS);
+    if (KEY_WARPS > 1) init_pipe(&shared->halves, 1, WARPGROUP / WARP, WARPGROUP / WARP);
     for (int32_t i = 0; i < RING; i++)
         barrier_init(&shared->step_ready[i], 1);
     barrier_init(&shared->padded_v_landed, 1);

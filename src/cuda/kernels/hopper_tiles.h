@@ -1,5 +1,6 @@
 /* What the Hopper kernels share: tiles in shared memory, the pipes that fill them, and their
- * products. The first warpgroup loads. Each of the others, the consumers, has 64 of the rows. */
+ * products. The first warpgroup loads. Each of the others, the consumers, has 64 of the rows.
+ * With KEY_WARPS of 2, two consumers have the same 64 and take the steps in turns. */
 #ifndef RAPT_KERNELS_HOPPER_TILES_H
 #define RAPT_KERNELS_HOPPER_TILES_H
 
@@ -9,7 +10,8 @@
  * c ^ (row % 8). */
 enum { SLAB_COLUMNS = 64, ROW_VECTORS = 8, ROW_BYTES = 128 };
 
-enum { CONSUMERS = TILE_ROWS / 64, RING = 8 };
+enum { CONSUMERS = TILE_ROWS / 64 * KEY_WARPS, CONSUMER_WARPS = CONSUMERS * 4, RING = 8 };
+static_assert(KEY_WARPS == 1 || (KEY_WARPS == 2 && TILE_ROWS == 64), "");
 enum {
     PRODUCER_REGISTERS = CONSUMERS >= 3 ? 32 : 40,
     CONSUMER_REGISTERS = CONSUMERS == 4   ? 112
@@ -18,7 +20,10 @@ enum {
 };
 
 /* The first of a consumer warp's rows in the tile, and the first of a thread's two. */
-DEVICE int32_t warp_row(void) { return (warp_index() - WARPGROUP / WARP) * WARP_ROWS; }
+DEVICE int32_t warp_row(void) {
+    const int32_t warp = warp_index() - WARPGROUP / WARP;
+    return (KEY_WARPS > 1 ? warp & 3 : warp) * WARP_ROWS;
+}
 DEVICE int32_t thread_row(void) { return warp_row() + lane_index() / 4; }
 
 /* The lane's vector, for load_matrices and store_matrices, of a 16 x 16 block of a tile. */
@@ -28,7 +33,8 @@ DEVICE uint32_t matrix_index(uint32_t slab_rows, uint32_t first_row, uint32_t bl
            ((block % 4 * 2 + lane / 16) ^ lane % 8);
 }
 
-/* A stage is `full` once its bytes have landed, and `empty` once every consumer warp is done. */
+/* A stage is `full` once its bytes have landed, and `empty` once each warp that reads it is done.
+ */
 typedef struct Pipe {
     Barrier full[4], empty[4];
 } Pipe;
@@ -42,14 +48,22 @@ DEVICE void await_full(Pipe *pipe, uint32_t n, uint32_t stages) {
     barrier_wait(&pipe->full[n % stages], n / stages % 2);
 }
 
+/* For a pipe whose nth use comes with a description of its step. */
+DEVICE Step await_step(Pipe *pipe, uint32_t stages, const Step *described, uint32_t n) {
+    await_full(pipe, n, stages);
+    Step step = *described;
+    step.flags = shuffle(step.flags, 0); /* tells the compiler that the warp stays together */
+    return step;
+}
+
 DEVICE void release(Pipe *pipe, uint32_t n, uint32_t stages) {
     if (thread_index() % WARP == 0) barrier_arrive(&pipe->empty[n % stages]);
 }
 
-DEVICE void init_pipe(Pipe *pipe, int32_t stages, int32_t fillers) {
+DEVICE void init_pipe(Pipe *pipe, int32_t stages, int32_t fillers, int32_t readers) {
     for (int32_t i = 0; i < stages; i++) {
         barrier_init(&pipe->full[i], fillers);
-        barrier_init(&pipe->empty[i], CONSUMERS * WARPGROUP / WARP);
+        barrier_init(&pipe->empty[i], readers);
     }
 }
 
@@ -60,6 +74,15 @@ DEVICE void load_slabs(Vector *tile, int32_t slabs, int32_t slab_rows, const Ten
     for (int32_t slab = 0; slab < slabs; slab++)
         tma_load(tile + slab * slab_rows * ROW_VECTORS, map, barrier, column + slab * SLAB_COLUMNS,
                  row, view->stride[HEAD] ? head : 0, view->stride[BATCH] ? batch : 0);
+}
+
+/* Brings a tile into the L2 cache, which is allowed before the previous kernel has ended. */
+DEVICE void prefetch_slabs(int32_t slabs, const TensorMap *map, const View *view, int32_t row,
+                           int32_t head, int32_t batch) {
+    NO_UNROLL
+    for (int32_t slab = 0; slab < slabs; slab++)
+        tma_prefetch(map, slab * SLAB_COLUMNS, row, view->stride[HEAD] ? head : 0,
+                     view->stride[BATCH] ? batch : 0);
 }
 
 /* Without a counter, odd rounds deal items backwards, which evens out a falling load. */

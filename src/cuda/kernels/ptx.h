@@ -68,15 +68,29 @@ DEVICE void copy_async(void *destination, const void *source, bool present) {
                  "l"(source), "r"(present ? 16 : 0)
                  : "memory");
 }
-/* The same for data that is read once: the L2 cache evicts it first. */
-DEVICE void stream_async(void *destination, const void *source, bool present) {
-
+/* The L2 cache's policy for data that is read once. */
+DEVICE uint64_t evict_first(void) {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    return policy;
+}
+/* copy_async for such data. */
+DEVICE void stream_async(void *destination, const void *source, bool present) {
     asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
                      shared_address(destination)),
-                 "l"(source), "r"(present ? 16 : 0), "l"(policy)
+                 "l"(source), "r"(present ? 16 : 0), "l"(evict_first())
                  : "memory");
+}
+/* On sm_90, starts to bring whole vectors of it into the L2 cache. */
+DEVICE void prefetch_stream(const void *source, int32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+#ifdef NORMAL
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+#else
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+                 "r"(bytes), "l"(evict_first()));
+#endif
+#endif
 }
 DEVICE void copy_async_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /* Waits until at most `pending` of the thread's latest committed groups are unfinished. */
@@ -147,15 +161,26 @@ DEVICE uint32_t low_bits(uint32_t count) { return __funnelshift_lc(~0U, 0, count
 /* The position of the highest set bit; x is not 0. */
 DEVICE int32_t highest_bit(uint32_t x) { return 31 - __clz((int32_t)x); }
 
+#define MMA(shape, type)                                                   \
+    asm("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32"     \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
 /* A warp's sums += A B in TF32, which ignores each float's low 13 bits. A is 16 x 8 and B is 8 x 8.
  * With r = lane / 4 and c = lane % 4: a[i] is (r + 8 (i % 2), c + 4 (i / 2)); b[i] is
  * (c + 4 i, r); sums are as in mma_16x8x16. */
 DEVICE void mma_16x8x8(float *sums, const uint32_t *a, const uint32_t *b) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    MMA("m16n8k8", "tf32");
 }
+
+/* pack_elements and mma_16x8x16 for bf16, whatever the kernel's elements. */
+DEVICE uint32_t pack_bf16(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+DEVICE void mma_bf16(float *sums, const uint32_t *a, const uint32_t *b) { MMA("m16n8k16", "bf16"); }
 
 /* A kernel file is compiled with ELEMENT as f16 or bf16 if it uses the wrappers below. */
 #if ELEMENT_BYTES == 2
@@ -174,11 +199,7 @@ DEVICE float unpack_element(uint32_t pair, int32_t half) {
  * sums[i] is (r + 8 (i / 2), c + i % 2); a[i] is the pair from (r + 8 (i % 2), c + 8 (i / 2));
  * b[i] is the pair from row c + 8 i of column r. */
 DEVICE void mma_16x8x16(float *sums, const uint32_t *a, const uint32_t *b) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." STRING(ELEMENT) "." STRING(
-            ELEMENT) ".f32"
-                     " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    MMA("m16n8k16", STRING(ELEMENT));
 }
 #endif
 

@@ -82,12 +82,6 @@ DEVICE void store_matrices(void *row, const uint32_t *pairs) {
                  : "memory");
 }
 
-DEVICE void atomic_add_quad(FloatQuad *sums, const float *x) {
-    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(x[0]), "f"(x[1]),
-                 "f"(x[2]), "f"(x[3])
-                 : "memory");
-}
-
 /* ---- TMA ---- */
 
 /* Starts to add floats in shared memory, atomically, to those in global memory. */
@@ -113,6 +107,7 @@ DEVICE void await_bulk_reads(void) {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+/* Starts to bring a box into the L2 cache. */
 DEVICE void tma_prefetch(const TensorMap *map, int32_t column, int32_t row, int32_t head,
                          int32_t batch) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map),

@@ -26,6 +26,12 @@ DEVICE Normaliser normalise(const Problem *p, int32_t head, float maximum, float
     return result;
 }
 
+/* What a part of a row's keys counts for in the whole. A part that saw no key has a sum of 0 and
+ * values of 0. */
+DEVICE float share_of(float part_maximum, float maximum, float log2_unit) {
+    return part_maximum == maximum ? 1 : fast_exp2((part_maximum - maximum) * log2_unit);
+}
+
 DEVICE uint16_t round_to(int32_t dtype, float x) {
     return dtype == RAPT_FLOAT16 ? round_to_f16(x) : round_to_bf16(x);
 }

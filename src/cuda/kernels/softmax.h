@@ -24,20 +24,26 @@ DEVICE FloatPair row_total(const Totals *totals, int32_t row) {
     return total;
 }
 
-/* Raises the maxima to cover the scores. If it returns true, which it does for a whole warp or not
- * at all, the values summed so far must be multiplied by `decay`. No row depends on another. */
-DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *offset,
-                         float *decay) {
+/* Of this thread's columns. */
+DEVICE void find_peaks(float *peak, const float *scores) {
     float peaks[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
     UNROLL
     for (int32_t i = 4; i < SCORE_COUNT; i++)
         peaks[row_of(i)][i % 2] = fmaxf(peaks[row_of(i)][i % 2], scores[i]);
+    peak[0] = fmaxf(peaks[0][0], peaks[0][1]);
+    peak[1] = fmaxf(peaks[1][0], peaks[1][1]);
+}
 
+/* Raises the maxima to cover the scores. If it returns true, which it does for a whole warp or not
+ * at all, the values summed so far must be multiplied by `decay`. No row depends on another. */
+DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *offset,
+                         float *decay) {
     float peak[2];
+    find_peaks(peak, scores);
     bool rare = false;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-        peak[row] = fmaxf(peaks[row][0], peaks[row][1]);
+
         offset[row] = totals->maximum[row] * log2_unit;
         rare |= (peak[row] - totals->maximum[row]) * log2_unit > MAXIMUM_SLACK;
         rare |= fabsf(offset[row]) > LARGEST_FOLDED_OFFSET;
@@ -67,27 +73,15 @@ DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *
     return rare;
 }
 
-DEVICE void take_exponents(float *exponents, const float *scores, float log2_unit,
-                           const float *offset) {
-    UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++)
-        exponents[i] = fmaf(scores[i], log2_unit, -offset[row_of(i)]);
-}
-
-DEVICE void exponentiate(float *exponents, Totals *totals) {
-    UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++) {
-        exponents[i] = fast_exp2(exponents[i]);
-        totals->sum[row_of(i)] += exponents[i];
-    }
-}
-
-/* All three steps, in place. */
+/* Turns scores into weights, and returns what cover_scores does. */
 DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *decay) {
     float offset[2];
     const bool decays = cover_scores(scores, totals, log2_unit, offset, decay);
-    take_exponents(scores, scores, log2_unit, offset);
-    exponentiate(scores, totals);
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -offset[row_of(i)]));
+        totals->sum[row_of(i)] += scores[i];
+    }
     return decays;
 }
 

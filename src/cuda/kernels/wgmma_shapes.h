@@ -54,11 +54,6 @@
         asm volatile(WGMMA(n, i0) "%" #i1 ", %" #i2 ", p, 1, 1, 1, 1; }" \
                      : SUMS_##n : "r"(accumulate), "l"(a), "l"(b)); \
     } \
-    DEVICE void wgmma_rk_##n(float *d, const uint32_t *a, uint64_t b, int32_t accumulate) { \
-        asm volatile(WGMMA(n, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, 0; }" \
-                     : SUMS_##n \
-                     : "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
-    } \
     DEVICE void wgmma_registers_##n(float *d, const uint32_t *a, uint64_t b, int32_t accumulate) { \
         asm volatile(WGMMA(n, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, 1; }" \
                      : SUMS_##n \
@@ -70,9 +65,6 @@ WGMMA_SHAPE(48, 24, 25, 26, 27, 28, 29)
 WGMMA_SHAPE(64, 32, 33, 34, 35, 36, 37)
 WGMMA_SHAPE(80, 40, 41, 42, 43, 44, 45)
 WGMMA_SHAPE(96, 48, 49, 50, 51, 52, 53)
-WGMMA_SHAPE(112, 56, 57, 58, 59, 60, 61)
-WGMMA_SHAPE(160, 80, 81, 82, 83, 84, 85)
-WGMMA_SHAPE(176, 88, 89, 90, 91, 92, 93)
 WGMMA_SHAPE(128, 64, 65, 66, 67, 68, 69)
 WGMMA_SHAPE(192, 96, 97, 98, 99, 100, 101)
 WGMMA_SHAPE(256, 128, 129, 130, 131, 132, 133)

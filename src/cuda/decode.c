@@ -4,7 +4,6 @@
 #include "cuda/repack.h"
 #include "cuda/tiled.h"
 #include "cuda/variants.h"
-#include <stdlib.h>
 
 static const Variant variants[] = {
 #define DECODE(...) VARIANT_ENTRIES(decode, __VA_ARGS__)
@@ -98,9 +97,9 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
     } else if (!is_ragged(p)) {
         const Sequence first = sequence_at(p, 0);
         const Demand demand = demand_of(params, &first);
-        params->split_grains =
-            choose_split_grains((float)tiles * (float)demand.grains, device->processors);
-        if (getenv("RAPT_GRAINS")) params->split_grains = atoi(getenv("RAPT_GRAINS"));
+        params->split_grains = choose_split_grains((float)tiles * (float)demand.grains,
+                                                   device->processors, 2 * SHORT_UNIT_GRAINS);
+
         plan->key_splits = count_splits(demand, params->split_grains);
     } else if (p->sequences > MOST_RAGGED_SEQUENCES ||
                (p->k_len <= KEY_GRAIN && !p->q_offsets.dtype)) {
@@ -174,6 +173,12 @@ static rapt_status run_the_rest(const Problem *p, const Device *device,
     return other->run(&rest, device, &plan, resources);
 }
 
+/* Where one block fills a Hopper multiprocessor, the next call's starts just as it ends. */
+static int32_t shared_bytes(const Device *device, const Plan *plan) {
+    const bool alone = device->architecture == 90 && plan->workers <= device->processors;
+    return alone ? HOPPER_SHARED_BYTES / 2 + 2048 : DECODE_STAGES * DECODE_STAGE_BYTES;
+}
+
 static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
                        const Resources *resources) {
     const Variant *variant = &variants[plan->variant];
@@ -184,10 +189,7 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     TRY(rapt_fill_copies(p, &params.problem, device, resources->stream));
     const Launch decode = {variant->kernel, plan->workers,
                            WARP * variant->key_warps * variant->rows / 16,
-                           getenv("RAPT_SMEM") && plan->workers <= device->processors
-                               ? 116 << 10
-                               : DECODE_STAGES * DECODE_STAGE_BYTES,
-                           &params};
+                           shared_bytes(device, plan), &params};
     TRY(rapt_launch(device, resources->stream, &decode));
     if (plan->key_splits == 1) return RAPT_OK;
     const Launch join = {KERNEL_join_splits, plan->workers, JOIN_THREADS, 0, &params};

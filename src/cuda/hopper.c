@@ -4,7 +4,6 @@
 #include "cuda/tensor_map.h"
 #include "cuda/tiled.h"
 #include "cuda/variants.h"
-#include <stdlib.h>
 
 static const Variant variants[] = {
 #define HOPPER(...) VARIANT_ENTRIES(hopper, __VA_ARGS__)
@@ -26,17 +25,17 @@ static const char *refusal(const Problem *p, const Device *device) {
     return rapt_size_refusal(p);
 }
 
-static int forced_splits;
 enum { MOST_SPLITS = 8, MOST_PIECES_PER_PROCESSOR = 2 };
 
-/* Splitting shares out the last round, if all items are alike. */
-static int32_t last_round(const Problem *p, const Device *device, int32_t tile_rows) {
-    return (int32_t)(rapt_count_items(p, tile_rows) % device->processors);
+/* Strides must not decide, or the layout would change the bits. */
+static bool hides_keys(const Problem *p) {
+    return p->left != UNBOUNDED || p->right != UNBOUNDED || p->mask.dtype;
 }
 
-static bool may_split(const Problem *p) {
-    return p->left == UNBOUNDED && p->right == UNBOUNDED && !p->batch_invariant &&
-           !p->q_offsets.dtype;
+/* Where all items are alike, those of the last round can be split to fill the GPU. */
+static int32_t splittable_items(const Problem *p, const Device *device, int32_t tile_rows) {
+    if (hides_keys(p) || p->batch_invariant || p->q_offsets.dtype) return 0;
+    return (int32_t)(rapt_count_items(p, tile_rows) % device->processors);
 }
 
 /* In microseconds, fitted on an H200. */
@@ -44,13 +43,18 @@ typedef struct Costs {
     double step, item, join, piece;
 } Costs;
 
-static Costs costs_of(const Variant *v) {
-    const int32_t consumers = v->rows / 64 * v->key_warps;
-    const double scores = v->rows * v->keys * v->key_warps;
-    const double products = 3.7e-7 * scores * (v->qk_width + v->v_width);
-    const double softmax = scores * (consumers == 2 ? 6.9e-5 : 6.1e-5);
-    return (Costs){fmax(products, softmax), 0.5 + 7e-5 * v->v_width * v->rows, 4,
-                   2e-6 * v->rows * v->v_width};
+static double larger(double a, double b) { return a > b ? a : b; }
+
+/* A step is bound by its products, by its softmax or by the L2 cache. */
+static Costs costs_of(const Variant *v, const Problem *p) {
+    const double keys = v->keys * v->key_warps, scores = v->rows * keys,
+                 widths = v->qk_width + v->v_width;
+    const double products = 3.27e-7 * scores * widths, loads = 4.32e-5 * keys * widths;
+    const double softmax = 0.27 + scores * (3.4e-5 + 1.38e-7 * v->v_width);
+    const double masking = hides_keys(p) ? 0.74 * v->rows / v->keys : 0;
+    return (Costs){larger(larger(products, softmax), loads),
+                   0.36 + v->rows * (2.1e-3 + 1.41e-4 * v->v_width) + masking, 6.5,
+                   1e-6 * v->rows * v->v_width};
 }
 
 typedef struct Choice {
@@ -60,26 +64,22 @@ typedef struct Choice {
 
 static Choice estimate(int32_t index, const Problem *p, const Device *device) {
     const Variant *variant = &variants[index];
-    const Costs costs = costs_of(variant);
+    const Costs costs = costs_of(variant, p);
     const Load load = rapt_estimate_load(p, variant->rows, variant->keys * variant->key_warps);
     const int64_t items = rapt_count_items(p, variant->rows), processors = device->processors;
-    const double mean = load.mean * costs.step + costs.item,
-                 longest = load.most * costs.step + costs.item;
+    const double longest = load.most * costs.step + costs.item;
     const double rounds = load.mean == load.most ? (double)ceil_div(items, processors)
                                                  : (double)items / (double)processors;
-    Choice best = {rounds * mean > longest ? rounds * mean : longest, index, 1};
-    const double whole_rounds = best.time - longest;
-    const int64_t rest = may_split(p) && (longest > costs.join + costs.item || forced_splits)
-                             ? last_round(p, device, variant->rows)
-                             : 0;
-    for (int32_t splits = 2;
-         rest && splits <= MOST_SPLITS && rest * splits <= MOST_PIECES_PER_PROCESSOR * processors;
-         splits++) {
-        const double piece = (double)ceil_div((int64_t)load.most, splits) * costs.step + costs.item;
-        const double time = whole_rounds + (double)ceil_div(rest * splits, processors) * piece +
-                            costs.join + (double)(rest * splits) * costs.piece;
-        if (forced_splits ? splits == forced_splits : time < best.time)
-            best = (Choice){time, index, splits};
+    Choice best = {larger(rounds * (load.mean * costs.step + costs.item), longest), index, 1};
+    const double earlier_rounds = best.time - longest;
+    const int64_t last = longest > costs.join ? splittable_items(p, device, variant->rows) : 0;
+    for (int32_t splits = 2; last && splits <= MOST_SPLITS; splits++) {
+        const int64_t pieces = last * splits;
+        if (pieces > MOST_PIECES_PER_PROCESSOR * processors) break;
+        const double each = (double)ceil_div((int64_t)load.most, splits) * costs.step + costs.item;
+        const double time = earlier_rounds + (double)ceil_div(pieces, processors) * each +
+                            costs.join + (double)pieces * costs.piece;
+        if (time < 0.98 * best.time) best = (Choice){time, index, splits}; /* worth the memory */
     }
     return best;
 }
@@ -107,7 +107,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
     params->scales_scores = needs_general_scores(p);
     tiled->scaling = rapt_scaling(p, params->scales_scores);
     rapt_lay_out_tiles(tiled, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
-    const int32_t split = plan->key_splits > 1 ? last_round(p, device, plan->tile_rows) : 0;
+    const int32_t split = plan->key_splits > 1 ? splittable_items(p, device, plan->tile_rows) : 0;
     tiled->schedule.first_split = tiled->schedule.items - split;
     tiled->schedule.splits = plan->key_splits;
     tiled->schedule.items += split * (plan->key_splits - 1);
@@ -117,18 +117,11 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
 
 static void plan(const Problem *p, const Device *device, Plan *chosen) {
     Choice best = {INFINITY};
-    static int tuning = -1;
-    if (tuning < 0) tuning = !!getenv("RAPT_TUNE");
-    const char *wanted = tuning ? getenv("RAPT_VARIANT") : NULL;
-    if (tuning) forced_splits = getenv("RAPT_SPLITS") ? atoi(getenv("RAPT_SPLITS")) : 0;
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
         if (!fits(&variants[i], p)) continue;
-        if (best.time < INFINITY &&
-            variants[i].qk_width >
-                variants[best.variant].qk_width * 1 + 32 * (variants[best.variant].qk_width == 96))
-            break;
-        Choice choice = estimate(i, p, device);
-        if (wanted && strstr(rapt_kernel_name(variants[i].kernel), wanted)) choice.time *= 1e-6;
+        if (best.time < INFINITY && variants[i].qk_width > variants[best.variant].qk_width + 32)
+            break; /* the rest are wider still */
+        const Choice choice = estimate(i, p, device);
         if (choice.time < best.time) best = choice;
     }
     HopperParams params;
@@ -141,8 +134,7 @@ static uint64_t workspace_bound(const Problem *p, const Device *device) {
     uint64_t most = 0;
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
         if (device->architecture != 90 || !fits(&variants[i], p)) continue;
-        Plan candidate = plan_variant(i, 1, p, device);
-
+        const Plan candidate = plan_variant(i, 1, p, device);
         HopperParams params;
         Arena arena = {NULL, lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT};
         take_pieces(&params, (int64_t)MOST_PIECES_PER_PROCESSOR * device->processors,
@@ -156,7 +148,7 @@ static void describe(const Problem *p, const Device *device, const Plan *plan, T
     rapt_describe_tiles(p, plan, text);
     if (plan->key_splits > 1)
         rapt_append(text, "key splits: %d, for the last %d tiles\n", plan->key_splits,
-                    last_round(p, device, plan->tile_rows));
+                    splittable_items(p, device, plan->tile_rows));
     rapt_describe_copies(p, ALIGNED_ROWS, text);
 }
 

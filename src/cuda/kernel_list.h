@@ -5,7 +5,8 @@
  *
  * Elements are `halves`, which is one kernel for fp16 and one for bf16, or `floats`. Lean kernels
  * apply bounds and boolean masks. General ones also take a bias, ALiBi, a softcap, dropout and any
- * scale. Precise ones can also split the weights in two. */
+ * scale. Precise ones can also split the weights in two. Key warps share the keys of the same rows.
+ */
 #ifndef UTILITY
 #define UTILITY(name)
 #endif

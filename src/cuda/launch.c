@@ -4,8 +4,6 @@
 #include "cuda/kernels/types.h"
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
 
 #define EACH_KERNEL(name, architecture)                                              \
     extern const char JOIN(image_of_, name)[] __attribute__((visibility("hidden"))); \
@@ -62,35 +60,6 @@ rapt_status rapt_load_kernels(const Device *device) {
 rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch) {
     Kernel *kernel = &kernels[launch->kernel];
     TRY(load(kernel, device->index));
-    static int tuning = -1;
-    if (tuning < 0) tuning = !!getenv("RAPT_TUNE");
-    const char *dir = tuning ? getenv("RAPT_KDIR") : NULL;
-    if (dir && *dir) {
-        static struct {
-            char path[200];
-            Kernel k;
-        } extra[2000];
-        static int count;
-        char path[200];
-        int i = 0;
-        snprintf(path, sizeof path, "%s/%s.fatbin", dir, kernel->name);
-        while (i < count && strcmp(extra[i].path, path))
-            i++;
-        if (i == count) {
-            count++;
-            strcpy(extra[i].path, path);
-            FILE *f = fopen(path, "rb");
-            if (f) {
-                char *image = malloc(1 << 20);
-                if (!fread(image, 1, 1 << 20, f)) abort();
-                fclose(f);
-                extra[i].k.name = kernel->name;
-                extra[i].k.image = image;
-                TRY(load(&extra[i].k, device->index));
-            }
-        }
-        if (extra[i].k.image) kernel = &extra[i].k;
-    }
     /* Every kernel calls await_previous_kernel before it touches global memory. */
     CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};

@@ -30,7 +30,7 @@ Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) 
         const Range keys =
             visible_keys(p, &s, first, first + min_i32(tile_rows, s.q_len - first) - 1);
         const int64_t steps = max_i64(ceil_div(keys.end, tile_keys) - keys.begin / tile_keys, 1);
-        load.most = fmax(load.most, (double)steps);
+        if ((double)steps > load.most) load.most = (double)steps;
         load.mean += (double)steps / samples;
     }
     return load;

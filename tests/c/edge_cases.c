@@ -100,9 +100,14 @@ static const Case cases[] = {
      .softcap = 20, .alibi = true, .sinks = true, .has_lengths = true, .k_lengths = {700, 3}},
     {"chunked prefill", 1, 2, 1, 200, 480, 64, .causal = BOTTOM_RIGHT, .sequences = 2,
      .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
-    {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true, .mask = {BLOCKS, PER_KEY}},
+    {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true},
+    {"last round split, with a bias", 1, 1, 1, 100, 2600, 16, .bias = {BLOCKS, PER_KEY}},
     {"keys shared by two consumers", 1, 1, 1, 130, 900, 16, .causal = BOTTOM_RIGHT},
-    
+    /* Each fills the emulator's three multiprocessors with one of the taller tiles. */
+    {"tiles of 192 by 128", 1, 3, 3, 190, 500, 16},
+    {"tiles of 256 by 64", 1, 3, 3, 250, 170, 16},
+    {"tiles of 192 by 96", 1, 3, 3, 190, 180, 72, .mask = {SCATTERED}},
+    {"tiles of 192 by 80", 1, 3, 3, 190, 150, 128, .mask = {SCATTERED}},
 };
 
 int main(int count, char **words) {

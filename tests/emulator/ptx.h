@@ -78,8 +78,6 @@ void emulate_mma(int32_t dtype, float *sums, const uint32_t *a, const uint32_t *
 #define pack_elements(low, high) (narrow(ELEMENT_DTYPE, low) | narrow(ELEMENT_DTYPE, high) << 16)
 #define unpack_element(pair, half) widen(ELEMENT_DTYPE, (uint16_t)((pair) >> 16 * (half)))
 #define mma_16x8x8(sums, a, b) emulate_mma(RAPT_FLOAT32, sums, a, b)
-#define pack_bf16(low, high) (narrow(RAPT_BFLOAT16, low) | narrow(RAPT_BFLOAT16, high) << 16)
-#define mma_bf16(sums, a, b) emulate_mma(RAPT_BFLOAT16, sums, a, b)
 #define mma_16x8x16(sums, a, b) emulate_mma(ELEMENT_DTYPE, sums, a, b)
 
 DEVICE bool is_elected(void) { return thread_index() % WARP == 0; }

@@ -168,6 +168,35 @@ def test_packed_sequences(device):
     assert not out[:, :, 944:].any()
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "kernel"),
+    [
+        (60, 900, 64, "d64v64_64x128"),
+        (120, 500, 64, "d64v64_128x128"),
+        (190, 77, 64, "d64v64_192x80"),
+        (190, 500, 64, "d64v64_192x128"),
+        (250, 170, 64, "d64v64_256x64"),
+        (190, 180, 72, "d96v96_192x96"),
+        (60, 900, 128, "d128v128_64x64"),
+        (190, 150, 128, "d128v128_192x80"),
+    ],
+)
+def test_each_tile_shape_on_hopper(gpu, dtype, queries, keys, width, kernel):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the GPU is not a Hopper")
+    heads = torch.cuda.get_device_properties().multi_processor_count
+    q, k, v = normal(
+        (7, heads, queries, width), *[(7, heads, keys, width)] * 2, dtype=dtype, device=gpu
+    )
+    assert kernel in rapt.explain(q, k, v, backend="hopper").kernel
+    for mask in (None, torch.rand(1, 1, queries, keys, device=gpu) < 0.7):
+        assert_near(
+            rapt.attention(q, k, v, mask=mask, backend="hopper"),
+            plain_attention(q, k, v, mask=mask),
+        )
+
+
 def test_mask_changed_between_replays(gpu):
     q, k, v = normal(*[(1, 4, 300, 64)] * 3, dtype=torch.float16, device=gpu)
     mask, graph = torch.ones(1, 1, 300, 300, dtype=torch.bool, device=gpu), torch.cuda.CUDAGraph()

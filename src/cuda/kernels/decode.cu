@@ -212,15 +212,14 @@ DEVICE void store_results(const DecodeParams *params, const Unit *unit, const Sh
     }
 }
 
-#ifndef PF
-#define PF 0
-#endif
-/* Takes the unit's share of its first keys, if the rows of one head or of all lie side by side. */
+/* Keeps memory busy while the previous kernel ends. It takes the unit's share of its first keys, if
+ * the rows of one head or of all lie side by side. */
 DEVICE void prefetch_keys(const Problem *p, const Unit *unit, const View *view, int32_t width) {
-    const int32_t count = min_i32(PF, unit->keys.end - unit->keys.begin);
+    const int32_t keys = unit->keys.end - unit->keys.begin;
+    const int32_t count = min_i32(keys, keys <= 512 ? 64 : min_i32(keys / 4, 256));
     const bool interleaved =
         view->stride[HEAD] == width && view->stride[ROW] == (int64_t)p->kv_heads * width;
-    if (count <= 0 || (!interleaved && view->stride[ROW] != width)) return;
+    if (count <= 0 || !width || (!interleaved && view->stride[ROW] != width)) return;
     const int64_t first =
         view_index(view, unit->sequence.k_batch, (int64_t)unit->kv_head * (interleaved ? count : 1),
                    unit->keys.begin, 0);
@@ -240,7 +239,7 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                                            query_words(p, &unit, rows[1])};
     const int32_t keys = unit.keys.end - unit.keys.begin;
 
-    if (PF && !is_ragged(p) && !p->pages.dtype && thread_index() % WARP == 0 && warp_index() < 2)
+    if (!is_ragged(p) && !p->pages.dtype && thread_index() % WARP == 0 && warp_index() < 2)
         prefetch_keys(p, &unit, warp_index() ? &p->v : &p->k,
                       warp_index() ? p->v_width : p->qk_width);
     await_previous_kernel();

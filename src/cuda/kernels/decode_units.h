@@ -65,9 +65,10 @@ DEVICE Unit find_ragged_unit(const DecodeParams *params) {
     UNROLL
     for (int32_t mask = 1; mask < WARP; mask *= 2)
         total += shuffle_xor_float(total, mask);
-    const int32_t split_grains =
-        p->batch_invariant ? INVARIANT_GRAINS
-                           : choose_split_grains(total * (float)p->kv_heads, params->processors);
+    const int32_t split_grains = p->batch_invariant
+                                     ? INVARIANT_GRAINS
+                                     : choose_split_grains(total * (float)p->kv_heads,
+                                                           params->processors, SHORT_UNIT_GRAINS);
 
     uint32_t number = block_index();
     for (int32_t first = begin; first < end; first += WARP) {

@@ -70,38 +70,29 @@ DEVICE void multiply(float *sums, const Fragment *a, const Fragment *b) {
 
 #else
 
-/* A float is a TF32 number, `high`, plus a rest. Both products of a high part and a rest are small
- * enough for bf16, so one product of pairs gives their sum: A's are (high, rest), and B's are
- * (rest, high). Words 0 to 3 cover the first half of the depth. */
+/* Each float is the sum of two TF32 numbers. Words 0 to 3 cover the first half of the depth. */
 typedef struct Fragment {
-    uint32_t high[8], pairs[8];
+    uint32_t high[8], low[8];
 } Fragment;
 
-#ifndef SPLIT
-#define SPLIT 1
-#endif
-DEVICE Fragment split_floats(const uint32_t *bits, bool left) {
+DEVICE Fragment split_floats(const uint32_t *bits) {
     Fragment f;
     UNROLL
     for (int32_t i = 0; i < 8; i++) {
-        f.high[i] = (bits[i] + (SPLIT == 2 ? 0 : 0x1000)) & ~0x1fffU;
-        const float high = float_from_bits(f.high[i]), rest = float_from_bits(bits[i]) - high;
-        if (SPLIT == 2) f.high[i] = bits[i];
-        f.pairs[i] = SPLIT == 0 ? bits_of_float(rest)
-                     : left     ? pack_bf16(SPLIT == 2 ? float_from_bits(bits[i]) : high, rest)
-                                : pack_bf16(rest, high);
+        f.high[i] = (bits[i] + 0x1000) & ~0x1fffU;
+        f.low[i] = bits_of_float(float_from_bits(bits[i]) - float_from_bits(f.high[i]));
     }
     return f;
 }
 
-DEVICE Fragment left_from_words(const uint32_t *words) { return split_floats(words, true); }
+DEVICE Fragment left_from_words(const uint32_t *words) { return split_floats(words); }
 
 DEVICE Fragment load_rows(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block,
                           bool left) {
     uint32_t bits[8];
     load_matrices(bits, matrix_row(tile, pitch, first_row, 4 * block, left));
     load_matrices(bits + 4, matrix_row(tile, pitch, first_row, 4 * block + 2, left));
-    return split_floats(bits, left);
+    return split_floats(bits);
 }
 
 DEVICE Fragment load_left(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block) {
@@ -124,7 +115,7 @@ DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t fi
             swizzled(pitch, quad_column() + i % 2, block % 2 * 4 + i / 2 % 2 * 2 + column / 4);
         bits[i] = tile[own + ((first_row + i / 4 * 8) * pitch + block / 2 * 8)].word[column % 4];
     }
-    return split_floats(bits, false);
+    return split_floats(bits);
 }
 
 DEVICE Fragment left_from_sums(const float *sums) {
@@ -132,24 +123,18 @@ DEVICE Fragment left_from_sums(const float *sums) {
     UNROLL
     for (int32_t i = 0; i < 8; i++)
         bits[i] = bits_of_float(sums[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
-    return split_floats(bits, true);
+    return split_floats(bits);
 }
 
 /* Tensor cores round sums towards zero, so they only get short ones. */
 DEVICE void multiply(float *sums, const Fragment *a, const Fragment *b) {
     float part[8] = {0};
     UNROLL
-    for (int32_t i = 0; SPLIT == 0 && i < 8; i++) {
+    for (int32_t i = 0; i < 12; i++) {
         const int32_t term = i / 4, depth = i / 2 % 2 * 4, half = i % 2;
-        mma_16x8x8(part + 4 * half, (term == 0 ? a->pairs : a->high) + depth,
-                   (term == 1 ? b->pairs : b->high) + depth + 2 * half);
+        mma_16x8x8(part + 4 * half, (term == 0 ? a->low : a->high) + depth,
+                   (term == 1 ? b->low : b->high) + depth + 2 * half);
     }
-    UNROLL
-    for (int32_t i = 0; SPLIT && i < 4; i++)
-        mma_bf16(part + i % 2 * 4, a->pairs + i / 2 * 4, b->pairs + 2 * i);
-    UNROLL
-    for (int32_t i = 0; i < 4; i++)
-        mma_16x8x8(part + i % 2 * 4, a->high + i / 2 * 4, b->high + 2 * i);
     UNROLL
     for (int32_t i = 0; i < 8; i++)
         sums[i] += part[i];

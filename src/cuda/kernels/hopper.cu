@@ -9,13 +9,7 @@
 #include "cuda/kernels/hopper_weights.h"
 
 /* With stages to spare, a consumer waits for its next tiles while its products run. */
-#ifndef EW
-#define EW (STAGES / KEY_WARPS > 2)
-#endif
-#ifndef TURNS
-#define TURNS 1
-#endif
-enum { WAITS_EARLY = EW };
+enum { WAITS_EARLY = STAGES / KEY_WARPS > 2 };
 
 typedef struct Consumer {
     float scores[SCORE_COUNT], values[VALUE_COUNT];
@@ -27,12 +21,10 @@ typedef struct Consumer {
 } Consumer;
 
 /* The last consumer gives the first turn. */
-DEVICE void take_turn(int32_t consumer) {
-    if (TURNS) named_barrier_sync(1 + consumer, 2 * WARPGROUP);
-}
+DEVICE void take_turn(int32_t consumer) { named_barrier_sync(1 + consumer, 2 * WARPGROUP); }
 
 DEVICE void give_turn(int32_t consumer) {
-    if (TURNS) named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
+    named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
 }
 
 DEVICE Step await_keys(Shared *shared, uint32_t n) {

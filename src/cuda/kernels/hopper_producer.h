@@ -107,16 +107,13 @@ DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *pro
     progress->items++;
 }
 
-#ifndef PF
-#define PF 2
-#endif
 DEVICE void prefetch_item(const HopperParams *params, const Item *item, Walk walk) {
     const Problem *p = &params->tiled.problem;
     const Sequence *s = &item->sequence;
     if (!is_elected()) return;
     prefetch_slabs(QK_SLABS, &params->q_map, &p->q, item->first_row, item->head, s->q_batch);
     NO_UNROLL
-    for (int32_t tile = walk.base - 1; tile >= max_i32(walk.base - PF, walk.lowest); tile--) {
+    for (int32_t tile = walk.base - 1; tile >= max_i32(walk.base - 2, walk.lowest); tile--) {
         prefetch_slabs(QK_SLABS, &params->k_map, &p->k, tile * TILE_KEYS, item->kv_head,
                        s->k_batch);
         prefetch_slabs(V_SLABS, &params->v_map, &p->v, tile * TILE_KEYS, item->kv_head, s->k_batch);
@@ -127,7 +124,7 @@ DEVICE void prefetch_item(const HopperParams *params, const Item *item, Walk wal
 DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     const Schedule *schedule = &params->tiled.schedule;
     const bool starts_early =
-        PF >= 0 && !is_ragged(&params->tiled.problem) && !params->tiled.problem.pages.dtype;
+        !is_ragged(&params->tiled.problem) && !params->tiled.problem.pages.dtype;
     Progress progress = {0, 0};
     if (!starts_early) await_previous_kernel();
     for (int32_t round = 0, number = block_index(); number < schedule->items;
@@ -137,7 +134,7 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
         sync_warp();
         const Walk walk = walk_of(&params->tiled, item);
         if (round == 0) {
-            if (PF > 0 && starts_early) prefetch_item(params, item, walk);
+            if (starts_early) prefetch_item(params, item, walk);
             await_previous_kernel();
             allow_next_kernel();
         }

@@ -44,9 +44,6 @@ DEVICE void share_logits(Pipe *pipe, uint32_t n, Vector *tile, const uint32_t *p
     UNROLL
     for (int32_t block = 0; block < TILE_KEYS / 16; block++)
         store_matrices(tile + matrix_index(TILE_ROWS, warp_row(), block), packed + 4 * block);
-}
-
-DEVICE void publish_logits(Pipe *pipe) {
     fence_async_proxy();
     sync_warp();
     if (lane_index() == 0) barrier_arrive(&pipe->full[0]);

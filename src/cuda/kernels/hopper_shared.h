@@ -28,21 +28,13 @@ enum {
     SLAB_BYTES = TILE_ROWS * ROW_BYTES,
 };
 
-#ifndef QS
-#define QS 0
-#endif
-#ifndef OS
-#define OS V_SLABS
-#endif
 /* Room goes to two stages for each consumer, a second Q, staging the output, and more stages. */
 enum {
     ROOM = HOPPER_SHARED_BYTES - 3072 - (HALF_PAIRS - 1) * sizeof(FloatPair),
     SPARE = ROOM - 2 * KEY_WARPS * STEP_BYTES,
-    Q_STAGES = QS                     ? QS
-               : 2 * Q_BYTES <= SPARE ? 2
-                                      : 1,
+    Q_STAGES = 2 * Q_BYTES <= SPARE ? 2 : 1,
     FITTING_OUT_SLABS = (SPARE - Q_STAGES * Q_BYTES) / SLAB_BYTES,
-    OUT_SLABS = FITTING_OUT_SLABS < OS ? FITTING_OUT_SLABS : OS,
+    OUT_SLABS = FITTING_OUT_SLABS < V_SLABS ? FITTING_OUT_SLABS : V_SLABS,
     FITTING_STAGES = (ROOM - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
 };

@@ -84,12 +84,8 @@ DEVICE void stream_async(void *destination, const void *source, bool present) {
 /* On sm_90, starts to bring whole vectors of it into the L2 cache. */
 DEVICE void prefetch_stream(const void *source, int32_t bytes) {
 #if __CUDA_ARCH__ >= 900
-#ifdef NORMAL
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-#else
     asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
                  "r"(bytes), "l"(evict_first()));
-#endif
 #endif
 }
 DEVICE void copy_async_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -173,14 +169,6 @@ DEVICE int32_t highest_bit(uint32_t x) { return 31 - __clz((int32_t)x); }
 DEVICE void mma_16x8x8(float *sums, const uint32_t *a, const uint32_t *b) {
     MMA("m16n8k8", "tf32");
 }
-
-/* pack_elements and mma_16x8x16 for bf16, whatever the kernel's elements. */
-DEVICE uint32_t pack_bf16(float low, float high) {
-    uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-}
-DEVICE void mma_bf16(float *sums, const uint32_t *a, const uint32_t *b) { MMA("m16n8k16", "bf16"); }
 
 /* A kernel file is compiled with ELEMENT as f16 or bf16 if it uses the wrappers below. */
 #if ELEMENT_BYTES == 2

@@ -148,7 +148,7 @@ typedef struct rapt_attention_args {
  * d_out are optional; those that are given are overwritten. */
 typedef struct rapt_gradient_args {
     uint32_t size;
-    uint8_t deterministic; /* repeat bit for bit; only d_bias on a GPU might otherwise not */
+    uint8_t deterministic; /* repeat bit for bit; else d_q and d_bias on a GPU may not */
     rapt_tensor d_out;     /* an input, of q's dtype */
     rapt_tensor d_lse;     /* an input, fp32 */
     /* Of q's dtype or fp32. Keys that no query sees get 0. */

@@ -6,7 +6,7 @@
 
 enum {
     /* Keys are split into about this many items, whatever the threads, so that bits do not vary. */
-    SPLIT_ITEMS = 128,
+    SPLIT_ITEMS = 64,
     MAX_SPLIT_ROWS = 64,
     LEAST_SPLIT_KEYS = 384,
 };

@@ -60,7 +60,7 @@ rapt_status rapt_load_kernels(const Device *device) {
 rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch) {
     Kernel *kernel = &kernels[launch->kernel];
     TRY(load(kernel, device->index));
-    /* Every kernel calls await_previous_kernel before it touches global memory. */
+    /* Every kernel calls await_previous_kernel before it reads or writes global memory. */
     CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                                .value.programmaticStreamSerializationAllowed = 1};
     const CUlaunchConfig config = {

@@ -18,8 +18,9 @@ static inline void pack_queries(Work *w, Panel *panel) {
     read_panel(w, panel, &w->problem->q, width);
     if (is_narrow(w))
         for (int32_t i = 0; i < panel->vectors * LANES; i++)
-            memcpy((float *)panel->queries + i * pitch, w->dense_rows + i * w->dense_pitch,
-                   pitch * sizeof(float));
+            for (int32_t column = 0; column < pitch; column += LANES)
+                *query_vector(panel, pitch, i, column) =
+                    load(w->dense_rows + i * w->dense_pitch + column);
     else
         transpose((float *)panel->queries, PANEL, w->dense_rows, w->dense_pitch, panel->rows,
                   width);

@@ -81,7 +81,9 @@ static void attend_key_tile(Work *w) {
 static void open_panels(Work *w) {
     for (Panel *panel = w->panels; panel < w->panels + panel_count(w); panel++) {
         pack_queries(w, panel);
-        memset(panel->values, 0, round_up(w->problem->v_width + 1, 32) * sizeof(Line));
+        memset(panel->values, 0,
+               round_up(w->problem->v_width + 1, 32) *
+                   (is_narrow(w) ? panel->vectors * sizeof(Floats) : sizeof(Line)));
         for (int32_t v = 0; v < PANEL_VECTORS; v++) {
             panel->maximum[v] = splat(-INFINITY);
             panel->sum[v] = splat(0);

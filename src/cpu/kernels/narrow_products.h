@@ -1,6 +1,6 @@
 /* The two products for a sequence with few rows, as in decoding. Vectors run along the width, so
- * that none of their lanes is idle, and K and V are read where they lie. The panel's queries and
- * values are rows, `narrow_pitch` apart. */
+ * that none of their lanes is idle, and K and V are read where they lie. The panel's values are
+ * rows, `narrow_pitch` apart. */
 #ifndef RAPT_CPU_KERNELS_NARROW_PRODUCTS_H
 #define RAPT_CPU_KERNELS_NARROW_PRODUCTS_H
 
@@ -44,24 +44,34 @@ SIMD Floats load_as(int32_t dtype, const void *row, int64_t column) {
     return dtype == RAPT_FLOAT16 ? load_f16(halves) : load_bf16(halves);
 }
 
+/* Queries lie as (blocks of rows, vectors along the width, MOST_BLOCK_ROWS). */
+static inline Floats *query_vector(const Panel *panel, int64_t pitch, int64_t row, int64_t column) {
+    const int64_t block = row / MOST_BLOCK_ROWS;
+    return (Floats *)panel->queries + (block * pitch + column) / LANES * MOST_BLOCK_ROWS +
+           row % MOST_BLOCK_ROWS;
+}
+
 /* A block is `rows` by LANES / rows keys. */
 SIMD void score_blocks(Work *w, const Panel *panel, Range keys, int32_t rows, int32_t dtype) {
     const int64_t block_keys = LANES / rows, pitch = narrow_pitch(w->problem->qk_width);
-    for (int64_t key = keys.begin / block_keys * block_keys; key < keys.end; key += block_keys)
-        for (int32_t row = 0; row < panel->rows; row += rows) {
-            const float *q = (const float *)panel->queries + row * pitch;
-            const void *const *k = w->k_rows.at + key;
+    const Floats *queries = query_vector(panel, pitch, 0, 0);
+    const int64_t panel_rows = panel->rows;
+    Line *out = w->scores;
+    for (int64_t key = keys.begin / block_keys * block_keys; key < keys.end; key += block_keys) {
+        const void *const *k = w->k_rows.at + key;
+        const Floats *q = queries;
+        for (int64_t row = 0; row < panel_rows; row += rows) {
             Floats sums[LANES];
             UNROLL
             for (int32_t i = 0; i < LANES; i++)
                 sums[i] = splat(0);
-            for (int64_t column = 0; column < pitch; column += LANES) {
+            for (int64_t column = 0; column < pitch; column += LANES, q += MOST_BLOCK_ROWS) {
                 UNROLL
                 for (int32_t j = 0; j < block_keys; j++)
                     fetch_ahead(dtype, k + j, column);
                 UNROLL
                 for (int32_t i = 0; i < rows; i++) {
-                    const Floats query = in_register(load(q + i * pitch + column));
+                    const Floats query = in_register(q[i]);
                     UNROLL
                     for (int32_t j = 0; j < block_keys; j++)
                         sums[j * rows + i] =
@@ -70,10 +80,13 @@ SIMD void score_blocks(Work *w, const Panel *panel, Range keys, int32_t rows, in
             }
             const Floats scores = sums_of_lanes(sums);
             UNROLL
-            for (int32_t j = 0; j < block_keys; j++)
-                memcpy((float *)w->scores[key + j] + row, (const float *)&scores + j * rows,
-                       rows * sizeof(float));
+            for (int32_t j = 0; j < block_keys; j++) {
+                UNROLL
+                for (int32_t i = 0; i < rows; i++)
+                    ((float *)out[key + j])[row + i] = scores[j * rows + i];
+            }
         }
+    }
 }
 
 /* A block is `rows` by two vectors. After an odd number of vectors, the last is taken twice. */
@@ -121,8 +134,7 @@ SIMD void add_value_blocks(Work *w, Panel *panel, Range keys, const float *decay
                    : WITH_DTYPE(__VA_ARGS__, MOST_BLOCK_ROWS))
 
 static __attribute__((noinline)) void score_narrow(Work *w, const Panel *panel, Range keys) {
-    for (int32_t key = keys.begin; key < keys.end; key++)
-        w->scores[key][panel->vectors - 1] = splat(0);
+
     WITH_BLOCK(panel->rows, w->k_rows.dtype, score_blocks, w, panel, keys);
 }
 

@@ -24,11 +24,8 @@ typedef struct Panel {
     Line *queries, *values;
 } Panel;
 
-#ifndef AHEAD
-#define AHEAD 16
-#endif
 /* For narrow_products.h: where the key tile's rows of K or V lie, and the next KEYS_AHEAD. */
-enum { KEYS_AHEAD = AHEAD };
+enum { KEYS_AHEAD = 24 };
 typedef struct KeyRows {
     const void *at[TILE_KEYS + KEYS_AHEAD];
     int32_t dtype;

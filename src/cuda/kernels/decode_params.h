@@ -61,7 +61,8 @@ SHARED_INLINE Demand demand_of(const DecodeParams *params, const Sequence *s) {
 }
 
 /* One unit for each multiprocessor is enough to fill the memory bus. Long calls take more, so that
- * a ragged batch has no long tail. `total` counts the grains of all tiles. */
+ * a ragged batch has no long tail. `total` counts the grains of all tiles. Units may grow to
+ * `short_unit` before there are more of them. */
 SHARED_INLINE int32_t choose_split_grains(float total, int32_t processors, float short_unit) {
     const float even = total / (float)processors;
     return (int32_t)fminf(fmaxf(fminf(even, short_unit), even / MOST_UNITS_PER_PROCESSOR),

@@ -119,7 +119,7 @@ DEVICE void store_item(const Consumer *c, const GradientParams *params, Shared *
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++) {
         const float factor = i ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
-        if (OUT_SLABS && params->has_sum_map[i] && box_fits(p, item))
+        if (OUT_SLABS > 0 && params->has_sum_map[i] && box_fits(p, item))
             store_boxes(&params->sum_maps[i], shared->staging, OUT_SLABS, item, resident_head(item),
                         c->sums[i], factors);
         else

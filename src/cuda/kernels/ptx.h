@@ -38,8 +38,9 @@ DEVICE void named_barrier_arrive(int32_t id, int32_t threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/* On sm_90 a kernel may start before the stream's previous one ends. It must not touch global
- * memory before await_previous_kernel. allow_next_kernel lets its successor start likewise. */
+/* On sm_90 a kernel may start before the stream's previous one ends. It must not read or write
+ * global memory before await_previous_kernel. allow_next_kernel lets its successor start likewise.
+ */
 DEVICE void await_previous_kernel(void) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -50,6 +50,7 @@ if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
   foreach(backend mma decode hopper)
     check(emulated_${backend}_edge_cases "${emulated}" edge_cases cuda ${backend})
   endforeach()
+  set_tests_properties(emulated_mma_edge_cases PROPERTIES COST 100) # the longest starts first
   check(emulated_interface "${emulated}" interface cuda)
   check(emulated_sweep "${emulated}" sweep cuda auto 0 30)
   check(emulated_short_sweep "${emulated}" sweep cuda auto 200 25 48)

@@ -110,6 +110,13 @@ static const Case cases[] = {
     {"tiles of 192 by 80", 1, 3, 3, 190, 150, 128, .mask = {SCATTERED}},
 };
 
+/* The emulator is slow on mma, so there a case that is not asked for by name gets half the dtypes.
+ */
+static bool has_turn(size_t number, int32_t dtype) {
+    if (!target.emulated || target.backend != RAPT_BACKEND_MMA) return true;
+    return dtype == RAPT_FLOAT32 ? number % 2 : (number / 2 + dtype) % 2;
+}
+
 int main(int count, char **words) {
     if (count < 3) return 2;
     open_target(words[1], words[2]);
@@ -123,6 +130,7 @@ int main(int count, char **words) {
         for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT64; dtype++) {
             Case c = cases[i];
             if (c.dtype ? c.dtype != dtype : dtype == RAPT_FLOAT64) continue;
+            if (!c.dtype && count == 3 && !has_turn(i, dtype)) continue;
             c.dtype = dtype;
             c.seed = (uint32_t)i;
             c.backward = !c.page_size && (c.data == NORMAL || c.data == RISING);

@@ -67,15 +67,23 @@ static PyObject *finish(rapt_status status, Workspace *workspace) {
     } while (0)
 
 static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    static bool try_without_workspace; /* as the last call needed none; the GIL guards it */
     rapt_attention_args args;
     Place place = {0};
     Workspace workspace = {0};
-    if (!check_count(count, 3) || !read_attention(arguments[0], arguments[1], &place, &args) ||
-        !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
+    if (!check_count(count, 3) || !read_attention(arguments[0], arguments[1], &place, &args))
+        return NULL;
+    rapt_status status;
+    /* This saves planning twice. A call that needs one is refused before it writes anything. */
+    if (try_without_workspace) {
+        WITHOUT_GIL(status = rapt_attention(&args));
+        if (status != RAPT_INVALID_ARGUMENT) return finish(status, &workspace);
+    }
+    if (!check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
         !take_workspace(args.workspace_bytes, &place, arguments[2], &workspace))
         return NULL;
+    try_without_workspace = !args.workspace_bytes;
     args.workspace = workspace.memory;
-    rapt_status status;
     WITHOUT_GIL(status = rapt_attention(&args));
     return finish(status, &workspace);
 }

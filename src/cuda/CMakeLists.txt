@@ -45,6 +45,7 @@ function(add_kernel name source targets)
 endfunction()
 
 set(halves f16 bf16)
+set(bfloats bf16)
 set(floats f32)
 macro(add_variant family elements qk_width v_width rows keys scores key_warps)
   string(TOLOWER ${family} name)

@@ -96,13 +96,11 @@ static const Variant *choose_fused(const Backward *call) {
 
 static void lay_out_query_sums(const Backward *call, Layout *layout, Arena *arena) {
     const Problem *p = &call->problem;
-    const View *d_q = &call->gradients.d_q;
     const int32_t rows = layout->fused->keys;
     layout->facts.query_sums = (QuerySums){
         arena_take(arena, rapt_count_items(p, rows) * QUERY_TILE_SUMS * (int64_t)sizeof(float)),
         rows, (int32_t)query_slots(p, rows)};
-    layout->facts.d_q_in_vectors = dtype_bytes(d_q->dtype) == 2 && p->qk_width % 8 == 0 &&
-                                   rapt_is_addressable(d_q, 1, p->qk_width);
+    layout->facts.d_q_in_vectors = rapt_is_in_vectors(&call->gradients.d_q, 1, p->qk_width);
 }
 
 static void lay_out_pass(const Backward *call, Layout *layout, bool for_keys, Arena *arena) {
@@ -158,9 +156,8 @@ static uint64_t lay_out(const Backward *call, bool on_hopper, void *workspace, L
     layout->facts = (FactsParams){
         *p, call->gradients,
         arena_take(&arena, (int64_t)p->batch * p->heads * p->q_len * (int64_t)sizeof(QueryFacts)),
-        .in_vectors = dtype_bytes(p->out.dtype) == 2 && p->v_width % 8 == 0 &&
-                      rapt_is_addressable(&p->out, 1, p->v_width) &&
-                      rapt_is_addressable(&layout->placed_d_out.q, 1, p->v_width)};
+        .in_vectors = rapt_is_in_vectors(&p->out, 1, p->v_width) &&
+                      rapt_is_in_vectors(&layout->placed_d_out.q, 1, p->v_width)};
     layout->facts.gradients.d_out = layout->placed_d_out.q;
     layout->fused = on_hopper ? choose_fused(call) : NULL;
     if (layout->fused) lay_out_query_sums(call, layout, &arena);

@@ -12,13 +12,34 @@ static const Variant variants[] = {
 
 enum { VARIANT_COUNT = sizeof variants / sizeof *variants };
 
+static bool is_parted(const Problem *p) { return p->q.dtype == RAPT_FLOAT32; }
+
+static uint32_t input_needs(const Problem *p) { return is_parted(p) ? PARTED_ROWS : ALIGNED_ROWS; }
+
 static bool fits(const Variant *variant, const Problem *p) {
+    if (is_parted(p))
+        return variant->scores == SCORES_parted && variant->qk_width == rapt_part_width(p);
     return can_serve(variant, p) && variant->scores == scores_needed(p);
+}
+
+/* With fewer, cutting K and V into parts takes longer than it saves. */
+enum { FEWEST_PARTED_ROWS = 128 };
+
+/* The backward pass rounds fp32 scores as mma does, and huge ones cancel only if they agree. */
+static const char *parted_refusal(const Problem *p) {
+    if (rapt_part_width(p) > 128) return "a float32 head is wider than 128";
+    if (p->lse_rest.dtype) return "q is float32, and a backward pass is to follow";
+    if (p->k_lengths.dtype || p->pages.dtype) return "q is float32, and a cache is never copied";
+    if (p->batch_invariant) return "q is float32, with batch_invariant";
+    if ((int64_t)p->q_len * p->group < FEWEST_PARTED_ROWS || !p->k_len)
+        return "q is float32, and the call is too small to pay for its copies";
+    return NULL;
 }
 
 static const char *refusal(const Problem *p, const Device *device) {
     if (device->architecture != 90) return "the GPU is not a Hopper (sm_90)";
-    if (dtype_bytes(p->q.dtype) != 2) return "q is not float16 or bfloat16";
+    if (p->q.dtype == RAPT_FLOAT64) return "q is float64";
+    if (is_parted(p) && parted_refusal(p)) return parted_refusal(p);
     if (!p->qk_width || !p->v_width) return "a head has width 0";
     if (max_i32(p->qk_width, p->v_width) > (p->precise ? 128 : 256))
         return "a head is wider than 256, or than 128 with precise";
@@ -49,7 +70,8 @@ static double larger(double a, double b) { return a > b ? a : b; }
 static Costs costs_of(const Variant *v, const Problem *p) {
     const double keys = v->keys * v->key_warps, scores = v->rows * keys,
                  widths = v->qk_width + v->v_width;
-    const double products = 3.27e-7 * scores * widths, loads = 4.32e-5 * keys * widths;
+    const double terms = v->scores == SCORES_parted ? 6 : 1;
+    const double products = 3.27e-7 * terms * scores * widths, loads = 4.32e-5 * keys * widths;
     const double softmax = 0.27 + scores * (3.4e-5 + 1.38e-7 * v->v_width);
     const double masking = hides_keys(p) ? 0.74 * v->rows / v->keys : 0;
     return (Costs){larger(larger(products, softmax), loads),
@@ -103,7 +125,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
     Arena arena = {workspace, 0};
     TiledParams *tiled = &params->tiled;
     tiled->problem = *p;
-    rapt_place_copies(&tiled->problem, ALIGNED_ROWS, &arena);
+    rapt_place_copies(&tiled->problem, input_needs(p), &arena);
     params->scales_scores = needs_general_scores(p);
     tiled->scaling = rapt_scaling(p, params->scales_scores);
     rapt_lay_out_tiles(tiled, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
@@ -149,7 +171,7 @@ static void describe(const Problem *p, const Device *device, const Plan *plan, T
     if (plan->key_splits > 1)
         rapt_append(text, "key splits: %d, for the last %d tiles\n", plan->key_splits,
                     splittable_items(p, device, plan->tile_rows));
-    rapt_describe_copies(p, ALIGNED_ROWS, text);
+    rapt_describe_copies(p, input_needs(p), text);
 }
 
 static int32_t greatest_common_divisor(int32_t a, int32_t b) {
@@ -163,10 +185,13 @@ static int32_t greatest_common_divisor(int32_t a, int32_t b) {
 
 static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
     const Problem *p = &params->tiled.problem;
+    const bool parted = variants[plan->variant].scores == SCORES_parted;
+    const int32_t qk_width = parted ? FLOAT_PARTS * rapt_part_width(p) : p->qk_width;
+    const int32_t v_width = parted ? qk_width : p->v_width;
     params->box_keys =
         p->pages.dtype ? greatest_common_divisor(plan->tile_keys, p->k_rows) : plan->tile_keys;
     TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
-                               (int32_t[]){p->batch, p->heads, p->q_len, p->qk_width},
+                               (int32_t[]){p->batch, p->heads, p->q_len, qk_width},
                                plan->tile_rows));
     TRY(rapt_encode_output_map(&params->out_map, &p->out,
                                (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
@@ -174,10 +199,10 @@ static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
     /* Without keys, any valid map will do: what it loads is hidden. */
     const bool keyless = !p->k_rows || !p->k_batch;
     const View first_query = {p->q.data};
-    int32_t extent[] = {p->k_batch, p->kv_heads, p->k_rows, keyless ? 1 : p->qk_width};
+    int32_t extent[] = {p->k_batch, p->kv_heads, p->k_rows, keyless ? 1 : qk_width};
     TRY(rapt_encode_tensor_map(&params->k_map, keyless ? &first_query : &p->k, extent,
                                params->box_keys));
-    if (!keyless) extent[COLUMN] = p->v_width;
+    if (!keyless) extent[COLUMN] = v_width;
     TRY(rapt_encode_tensor_map(&params->v_map, keyless ? &first_query : &p->v, extent,
                                params->box_keys));
     /* A box must start on a vector, which a packed sequence's keys need not. */

@@ -3,9 +3,10 @@
  *
  *   FAMILY(elements, Q and K width, V width, tile rows, keys of a warp's tile, scores, key warps)
  *
- * Elements are `halves`, which is one kernel for fp16 and one for bf16, or `floats`. Lean kernels
- * apply bounds and boolean masks. General ones also take a bias, ALiBi, a softcap, dropout and any
- * scale. Precise ones can also split the weights in two. Key warps share the keys of the same rows.
+ * Elements are `bfloats`, `floats` or `halves`, which is one kernel for fp16 and one for bf16. Lean
+ * kernels apply bounds and boolean masks. General ones also take a bias, ALiBi, a softcap, dropout
+ * and any scale. Precise ones can also split the weights in two, and parted ones serve fp32 in
+ * three parts. Key warps share the keys of the same rows.
  */
 #ifndef UTILITY
 #define UTILITY(name)
@@ -50,6 +51,8 @@ HOPPER(halves, 64, 64, 128, 128, lean, 1)
 HOPPER(halves, 64, 64, 192, 80, lean, 1)
 HOPPER(halves, 64, 64, 192, 128, lean, 1)
 HOPPER(halves, 64, 64, 256, 64, lean, 1)
+HOPPER(halves, 80, 80, 128, 128, lean, 1)
+HOPPER(halves, 80, 80, 192, 96, lean, 1)
 HOPPER(halves, 96, 96, 128, 128, lean, 1)
 HOPPER(halves, 96, 96, 192, 96, lean, 1)
 HOPPER(halves, 128, 128, 64, 64, lean, 2)
@@ -63,12 +66,15 @@ HOPPER(halves, 128, 128, 128, 128, general, 1)
 HOPPER(halves, 256, 256, 128, 64, general, 1)
 HOPPER(halves, 64, 64, 128, 128, precise, 1)
 HOPPER(halves, 128, 128, 128, 96, precise, 1)
+HOPPER(bfloats, 64, 64, 128, 64, parted, 1)
+HOPPER(bfloats, 128, 128, 128, 32, parted, 1)
 
 /* From here on, the order is that of preference. */
 DECODE(halves, 64, 64, 16, 32, lean, 4)
 DECODE(halves, 64, 64, 16, 32, precise, 4)
 DECODE(halves, 128, 128, 16, 16, lean, 4)
 DECODE(halves, 128, 128, 16, 16, precise, 4)
+DECODE(halves, 256, 256, 16, 16, lean, 2)
 DECODE(halves, 256, 256, 16, 16, precise, 2)
 DECODE(halves, 64, 64, 64, 64, precise, 1)
 DECODE(halves, 128, 128, 64, 64, precise, 1)

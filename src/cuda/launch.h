@@ -7,6 +7,7 @@
 #define VARIANT_NAME(family, element, qk_width, v_width, rows, keys, scores, key_warps) \
     family##_##element##_d##qk_width##v##v_width##_##rows##x##keys##_##scores
 #define EACH_OF_halves(X, family, ...) X(family, f16, __VA_ARGS__) X(family, bf16, __VA_ARGS__)
+#define EACH_OF_bfloats(X, family, ...) X(family, bf16, __VA_ARGS__)
 #define EACH_OF_floats(X, family, ...) X(family, f32, __VA_ARGS__)
 #define KERNEL_ID_(name) KERNEL_##name
 #define KERNEL_ID(name) KERNEL_ID_(name)

@@ -7,11 +7,17 @@
 /* Whether TMA and cp.async can read the view, which has `rows` rows of `width` elements. */
 bool rapt_is_addressable(const View *view, int32_t rows, int32_t width);
 
-/* What a kernel asks of its inputs. With WHOLE_VECTORS, rows must also end on a vector. */
-enum { ALIGNED_ROWS, WHOLE_VECTORS };
+/* Whether it also has 16-bit elements, and rows that end on a vector. */
+bool rapt_is_in_vectors(const View *view, int32_t rows, int32_t width);
 
-/* Points each input that the kernel cannot read at a copy in the arena, in q's dtype. Broadcast
- * batches and heads stay so. */
+/* What a kernel asks of its inputs. With WHOLE_VECTORS, rows must also end on a vector. With
+ * PARTED_ROWS, floats become bfloat16 parts, each rapt_part_width wide. */
+enum { ALIGNED_ROWS, WHOLE_VECTORS, PARTED_ROWS };
+
+int32_t rapt_part_width(const Problem *problem);
+
+/* Points each input that the kernel cannot read at a copy in the arena, in q's dtype or in parts.
+ * Broadcast batches and heads stay so. */
 void rapt_place_copies(Problem *problem, uint32_t needs, Arena *arena);
 
 /* A copy of a whole cache for each token would be a slow path, so it is an error instead. */

@@ -25,7 +25,6 @@ rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32
 
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    bool *encoded) {
-    *encoded = dtype_bytes(view->dtype) == 2 && extent[COLUMN] % 8 == 0 &&
-               rapt_is_addressable(view, extent[ROW], extent[COLUMN]);
+    *encoded = rapt_is_in_vectors(view, extent[ROW], extent[COLUMN]);
     return *encoded ? rapt_encode_tensor_map(map, view, extent, WARP_ROWS) : RAPT_OK;
 }

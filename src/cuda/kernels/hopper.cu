@@ -6,14 +6,15 @@
  * other barriers. */
 #include "cuda/kernels/hopper_finish.h"
 #include "cuda/kernels/hopper_producer.h"
-#include "cuda/kernels/hopper_weights.h"
+#include "cuda/kernels/hopper_products.h"
 
 /* With stages to spare, a consumer waits for its next tiles while its products run. */
 enum { WAITS_EARLY = STAGES / KEY_WARPS > 2 };
 
 typedef struct Consumer {
     float scores[SCORE_COUNT], values[VALUE_COUNT];
-    uint32_t weights[SCORE_COUNT / 2], remainders[SCORE_COUNT / 2];
+    float step_values[VALUE_COUNT]; /* only if PARTED */
+    uint32_t weights[WEIGHT_PARTS][SCORE_COUNT / 2];
     Softmax softmax;
     Step step, next; /* `next` only if WAITS_EARLY */
     int32_t index;
@@ -41,12 +42,12 @@ DEVICE void wait_early(Consumer *c, Shared *shared) {
 DEVICE void start_scores(Consumer *c, Shared *shared) {
     if (c->step.flags & STEP_FIRST) await_full(&shared->q, ++c->item_number, Q_STAGES);
     const Vector *q = shared->q_tiles[c->item_number % Q_STAGES];
-    start_row_products(c->scores, q + (KEY_WARPS > 1 ? 0 : c->index * 64 * ROW_VECTORS),
-                       shared->k_tiles[c->step_number % STAGES], false);
+    start_query_keys(c->scores, q + (KEY_WARPS > 1 ? 0 : c->index * 64 * ROW_VECTORS),
+                     shared->k_tiles[c->step_number % STAGES]);
 }
 
 DEVICE bool has_staged_bias(const HopperParams *params, Step step) {
-    return GENERAL && step.flags & STEP_BIASED && params->has_bias_map;
+    return BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
 }
 
 DEVICE void await_scores(Consumer *c, const HopperParams *params, Shared *shared) {
@@ -57,23 +58,28 @@ DEVICE void await_scores(Consumer *c, const HopperParams *params, Shared *shared
     if (c->step.flags & STEP_LAST) release(&shared->q, c->item_number, Q_STAGES);
 }
 
+DEVICE void add_step_values(Consumer *c, bool first) {
+    pin_registers(c->step_values, VALUE_COUNT);
+    UNROLL
+    for (int32_t i = 0; i < VALUE_COUNT; i++)
+        c->values[i] = (first ? 0 : c->values[i]) + c->step_values[i];
+}
+
 /* Adds the step's P V, and moves on to the next step and its Q K^T. */
 DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
     const uint32_t number = c->step_number;
+    const bool first = c->step.flags & STEP_FIRST;
     const Vector *v = shared->v_tiles[number % STAGES];
     if (!WAITS_EARLY) await_full(&shared->v, number, STAGES);
     take_turn(c->index);
-    pin_registers(c->values, VALUE_COUNT);
-    wgmma_fence();
-    start_weighted_rows(c->values, c->weights, v, !(c->step.flags & STEP_FIRST));
-    if (PRECISE) start_weighted_rows(c->values, c->remainders, v, true);
-    wgmma_commit();
+    start_weighted_values(PARTED ? c->step_values : c->values, c->weights, v, !PARTED && !first);
     c->step_number += KEY_WARPS;
     c->step = WAITS_EARLY ? c->next : await_keys(shared, c->step_number);
     start_scores(c, shared);
     give_turn(c->index);
     wgmma_wait(1);
     release(&shared->v, number, STAGES);
+    if (PARTED) add_step_values(c, first);
     await_scores(c, params, shared);
     pin_registers(c->values, VALUE_COUNT);
 }
@@ -136,12 +142,12 @@ DEVICE void weigh(Consumer *c, const TiledParams *tiled, const Shared *shared, b
     if (drops)
         apply_dropout(weights, &tiled->problem, &shared->items[c->item_number % RING], c->step,
                       thread_row());
-    pack_weights(c->weights, c->remainders, weights);
+    pack_weights(c->weights, weights);
 }
 
 /* The inner loop jumps over no code, which would miss the instruction cache. */
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
-    Consumer c = {{0}, {0}, {0}, {0}, new_softmax(), {0, 0}, {0, 0}, index, UINT32_MAX, 0};
+    Consumer c = {{0}, {0}, {0}, {{0}}, new_softmax(), {0, 0}, {0, 0}, index, UINT32_MAX, 0};
     c.step_number = KEY_WARPS > 1 ? index : 0;
     c.step = await_keys(shared, c.step_number);
     if (c.step.flags & STEP_STOP) return;

@@ -46,10 +46,12 @@ DEVICE void start_sum(Consumer *c, const Shared *shared, Step step, int32_t whic
 }
 
 DEVICE void start_product(Consumer *c, const Shared *shared, int32_t which) {
+    wgmma_fence();
     start_row_products(which ? c->y : c->x,
                        shared->residents[c->item_number % RESIDENTS][which] +
                            c->index * 64 * ROW_VECTORS,
                        shared->tiles[c->step_number % STAGES][which], which && STARTS_CENTRED);
+    wgmma_commit();
 }
 
 DEVICE void pin_sums(Consumer *c) {
@@ -89,7 +91,7 @@ DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
 }
 
 /* The product for d_v covers the wait for the other consumer, and that for d_k the addition. */
-DEVICE void start_fused_sums(Consumer *c, Shared *shared, Step step) {
+DEVICE void start_fused_sums(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
     float *block = SCORE_COUNT == (int)BLOCK_SUMS ? c->x : c->block; /* ptxas needs the hint */
     pack_terms(c);
     share_logits(&shared->logit, c->step_number, shared->logits, c->packed[0]);
@@ -143,7 +145,7 @@ DEVICE void take_item(Consumer *c, const GradientParams *params, Shared *shared,
                           c->rows};
         take_logits(c, shared, &g);
         if (FUSED)
-            start_fused_sums(c, shared, step);
+            start_fused_sums(c, params, shared, step);
         else
             start_sums(c, shared, step);
         if (step.flags & STEP_LAST) break;

@@ -54,7 +54,7 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
     const uint32_t n = progress->steps++;
     Vector *tile = shared->k_tiles[n % STAGES];
     Barrier *full = &shared->k.full[n % STAGES];
-    const bool biased = GENERAL && step.flags & STEP_BIASED && params->has_bias_map;
+    const bool biased = BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
     announce_step(shared, n, step);
     sync_warp();
     if (lane_index() == 0) {

@@ -16,9 +16,10 @@
 #include "cuda/kernels/hopper_tiles.h"
 
 enum {
-    QK_SLABS = (QK_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS,
-    V_SLABS = (V_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS,
-    BIAS_SLABS = GENERAL ? (TILE_KEYS + SLAB_COLUMNS - 1) / SLAB_COLUMNS : 0,
+    PARTS = PARTED ? FLOAT_PARTS : 1, /* side by side in each row */
+    QK_SLABS = PARTS * ((QK_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS),
+    V_SLABS = PARTS * ((V_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS),
+    BIAS_SLABS = GENERAL && !PARTED ? (TILE_KEYS + SLAB_COLUMNS - 1) / SLAB_COLUMNS : 0,
     Q_BYTES = QK_SLABS * TILE_ROWS * ROW_BYTES,
     K_BYTES = QK_SLABS * TILE_KEYS * ROW_BYTES,
     V_BYTES = V_SLABS * TILE_KEYS * ROW_BYTES,
@@ -33,7 +34,7 @@ enum {
     ROOM = HOPPER_SHARED_BYTES - 3072 - (HALF_PAIRS - 1) * sizeof(FloatPair),
     SPARE = ROOM - 2 * KEY_WARPS * STEP_BYTES,
     Q_STAGES = 2 * Q_BYTES <= SPARE ? 2 : 1,
-    FITTING_OUT_SLABS = (SPARE - Q_STAGES * Q_BYTES) / SLAB_BYTES,
+    FITTING_OUT_SLABS = PARTED ? 0 : (SPARE - Q_STAGES * Q_BYTES) / SLAB_BYTES,
     OUT_SLABS = FITTING_OUT_SLABS < V_SLABS ? FITTING_OUT_SLABS : V_SLABS,
     FITTING_STAGES = (ROOM - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
@@ -50,7 +51,6 @@ typedef struct Shared {
     Barrier padded_v_landed;
     Step steps[RING];
     Item items[RING];
-
 } Shared;
 
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && STAGES % KEY_WARPS == 0,

@@ -118,17 +118,15 @@ DEVICE uint32_t operand_at(const Vector *tile) {
 /* The high word: groups of 8 rows are 64 vectors apart, under the 128-byte swizzle. */
 DEVICE uint64_t descriptor(uint32_t operand) { return operand | (uint64_t)(1U << 30 | 64) << 32; }
 
-/* One batch: scores (+)= (64 rows of a tile of TILE_ROWS) (a tile of TILE_KEYS)^T. */
+/* Part of a batch: scores (+)= (64 rows of a tile of TILE_ROWS) (a tile of TILE_KEYS)^T. */
 DEVICE void start_row_products(float *scores, const Vector *left, const Vector *right,
                                bool accumulate) {
     const uint32_t a = operand_at(left), b = operand_at(right);
-    wgmma_fence();
     UNROLL
     for (int32_t i = 0; i < QK_WIDTH / 16; i++)
         wgmma_shared(TILE_KEYS, scores, descriptor(a + i / 4 * TILE_ROWS * ROW_VECTORS + i % 4 * 2),
                      descriptor(b + i / 4 * TILE_KEYS * ROW_VECTORS + i % 4 * 2),
                      i > 0 || accumulate);
-    wgmma_commit();
 }
 
 /* Part of a batch: sums (+)= weights (V_WIDTH columns of a tile of TILE_KEYS). */

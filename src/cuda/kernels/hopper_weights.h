@@ -73,18 +73,27 @@ DEVICE bool accept_weights(Softmax *s) {
     return true;
 }
 
-/* Precise weights are cut into the bits that an element holds, and the rest. */
-DEVICE void pack_weights(uint32_t *packed, uint32_t *remainders, const float *weights) {
-    const uint32_t kept = !PRECISE ? ~0U : ELEMENT_DTYPE == RAPT_FLOAT16 ? ~0x1fffU : ~0xffffU;
+enum { WEIGHT_PARTS = PARTED ? FLOAT_PARTS : PRECISE ? 2 : 1 };
+
+/* Each part but the last has the leading bits of what is left, as many as an element holds. */
+DEVICE void pack_weights(uint32_t (*packed)[SCORE_COUNT / 2], float *weights) {
     UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i += 2) {
-        const float even = float_from_bits(bits_of_float(weights[i]) & kept);
-        const float odd = float_from_bits(bits_of_float(weights[i + 1]) & kept);
-        packed[i / 2] = pack_elements(even, odd);
-        if (PRECISE) remainders[i / 2] = pack_elements(weights[i] - even, weights[i + 1] - odd);
+    for (int32_t part = 0; part < WEIGHT_PARTS; part++) {
+        const uint32_t kept = part == WEIGHT_PARTS - 1        ? ~0U
+                              : ELEMENT_DTYPE == RAPT_FLOAT16 ? ~0x1fffU
+                                                              : ~0xffffU;
+        UNROLL
+        for (int32_t i = 0; i < SCORE_COUNT; i += 2) {
+            const float even = float_from_bits(bits_of_float(weights[i]) & kept);
+            const float odd = float_from_bits(bits_of_float(weights[i + 1]) & kept);
+            packed[part][i / 2] = pack_elements(even, odd);
+            weights[i] -= even;
+            weights[i + 1] -= odd;
+        }
     }
-    pin_words(packed, SCORE_COUNT / 2);
-    if (PRECISE) pin_words(remainders, SCORE_COUNT / 2);
+    UNROLL
+    for (int32_t part = 0; part < WEIGHT_PARTS; part++)
+        pin_words(packed[part], SCORE_COUNT / 2);
 }
 
 #endif

@@ -14,12 +14,15 @@ typedef struct Scaling {
     float softcap;
 } Scaling;
 
-/* Copies a tensor into dense rows, padded with zeros to whole vectors. */
+typedef enum CopyFormat { AS_HALVES, AS_FLOATS, AS_PARTS } CopyFormat;
+
+/* Copies a tensor into dense rows, padded with zeros to `row_vectors`. AS_PARTS, each row is
+ * FLOAT_PARTS such runs. */
 typedef struct RepackParams {
     View source;
     Vector *destination;
-    int32_t extent[4];
-    bool to_floats; /* else the elements have 16 bits, and keep them */
+    int32_t extent[4], row_vectors;
+    CopyFormat format;
 } RepackParams;
 
 /* A matrix that the small layer's kernel reads into shared memory, as floats. An absent one is 0.

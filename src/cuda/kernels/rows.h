@@ -8,6 +8,7 @@
 
 #define GENERAL (JOIN(SCORES_, SCORES) >= SCORES_general)
 #define PRECISE (JOIN(SCORES_, SCORES) == SCORES_precise)
+#define PARTED (JOIN(SCORES_, SCORES) == SCORES_parted)
 
 enum { SCORE_COUNT = TILE_KEYS / 2, VALUE_COUNT = V_WIDTH / 2 };
 

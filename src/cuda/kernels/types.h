@@ -20,8 +20,10 @@
 #define ELEMENT_BYTES JOIN(BYTES_OF_, ELEMENT)
 #define ELEMENT_DTYPE JOIN(DTYPE_OF_, ELEMENT)
 
-/* What a kernel can do to scores. Each kind does all that those before it do. */
-enum { SCORES_lean, SCORES_general, SCORES_precise };
+/* What a kernel can do to scores. Each kind does all that those before it do. The last takes each
+ * float as the sum of FLOAT_PARTS bfloat16 numbers, from the largest to the smallest. */
+enum { SCORES_lean, SCORES_general, SCORES_precise, SCORES_parted };
+enum { FLOAT_PARTS = 3 };
 
 #define LOG2_E 1.44269504F
 #define LN_2 0.693147181F

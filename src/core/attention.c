@@ -16,6 +16,12 @@ static const char *device_name(const Device *device) {
     return device->kind == RAPT_CPU ? "the CPU" : "a GPU";
 }
 
+static const char *objection(const Backend *backend, const Call *call) {
+    const char *refusal = backend->refusal(&call->problem, &call->device);
+    if (refusal || call->args.backend || !backend->drawback) return refusal;
+    return backend->drawback(&call->problem);
+}
+
 /* Takes the first backend that will serve. The last one, the reference, serves everything. */
 static rapt_status choose_backend(Call *call) {
     const int32_t forced = call->args.backend;
@@ -23,7 +29,7 @@ static rapt_status choose_backend(Call *call) {
         return INVALID("backend is %d; expected a rapt_backend", forced);
     for (const Backend *const *backend = call->platform->backends; *backend; backend++) {
         if (forced && (*backend)->id != forced) continue;
-        const char *refusal = (*backend)->refusal(&call->problem, &call->device);
+        const char *refusal = objection(*backend, call);
         if (refusal && forced)
             return FAIL(RAPT_UNSUPPORTED, "backend %s cannot serve this call: %s",
                         rapt_backend_name(forced), refusal);
@@ -86,7 +92,7 @@ rapt_status rapt_attention_workspace_bound(const rapt_attention_args *args, uint
 static void explain_others(const Call *call, Text *text) {
     for (const Backend *const *other = call->platform->backends; *other; other++) {
         if (*other == call->backend) continue;
-        const char *reason = (*other)->refusal(&call->problem, &call->device);
+        const char *reason = objection(*other, call);
         if (!reason) reason = call->args.backend ? "another backend is forced" : "it is slower";
         rapt_append(text, "not %s: %s\n", rapt_backend_name((*other)->id), reason);
     }

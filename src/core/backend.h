@@ -45,6 +45,8 @@ typedef struct Backend {
     /* Appends whole lines about the plan. */
     void (*describe)(const Problem *, const Device *, const Plan *, Text *);
     rapt_status (*run)(const Problem *, const Device *, const Plan *, const Resources *);
+    /* Optional. Like `refusal`, but forcing the backend overrides it. */
+    const char *(*drawback)(const Problem *);
 } Backend;
 
 typedef struct Backward {

@@ -64,6 +64,12 @@ SHARED_INLINE int32_t packed_offset(const View *offsets, int32_t sequences, int3
     return clamp_to_i32(load_integer(offsets, index * offsets->stride[0]), 0, length);
 }
 
+/* For a problem without offsets or lengths. */
+SHARED_INLINE Sequence whole_sequence(const Problem *p, int32_t index) {
+    const Sequence s = {index, 0, p->q_len, index, 0, p->k_len, p->bottom_right ? p->k_len - p->q_len : 0};
+    return s;
+}
+
 /* The result lies inside the tensors, whatever the offsets and lengths hold. Packed queries have
  * two more sequences, numbered -1 and `sequences`: the rows before the first offset and after the
  * last. Those have no keys. */

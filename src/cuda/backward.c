@@ -136,8 +136,7 @@ static void lay_out_pass(const Backward *call, Layout *layout, bool for_keys, Ar
     rapt_lay_out_tiles(tiled, overlays, &call->device, &pass->plan, layout->on_hopper, arena);
     tiled->schedule.first_slots_first = for_keys;
     if (!for_keys || !runs_pair_by_pair(call)) return;
-    tiled->schedule.section_pairs = 1;
-    tiled->schedule.missing_pairs = 0;
+    rapt_cut_into_sections(tiled, 1);
     pass->plan.workers = tiled->schedule.slots * params->pieces;
 }
 

@@ -22,18 +22,25 @@ static bool fits(const Variant *variant, const Problem *p) {
     return can_serve(variant, p) && variant->scores == scores_needed(p);
 }
 
-/* With fewer, cutting K and V into parts takes longer than it saves. */
-enum { FEWEST_PARTED_ROWS = 128 };
-
 /* The backward pass rounds fp32 scores as mma does, and huge ones cancel only if they agree. */
 static const char *parted_refusal(const Problem *p) {
     if (rapt_part_width(p) > 128) return "a float32 head is wider than 128";
     if (p->lse_rest.dtype) return "q is float32, and a backward pass is to follow";
     if (p->k_lengths.dtype || p->pages.dtype) return "q is float32, and a cache is never copied";
     if (p->batch_invariant) return "q is float32, with batch_invariant";
-    if ((int64_t)p->q_len * p->group < FEWEST_PARTED_ROWS || !p->k_len)
-        return "q is float32, and the call is too small to pay for its copies";
-    return NULL;
+    return p->k_rows && p->k_batch ? NULL : "q is float32, and there are no keys";
+}
+
+/* Cutting a row of q, k or v into parts costs what the faster products save on this many scores. */
+enum { BREAK_EVEN_SCORES = 96 };
+
+static const char *drawback(const Problem *p) {
+    if (!is_parted(p) || !p->batch) return NULL;
+    const double rows = (double)p->q_len * p->group;
+    const double scores = rows * 64 * rapt_estimate_load(p, 128, 64).mean;
+    const bool pays = max_i32(p->qk_width, p->v_width) > 32 &&
+                      scores > BREAK_EVEN_SCORES * (rows + 2.0 * p->k_len);
+    return pays ? NULL : "q is float32, and the call is too small to pay for its copies";
 }
 
 static const char *refusal(const Problem *p, const Device *device) {
@@ -243,4 +250,4 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
 }
 
 const Backend rapt_hopper_backend = {RAPT_BACKEND_HOPPER, refusal,  plan,
-                                     workspace_bound,     describe, run};
+                                     workspace_bound, describe, run, drawback};

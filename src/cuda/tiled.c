@@ -73,6 +73,19 @@ static bool wants_counter(const Problem *p, int32_t items, int32_t workers) {
     return !is_uniform(p) && items > (launches_anyway ? 1 : 3) * workers;
 }
 
+static Divisor divisor_of(int32_t value) {
+    const uint32_t shift = value > 1 ? 63 - __builtin_clz(value - 1) : 31;
+    return (Divisor){value, (uint32_t)ceil_div(INT64_C(1) << shift, max_i32(value, 1)), shift};
+}
+
+void rapt_cut_into_sections(TiledParams *params, int32_t pairs) {
+    Schedule *schedule = &params->schedule;
+    schedule->section_items = divisor_of(pairs * schedule->slots);
+    schedule->section_pairs = divisor_of(pairs);
+    schedule->first_pairs =
+        divisor_of((params->problem.batch * params->problem.heads - 1) % pairs + 1);
+}
+
 void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device,
                         const Plan *plan, bool persistent, Arena *arena) {
     const Problem *p = &params->problem;
@@ -81,8 +94,9 @@ void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *de
                            .slots = (int32_t)query_slots(p, plan->tile_rows)};
     schedule->batch_minor =
         p->batch > 1 && !p->bias.stride[BATCH] && p->bias.stride[HEAD] && p->bias.stride[ROW];
-    const int32_t pairs = schedule->section_pairs = section_pairs(p, device, schedule->batch_minor);
-    schedule->missing_pairs = (pairs - p->batch * p->heads % pairs) % pairs;
+    schedule->minors = divisor_of(schedule->batch_minor ? p->batch : p->heads);
+    schedule->group = divisor_of(p->group);
+    rapt_cut_into_sections(params, section_pairs(p, device, schedule->batch_minor));
     if (persistent && wants_counter(p, schedule->items, plan->workers))
         schedule->counter = arena_take(arena, sizeof *schedule->counter);
     params->mask = lay_out_summary(p, overlays, &p->mask, plan, arena);

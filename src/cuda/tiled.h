@@ -29,6 +29,9 @@ typedef struct Overlays {
 void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device,
                         const Plan *plan, bool persistent, Arena *arena);
 
+/* Replaces the size of a section that rapt_lay_out_tiles chose. */
+void rapt_cut_into_sections(TiledParams *params, int32_t pairs);
+
 /* Builds the summaries and clears the counter. */
 rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,
                                void *stream);

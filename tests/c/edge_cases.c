@@ -134,7 +134,7 @@ int main(int count, char **words) {
             c.dtype = dtype;
             c.seed = (uint32_t)i;
             c.backward = !c.page_size && (c.data == NORMAL || c.data == RISING);
-            if (target.backend == RAPT_BACKEND_HOPPER && dtype == RAPT_FLOAT32) c.backward = false;
+            c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
             c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
             c.deterministic = (i + dtype) % 2;
             const char *kernel = check_case(&c);

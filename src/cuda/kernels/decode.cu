@@ -158,7 +158,8 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const Unit *
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         uint32_t words[VISIBILITY_WORDS];
-        bound_visibility(words, p, s, rows[row].position, first_key);
+        const Range keys = visible_keys(p, s, rows[row].position, rows[row].position);
+        set_visibility(words, max_i32(keys.begin - first_key, 0), max_i32(keys.end - first_key, 0));
         hide_scores(scores, row, words);
     }
 }

@@ -45,14 +45,14 @@ DEVICE QueryFacts facts_of(const GradientParams *params, const Item *item, int32
 /* The facts of a step's columns, laid out so that a thread reads two at once. */
 typedef struct ColumnFacts {
     FloatPair offset[TILE_KEYS / 2], minus_delta[TILE_KEYS / 2], excess[TILE_KEYS / 2];
-    uint32_t stream[TILE_KEYS];
+    uint32_t stream[GENERAL ? TILE_KEYS : 1];
 } ColumnFacts;
 
 DEVICE void set_column(ColumnFacts *columns, int32_t i, QueryFacts facts) {
     columns->offset[i / 2].value[i % 2] = facts.offset;
     columns->minus_delta[i / 2].value[i % 2] = facts.minus_delta;
     columns->excess[i / 2].value[i % 2] = facts.excess;
-    columns->stream[i] = facts.stream;
+    if (GENERAL) columns->stream[i] = facts.stream;
 }
 
 /* One step of one thread. It has facts for its columns if it is transposed, and else for its rows.

@@ -21,13 +21,6 @@ typedef struct Consumer {
     uint32_t item_number, step_number;
 } Consumer;
 
-/* The last consumer gives the first turn. */
-DEVICE void take_turn(int32_t consumer) { named_barrier_sync(1 + consumer, 2 * WARPGROUP); }
-
-DEVICE void give_turn(int32_t consumer) {
-    named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
-}
-
 DEVICE Step await_keys(Shared *shared, uint32_t n) {
     return await_step(&shared->k, STAGES, &shared->steps[n % RING], n);
 }
@@ -121,8 +114,8 @@ DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared
         if (first && c->item_number)
             finish_item(params, shared, c->index, c->item_number - 1, c->values,
                         &c->softmax.totals);
-        if (first) c->softmax = new_softmax();
         shape_scores(c, params, shared);
+        if (first) c->softmax = start_softmax(c->scores, params->tiled.scaling.log2_unit);
     }
     if (c->softmax.overflowed || c->softmax.unsettled) {
         float decay[2];
@@ -147,7 +140,7 @@ DEVICE void weigh(Consumer *c, const TiledParams *tiled, const Shared *shared, b
 
 /* The inner loop jumps over no code, which would miss the instruction cache. */
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
-    Consumer c = {{0}, {0}, {0}, {{0}}, new_softmax(), {0, 0}, {0, 0}, index, UINT32_MAX, 0};
+    Consumer c = {{0}, {0}, {0}, {{0}}, {no_totals()}, {0, 0}, {0, 0}, index, UINT32_MAX, 0};
     c.step_number = KEY_WARPS > 1 ? index : 0;
     c.step = await_keys(shared, c.step_number);
     if (c.step.flags & STEP_STOP) return;
@@ -173,22 +166,19 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
 KERNEL(KERNEL_NAME, HopperParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     Shared *shared = (Shared *)shared_memory();
     const int32_t warp = (int32_t)shuffle(warp_index(), 0);
-    if (thread_index() == 0) init_barriers(shared);
-    if (thread_index() == WARP) {
-        prefetch_tensor_map(&params.q_map);
-        prefetch_tensor_map(&params.k_map);
-        prefetch_tensor_map(&params.v_map);
-        if (params.has_out_map) prefetch_tensor_map(&params.out_map);
-    }
-    sync_block();
-    if (warp < WARPGROUP / WARP) {
-        release_registers(PRODUCER_REGISTERS);
-        if (warp == 0) produce_steps(&params, shared);
-        if (warp == 1) produce_values(&params, shared);
-    } else {
+    if (warp >= WARPGROUP / WARP) {
+        if (thread_index() == WARPGROUP) init_barriers(shared);
         claim_registers(CONSUMER_REGISTERS);
+        await_barriers();
         await_previous_kernel();
         allow_next_kernel();
         consume(&params, shared, warp / (WARPGROUP / WARP) - 1);
+        return;
     }
+    release_registers(PRODUCER_REGISTERS);
+    allow_next_kernel(); /* which takes effect once the consumers have too */
+    if (warp == 0) produce_steps(&params, shared);
+    if (warp == 1) produce_values(&params, shared);
+    if (warp == 2) produce_queries(&params, shared);
+    if (warp == 3) await_barriers();
 }

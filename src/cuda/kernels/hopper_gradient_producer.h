@@ -17,10 +17,9 @@ enum {
     RESIDENT_BYTES = 2 * SLABS * TILE_ROWS * ROW_BYTES,
     STAGE_BYTES = 2 * SLABS * TILE_KEYS * ROW_BYTES,
     STAGE_ROOM = STAGE_BYTES + (TRANSPOSED ? sizeof(ColumnFacts) : 0),
-    LOGIT_BYTES = FUSED * TILE_KEYS / SLAB_COLUMNS * TILE_ROWS * ROW_BYTES,
     SLAB_BYTES = TILE_ROWS * ROW_BYTES,
-    WHOLE_ROOM = HOPPER_SHARED_BYTES - 3072 - LOGIT_BYTES,
-    /* A fused kernel stages its blocks of d_q there too. */
+    WHOLE_ROOM = HOPPER_SHARED_BYTES - 736 - LOGIT_STAGES * LOGIT_VECTORS * sizeof(Vector),
+    /* A fused kernel stages its blocks of d_q there instead. */
     OUT_SLABS = FUSED                                                                ? 2
                 : RESIDENT_BYTES + 3 * STAGE_ROOM + SLABS * SLAB_BYTES <= WHOLE_ROOM ? SLABS
                                                                                      : 0,
@@ -36,12 +35,11 @@ enum { STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
 typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
     Vector tiles[STAGES][2][STAGE_BYTES / 2 / sizeof(Vector)];
-
     Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
-    Vector logits[FUSED ? LOGIT_BYTES / sizeof(Vector) : 1];
+    Vector logits[LOGIT_STAGES][LOGIT_VECTORS];
     ColumnFacts columns[TRANSPOSED ? STAGES : 1];
     Pipe resident, stage, logit;
-    FloatQuad *query_sums[STAGES];
+    FloatQuad *query_sums[RING]; /* by step; read up to two steps after the stage is released */
     Barrier padded_landed;
     Step steps[STAGES];
     Item items[RING];
@@ -57,8 +55,15 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const I
                            uint32_t n) {
     const Problem *p = &params->tiled.problem;
     Barrier *full = &shared->resident.full[n % RESIDENTS];
+    if (RESIDENTS == 1 && is_elected()) { /* a single one comes free only as it is needed */
+        UNROLL
+        for (int32_t i = 0; i < 2; i++)
+            prefetch_slabs(SLABS, &params->maps[i], i ? &p->out : &p->q,
+                           item->sequence.q_start + item->first_row, resident_head(item),
+                           item->sequence.q_batch);
+    }
     await_empty(&shared->resident, n, RESIDENTS);
-    if (lane_index() == 0) {
+    if (is_elected()) {
         barrier_arrive_expecting(full, RESIDENT_BYTES);
         UNROLL
         for (int32_t i = 0; i < 2; i++)
@@ -90,7 +95,7 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     Barrier *full = &shared->stage.full[stage];
     Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_landed : full;
     await_empty(&shared->stage, progress->steps++, STAGES);
-    if (lane_index() == 0) {
+    if (is_elected()) {
         barrier_arrive_expecting(landed, STAGE_BYTES);
         UNROLL
         for (int32_t i = 0; i < 2; i++)
@@ -109,8 +114,7 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     }
     sync_warp();
     if (lane_index() == 0) {
-
-        if (FUSED) shared->query_sums[stage] = find_query_sums(params, item, step);
+        if (FUSED) shared->query_sums[(progress->steps - 1) % RING] = find_query_sums(params, item, step);
         shared->steps[stage] = step;
         barrier_arrive(full);
     }

@@ -6,9 +6,9 @@
 enum { STARTS_CENTRED = TRANSPOSED && !GENERAL };
 
 typedef struct Consumer {
-    float x[SCORE_COUNT], y[SCORE_COUNT], sums[SUM_COUNT][VALUE_COUNT];
+    float x[SCORE_COUNT > (int)BLOCK_SUMS ? SCORE_COUNT : (int)BLOCK_SUMS], y[SCORE_COUNT],
+        sums[SUM_COUNT][VALUE_COUNT];
     uint32_t packed[SUM_COUNT][SCORE_COUNT / 2]; /* d_logits, and the weights */
-    float block[BLOCK_SUMS];
     QueryFacts rows[2];
     int32_t index;
     uint32_t item_number, step_number;
@@ -60,8 +60,8 @@ DEVICE void pin_sums(Consumer *c) {
         pin_registers(c->sums[i], VALUE_COUNT);
 }
 
-/* X becomes the weights, and Y d_logits. X's product starts behind the last step's sums. */
-DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
+/* The second half of a turn: X's product, behind the previous step's sums, and Y's. */
+DEVICE void start_logits(Consumer *c, Shared *shared, const GradientStep *g) {
     start_product(c, shared, 0);
     wgmma_wait(1);
     pin_sums(c);
@@ -70,8 +70,12 @@ DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
         c->y[i] = FACT(g, minus_delta, i);
     if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
-
     start_product(c, shared, 1);
+    give_turn(c->index);
+}
+
+/* X becomes the weights, and Y d_logits. */
+DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     read_facts(g);
     wgmma_wait(GENERAL ? 0 : 1);
     pin_registers(c->x, SCORE_COUNT);
@@ -90,29 +94,34 @@ DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     if (TRANSPOSED) keep_weights(c->x, g);
 }
 
-/* The product for d_v covers the wait for the other consumer, and that for d_k the addition. */
-DEVICE void start_fused_sums(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
-    float *block = SCORE_COUNT == (int)BLOCK_SUMS ? c->x : c->block; /* ptxas needs the hint */
-    pack_terms(c);
-    share_logits(&shared->logit, c->step_number, shared->logits, c->packed[0]);
-    start_sum(c, shared, step, SUM_COUNT - 1);
-    await_full(&shared->logit, c->step_number, 1);
-    start_query_products(block, c->index, shared->logits,
+/* The block goes into X, which is free by then. */
+DEVICE void start_query_block(Consumer *c, const Shared *shared, uint32_t n) {
+    start_query_products(c->x, c->index, shared->logits[n % LOGIT_STAGES],
                          shared->residents[c->item_number % RESIDENTS][0]);
-    start_sum(c, shared, step, 0);
-    FloatQuad *tile = shared->query_sums[c->step_number % STAGES];
-    wgmma_wait(1);
-    pin_registers(block, BLOCK_SUMS);
-    release(&shared->logit, c->step_number, 1);
-    if (step.flags & STEP_LAST) release(&shared->resident, c->item_number, RESIDENTS);
-    add_query_sums(tile, block, (FloatQuad *)shared->staging);
 }
 
+/* The first half of a turn. A fused kernel's product for d_q is that of the previous step, as only
+ * that has both consumers' d_logits. A first step multiplies stale ones, to spare a branch. */
 DEVICE void start_sums(Consumer *c, Shared *shared, Step step) {
+    const uint32_t previous = c->step_number - 1;
     pack_terms(c);
+    if (FUSED) share_logits(&shared->logit, c->step_number, shared->logits, c->packed[0]);
+    if (FUSED) await_bulk_reads();
+    if (FUSED && !(step.flags & STEP_FIRST)) await_full(&shared->logit, previous, LOGIT_STAGES);
+    take_turn(c->index);
+    if (FUSED) start_query_block(c, shared, previous);
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
         start_sum(c, shared, step, i);
+    if (!FUSED) return;
+    wgmma_wait(2);
+    pin_registers(c->x, BLOCK_SUMS);
+    if (!(step.flags & STEP_FIRST)) release(&shared->logit, previous, LOGIT_STAGES);
+    stage_query_sums((FloatQuad *)shared->staging, c->x);
+}
+
+DEVICE void add_staged_block(const Shared *shared, uint32_t n) {
+    add_query_sums(shared->query_sums[n % RING], (const FloatQuad *)shared->staging);
 }
 
 DEVICE void store_item(const Consumer *c, const GradientParams *params, Shared *shared,
@@ -121,7 +130,7 @@ DEVICE void store_item(const Consumer *c, const GradientParams *params, Shared *
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++) {
         const float factor = i ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
-        if (OUT_SLABS > 0 && params->has_sum_map[i] && box_fits(p, item))
+        if (!FUSED && OUT_SLABS > 0 && params->has_sum_map[i] && box_fits(p, item))
             store_boxes(&params->sum_maps[i], shared->staging, OUT_SLABS, item, resident_head(item),
                         c->sums[i], factors);
         else
@@ -138,31 +147,48 @@ DEVICE Step await_stage(Shared *shared, uint32_t n) {
 }
 
 DEVICE void take_item(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
+    const uint32_t first_step = c->step_number;
     start_item(c, params, shared, item_of(shared, step));
+    take_turn(c->index);
     for (;; step = await_stage(shared, ++c->step_number)) {
         const ColumnFacts *columns = shared->columns + (TRANSPOSED ? c->step_number % STAGES : 0);
         GradientStep g = {params, item_of(shared, step), step, thread_row(), false, columns,
                           c->rows};
+        start_logits(c, shared, &g);
+        if (FUSED && c->step_number - first_step >= 2) add_staged_block(shared, c->step_number - 2);
         take_logits(c, shared, &g);
-        if (FUSED)
-            start_fused_sums(c, params, shared, step);
-        else
-            start_sums(c, shared, step);
+        start_sums(c, shared, step);
         if (step.flags & STEP_LAST) break;
     }
+    give_turn(c->index);
+    if (FUSED && !(step.flags & STEP_FIRST)) add_staged_block(shared, c->step_number - 1);
     wgmma_wait(0);
     pin_sums(c);
     release(&shared->stage, c->step_number, STAGES);
+    if (FUSED) {
+        await_full(&shared->logit, c->step_number, LOGIT_STAGES);
+        start_query_block(c, shared, c->step_number);
+        wgmma_wait(0);
+        pin_registers(c->x, BLOCK_SUMS);
+        release(&shared->logit, c->step_number, LOGIT_STAGES);
+        release(&shared->resident, c->item_number, RESIDENTS);
+    }
     store_item(c, params, shared, item_of(shared, step), (int32_t)(step.flags >> STEP_PIECE_SHIFT));
+    if (!FUSED) return;
+    await_bulk_reads();
+    stage_query_sums((FloatQuad *)shared->staging, c->x);
+    add_staged_block(shared, c->step_number);
 }
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
-    Consumer c = {{0}, {0}, {{0}}, {{0}}, {0}, {{0}}, index, UINT32_MAX, 0};
+    Consumer c = {{0}, {0}, {{0}}, {{0}}, {{0}}, index, UINT32_MAX, 0};
+    if (index == CONSUMERS - 1) give_turn(index);
     for (;; c.step_number++) {
         const Step step = await_stage(shared, c.step_number);
         if (step.flags & STEP_STOP) break;
         take_item(&c, params, shared, step);
     }
+    if (index == 0) take_turn(index); /* takes the turn that was passed last */
     await_bulk_reads();
 }
 
@@ -172,7 +198,7 @@ KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     if (thread_index() == 0) {
         init_pipe(&shared->resident, RESIDENTS, 1, CONSUMER_WARPS);
         init_pipe(&shared->stage, STAGES, 2 + TRANSPOSED * WARP, CONSUMER_WARPS);
-        if (FUSED) init_pipe(&shared->logit, 1, CONSUMER_WARPS, CONSUMER_WARPS);
+        if (FUSED) init_pipe(&shared->logit, LOGIT_STAGES, CONSUMER_WARPS, CONSUMER_WARPS);
         barrier_init(&shared->padded_landed, 1);
         fence_async_proxy();
     }

@@ -1,13 +1,15 @@
-/* The two warps of the Hopper kernel that load tiles. */
+/* The three warps of the Hopper kernel that load tiles. Each gets as far as its first load before it
+ * waits for the previous kernel. */
 #ifndef RAPT_KERNELS_HOPPER_PRODUCER_H
 #define RAPT_KERNELS_HOPPER_PRODUCER_H
 
 #include "cuda/kernels/hopper_shared.h"
 
 /* Each lane loads one box at a time. A row out of bounds gives zeros for a missing page. */
-DEVICE void load_keys(const HopperParams *params, const Item *item, int32_t first_key, Vector *tile,
-                      int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier) {
+DEVICE void load_pages(const HopperParams *params, const Item *item, int32_t first_key, Vector *tile,
+                       int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier) {
     const Problem *p = &params->tiled.problem;
+    sync_warp();
     NO_UNROLL
     for (int32_t row = lane_index() * params->box_keys; row < TILE_KEYS;
          row += WARP * params->box_keys) {
@@ -17,6 +19,25 @@ DEVICE void load_keys(const HopperParams *params, const Item *item, int32_t firs
         load_slabs(tile + row * ROW_VECTORS, slabs, TILE_KEYS, map, view, barrier, 0,
                    place.batch < 0 ? p->k_rows : place.row, item->kv_head, max_i32(place.batch, 0));
     }
+}
+
+/* Also arrives at the barrier, which is to expect `bytes` in all. */
+DEVICE void load_keys(const HopperParams *params, const Item *item, Step step, Vector *tile,
+                      int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier,
+                      int32_t bytes, bool first) {
+    const Problem *p = &params->tiled.problem;
+    const int32_t row =
+        step.flags & STEP_LIVE ? item->sequence.k_start + step.first_key : p->k_rows;
+    const int32_t head = item->kv_head, batch = item->sequence.k_batch;
+    sync_warp();
+    if (first) await_previous_kernel();
+    if (is_elected()) {
+        barrier_arrive_expecting(barrier, bytes);
+        if (!p->pages.dtype)
+            load_slabs(tile, slabs, TILE_KEYS, map, view, barrier, 0, row, head, batch);
+    }
+    if (p->pages.dtype)
+        load_pages(params, item, step.first_key, tile, slabs, map, view, barrier);
 }
 
 typedef struct Progress {
@@ -35,17 +56,12 @@ DEVICE void announce_step(Shared *shared, uint32_t n, Step step) {
     await_empty(&shared->k, n, STAGES);
 }
 
-DEVICE void load_queries(const HopperParams *params, Shared *shared, uint32_t n) {
-    const Item *item = &shared->items[n % RING];
-    Barrier *full = &shared->q.full[n % Q_STAGES];
-    await_empty(&shared->q, n, Q_STAGES);
-    if (lane_index() == 0) {
-        barrier_arrive_expecting(full, Q_BYTES);
-        load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,
-                   &params->tiled.problem.q, full, 0, item->sequence.q_start + item->first_row,
-                   item->head, item->sequence.q_batch);
-    }
-    sync_warp();
+/* The item after the last has this head. */
+enum { NO_HEAD = -1 };
+
+DEVICE void announce_item(Shared *shared, uint32_t n) {
+    if (n == 0) await_barriers();
+    if (lane_index() == 0) barrier_arrive(&shared->item_ready[n % RING]);
 }
 
 DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *progress, Step step) {
@@ -56,18 +72,12 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
     Barrier *full = &shared->k.full[n % STAGES];
     const bool biased = BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
     announce_step(shared, n, step);
-    sync_warp();
-    if (lane_index() == 0) {
-        barrier_arrive_expecting(full, K_BYTES + (biased ? BIAS_BYTES : 0));
-        if (biased)
-            load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
-                       &p->bias, full, step.first_key, item->sequence.q_start + item->first_row,
-                       item->head, item->sequence.q_batch);
-    }
-    sync_warp();
-    load_keys(params, item, step.first_key, tile, QK_SLABS, &params->k_map, &p->k, full);
-    /* A single stage of Q comes free later than K's. */
-    if (Q_STAGES == 1 && opens_item(step, n)) load_queries(params, shared, progress->items);
+    load_keys(params, item, step, tile, QK_SLABS, &params->k_map, &p->k, full,
+              K_BYTES + (biased ? BIAS_BYTES : 0), n == 0);
+    if (biased && is_elected())
+        load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
+                   &p->bias, full, step.first_key, item->sequence.q_start + item->first_row,
+                   item->head, item->sequence.q_batch);
 }
 
 DEVICE bool find_piece(const TiledParams *params, int32_t number, Item *item) {
@@ -90,9 +100,10 @@ DEVICE Walk walk_of(const TiledParams *params, const Item *item) {
 
 /* Looks ahead, so as to mark each consumer's last step. Dead steps give each as many, and at least
  * one. */
-DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *progress, Walk walk) {
+DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *progress) {
     const Item *item = &shared->items[progress->items % RING];
-    if (Q_STAGES > 1) load_queries(params, shared, progress->items);
+    announce_item(shared, progress->items);
+    Walk walk = walk_of(&params->tiled, item);
     Step step = next_step(&walk, &params->tiled, item);
     step.flags |= STEP_FIRST;
     do {
@@ -100,46 +111,31 @@ DEVICE void issue_item(const HopperParams *params, Shared *shared, Progress *pro
         const Step next = next_step(&walk, &params->tiled, item);
         if (!(next.flags & STEP_LIVE)) step.flags |= STEP_LAST;
         twin.flags |= step.flags & (STEP_FIRST | STEP_LAST);
-        issue_step(params, shared, progress, step);
-        if (KEY_WARPS > 1) issue_step(params, shared, progress, twin);
+        /* At a block's start, the first turn should not wait for a diagonal tile's masking. */
+        const bool swaps = KEY_WARPS > 1 && !progress->steps;
+        NO_UNROLL
+        for (int32_t i = 0; i < KEY_WARPS; i++)
+            issue_step(params, shared, progress, i == swaps ? step : twin);
         step = next;
     } while (step.flags & STEP_LIVE);
     progress->items++;
 }
 
-DEVICE void prefetch_item(const HopperParams *params, const Item *item, Walk walk) {
-    const Problem *p = &params->tiled.problem;
-    const Sequence *s = &item->sequence;
-    if (!is_elected()) return;
-    prefetch_slabs(QK_SLABS, &params->q_map, &p->q, item->first_row, item->head, s->q_batch);
-    NO_UNROLL
-    for (int32_t tile = walk.base - 1; tile >= max_i32(walk.base - 2, walk.lowest); tile--) {
-        prefetch_slabs(QK_SLABS, &params->k_map, &p->k, tile * TILE_KEYS, item->kv_head,
-                       s->k_batch);
-        prefetch_slabs(V_SLABS, &params->v_map, &p->v, tile * TILE_KEYS, item->kv_head, s->k_batch);
-    }
-}
-
-/* Without lengths or pages, finding the first item reads no memory, and so need not wait. */
+/* Without lengths or summaries, finding the first step reads no memory. */
 DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
-    const Schedule *schedule = &params->tiled.schedule;
-    const bool starts_early =
-        !is_ragged(&params->tiled.problem) && !params->tiled.problem.pages.dtype;
+    const TiledParams *tiled = &params->tiled;
     Progress progress = {0, 0};
-    if (!starts_early) await_previous_kernel();
-    for (int32_t round = 0, number = block_index(); number < schedule->items;
-         number = next_item(schedule, ++round)) {
-        Item *item = &shared->items[progress.items % RING];
-        const bool used = lane_index() == 0 && find_piece(&params->tiled, number, item);
+    if (is_ragged(&tiled->problem) || tiled->mask.cells || tiled->bias.cells)
+        await_previous_kernel();
+    for (int32_t round = 0, number = block_index(); number < tiled->schedule.items;
+         number = next_item(&tiled->schedule, ++round)) {
+        const bool used =
+            lane_index() == 0 && find_piece(tiled, number, &shared->items[progress.items % RING]);
         sync_warp();
-        const Walk walk = walk_of(&params->tiled, item);
-        if (round == 0) {
-            if (starts_early) prefetch_item(params, item, walk);
-            await_previous_kernel();
-            allow_next_kernel();
-        }
-        if (warp_any(used)) issue_item(params, shared, &progress, walk);
+        if (warp_any(used)) issue_item(params, shared, &progress);
     }
+    if (lane_index() == 0) shared->items[progress.items % RING].head = NO_HEAD;
+    announce_item(shared, progress.items);
     for (uint32_t n = progress.steps; n < progress.steps + KEY_WARPS; n++) {
         const Step stop = {0, STEP_STOP};
         announce_step(shared, n, stop);
@@ -148,10 +144,34 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     }
 }
 
+DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
+    if (is_elected()) {
+        prefetch_tensor_map(&params->q_map);
+        prefetch_tensor_map(&params->k_map);
+        if (params->has_out_map) prefetch_tensor_map(&params->out_map);
+    }
+    await_barriers();
+    for (uint32_t n = 0;; n++) {
+        barrier_wait(&shared->item_ready[n % RING], n / RING % 2);
+        const Item *item = &shared->items[n % RING];
+        if (item->head == NO_HEAD) return;
+        const int32_t row = item->sequence.q_start + item->first_row, head = item->head,
+                      batch = item->sequence.q_batch;
+        Barrier *full = &shared->q.full[n % Q_STAGES];
+        await_empty(&shared->q, n, Q_STAGES);
+        sync_warp();
+        if (n == 0) await_previous_kernel();
+        if (!is_elected()) continue;
+        barrier_arrive_expecting(full, Q_BYTES);
+        load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,
+                   &params->tiled.problem.q, full, 0, row, head, batch);
+    }
+}
+
 DEVICE void produce_values(const HopperParams *params, Shared *shared) {
     uint32_t item_number = UINT32_MAX, padded_steps = 0;
-    await_previous_kernel();
-    allow_next_kernel();
+    if (is_elected()) prefetch_tensor_map(&params->v_map);
+    await_barriers();
     for (uint32_t n = 0;; n++) {
         barrier_wait(&shared->step_ready[n % RING], n / RING % 2);
         const Step step = shared->steps[n % RING];
@@ -162,11 +182,8 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
         Barrier *full = &shared->v.full[n % STAGES];
         Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_v_landed : full;
         await_empty(&shared->v, n, STAGES);
-        sync_warp();
-        if (lane_index() == 0) barrier_arrive_expecting(landed, V_BYTES);
-        sync_warp();
-        load_keys(params, item, step.first_key, tile, V_SLABS, &params->v_map,
-                  &params->tiled.problem.v, landed);
+        load_keys(params, item, step, tile, V_SLABS, &params->v_map, &params->tiled.problem.v,
+                  landed, V_BYTES, n == 0);
         if (!(step.flags & STEP_PADDING)) continue;
         barrier_wait(landed, padded_steps++ % 2);
         zero_padding(&params->tiled, item, step, tile, V_SLABS);

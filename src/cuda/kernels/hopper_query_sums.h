@@ -1,6 +1,6 @@
 /* The fifth product, by which the pass for d_k and d_v also gives d_q.
  *
- * Each consumer puts its keys' rows of d_logits^T into a tile that a one-stage pipe guards, and
+ * Each consumer puts its keys' rows of d_logits^T into a tile that a pipe guards, and
  * that all consumer warps fill. Each then multiplies a 64 x 64 block of d_logits K over all the
  * keys, and adds it to the QuerySums. */
 #ifndef RAPT_KERNELS_HOPPER_QUERY_SUMS_H
@@ -9,7 +9,12 @@
 #include "cuda/kernels/gradients.h"
 #include "cuda/kernels/hopper_tiles.h"
 
-enum { BLOCK_SUMS = 32, SLAB_VECTORS = TILE_ROWS * ROW_VECTORS };
+enum {
+    BLOCK_SUMS = 32,
+    SLAB_VECTORS = TILE_ROWS * ROW_VECTORS,
+    LOGIT_STAGES = 2,
+    LOGIT_VECTORS = FUSED ? TILE_KEYS / SLAB_COLUMNS * SLAB_VECTORS : 1,
+};
 
 static_assert(!FUSED || (TILE_KEYS * QK_WIDTH == QUERY_TILE_SUMS && CONSUMERS == 2),
               "each consumer must get one block");
@@ -39,14 +44,15 @@ DEVICE void zero_padded_keys(const GradientParams *params, const Item *item, Vec
     fence_async_proxy();
 }
 
-DEVICE void share_logits(Pipe *pipe, uint32_t n, Vector *tile, const uint32_t *packed) {
-    await_empty(pipe, n, 1);
+DEVICE void share_logits(Pipe *pipe, uint32_t n, Vector (*tiles)[LOGIT_VECTORS], const uint32_t *packed) {
+    Vector *tile = tiles[n % LOGIT_STAGES];
+    await_empty(pipe, n, LOGIT_STAGES);
     UNROLL
     for (int32_t block = 0; block < TILE_KEYS / 16; block++)
         store_matrices(tile + matrix_index(TILE_ROWS, warp_row(), block), packed + 4 * block);
     fence_async_proxy();
     sync_warp();
-    if (lane_index() == 0) barrier_arrive(&pipe->full[0]);
+    if (lane_index() == 0) barrier_arrive(&pipe->full[n % LOGIT_STAGES]);
 }
 
 /* One batch. The consumers split the queries or the columns, whichever have two slabs. */
@@ -62,20 +68,24 @@ DEVICE void start_query_products(float *block, int32_t consumer, const Vector *l
     wgmma_commit();
 }
 
-DEVICE void add_query_sums(FloatQuad *tile, const float *block, FloatQuad *staging) {
-    const int32_t own = warp_row() / WARP_ROWS * WARP * BLOCK_SUMS / 4;
-    if (!tile) return;
-    await_bulk_reads();
+DEVICE int32_t first_quad_of_warp(void) { return warp_row() / WARP_ROWS * WARP * BLOCK_SUMS / 4; }
+
+/* The warp's last addition must have read `staging`. */
+DEVICE void stage_query_sums(FloatQuad *staging, const float *block) {
     sync_warp();
     UNROLL
     for (int32_t i = 0; i < BLOCK_SUMS / 4; i++) {
         const FloatQuad quad = {
             {block[4 * i], block[4 * i + 1], block[4 * i + 2], block[4 * i + 3]}};
-        staging[own + i * WARP + lane_index()] = quad;
+        staging[first_quad_of_warp() + i * WARP + lane_index()] = quad;
     }
+}
+
+DEVICE void add_query_sums(FloatQuad *tile, const FloatQuad *staging) {
+    const int32_t own = first_quad_of_warp();
     fence_async_proxy();
     sync_warp();
-    if (is_elected()) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
+    if (is_elected() && tile) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
 }
 
 #endif

@@ -1,8 +1,9 @@
 /* The shared memory of the Hopper kernel, and the protocol that guards it.
  *
  *   barrier          filled by                                 read by
- *   step_ready       warp 0, with a Step and its Item          warp 1
- *   q                warp 0, for each item                     consumers, until its last Q K^T
+ *   item_ready       warp 0, with an Item                      warp 2
+ *   step_ready       warp 0, with a Step                       warp 1
+ *   q                warp 2, for each item                     consumers, until its last Q K^T
  *   k                warp 0, with K and the bias               consumers, who then read the Step
  *   v                warp 1                                    consumers
  *   padded_v_landed  TMA, for a V that has padding to zero     warp 1, which then fills v
@@ -47,7 +48,7 @@ typedef struct Shared {
     Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
     FloatPair half[HALF_PAIRS];
     Pipe q, k, v, halves;
-    Barrier step_ready[RING];
+    Barrier item_ready[RING], step_ready[RING];
     Barrier padded_v_landed;
     Step steps[RING];
     Item items[RING];
@@ -61,10 +62,15 @@ DEVICE void init_barriers(Shared *shared) {
     init_pipe(&shared->k, STAGES, 1, CONSUMER_WARPS / KEY_WARPS);
     init_pipe(&shared->v, STAGES, 1, CONSUMER_WARPS / KEY_WARPS);
     if (KEY_WARPS > 1) init_pipe(&shared->halves, 1, WARPGROUP / WARP, WARPGROUP / WARP);
-    for (int32_t i = 0; i < RING; i++)
+    for (int32_t i = 0; i < RING; i++) {
+        barrier_init(&shared->item_ready[i], 1);
         barrier_init(&shared->step_ready[i], 1);
+    }
     barrier_init(&shared->padded_v_landed, 1);
     fence_async_proxy();
 }
+
+/* Each warp does this once, before it uses a barrier. */
+DEVICE void await_barriers(void) { named_barrier_sync(0, (CONSUMERS + 1) * WARPGROUP); }
 
 #endif

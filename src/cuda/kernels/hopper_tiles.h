@@ -26,6 +26,13 @@ DEVICE int32_t warp_row(void) {
 }
 DEVICE int32_t thread_row(void) { return warp_row() + lane_index() / 4; }
 
+/* Turns at the tensor cores, on named barriers 1 and up. The last consumer gives the first. */
+DEVICE void take_turn(int32_t consumer) { named_barrier_sync(1 + consumer, 2 * WARPGROUP); }
+
+DEVICE void give_turn(int32_t consumer) {
+    named_barrier_arrive(consumer == CONSUMERS - 1 ? 1 : 2 + consumer, 2 * WARPGROUP);
+}
+
 /* The lane's vector, for load_matrices and store_matrices, of a 16 x 16 block of a tile. */
 DEVICE uint32_t matrix_index(uint32_t slab_rows, uint32_t first_row, uint32_t block) {
     const uint32_t lane = lane_index();

@@ -17,15 +17,25 @@ typedef struct Softmax {
     bool overflowed;    /* so did some tile sum */
 } Softmax;
 
-DEVICE Softmax new_softmax(void) {
-    const Softmax softmax = {no_totals(), {0, 0}, {0, 0}, true, false};
-    return softmax;
-}
-
 /* A maximum that is -inf or huge cannot be folded into an offset. It is found anew for each tile.
  */
 DEVICE bool is_settled(float maximum, float log2_unit) {
     return fabsf(maximum * log2_unit) <= LARGEST_FOLDED_OFFSET;
+}
+
+/* From an item's first scores. */
+DEVICE Softmax start_softmax(const float *scores, float log2_unit) {
+    Softmax s = {no_totals()};
+    float peaks[2];
+    find_peaks(peaks, scores);
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        s.totals.maximum[row] = fmaxf(quad_maximum(peaks[row]), -INFINITY); /* never NaN */
+        s.offsets[row] = s.totals.maximum[row] * log2_unit;
+        s.unsettled |= !is_settled(s.totals.maximum[row], log2_unit);
+    }
+    s.unsettled = warp_any(s.unsettled);
+    return s;
 }
 
 /* For the rows that overflowed, or else for those that are not settled. Huge maxima are taken off

@@ -12,14 +12,12 @@ DEVICE int32_t overlay_batch(const Sequence *s) { return TRANSPOSED ? s->k_batch
 /* Bit n of a row's words says whether it sees the tile's key quad_column() + n. */
 enum { VISIBILITY_WORDS = (TILE_KEYS + 31) / 32 };
 
-DEVICE void bound_visibility(uint32_t *words, const Problem *p, const Sequence *sequence,
-                             int32_t position, int32_t first_key) {
-    const Range keys = visible_keys(p, sequence, position, position);
-    const int32_t begin = max_i32(keys.begin - first_key, 0) - quad_column();
-    const int32_t end = max_i32(keys.end - first_key, 0) - quad_column();
+/* The range is counted from the tile's first key, and may reach past either end of the tile. */
+DEVICE void set_visibility(uint32_t *words, int32_t begin, int32_t end) {
     UNROLL
     for (int32_t i = 0; i < VISIBILITY_WORDS; i++)
-        words[i] = low_bits(max_i32(end - 32 * i, 0)) & ~low_bits(max_i32(begin - 32 * i, 0));
+        words[i] = low_bits(max_i32(end - quad_column() - 32 * i, 0)) &
+                   ~low_bits(max_i32(begin - quad_column() - 32 * i, 0));
 }
 
 /* Replaces scores rather than adding to them, because a hidden key may hold NaN. */

@@ -4,12 +4,22 @@
 
 #include "cuda/kernels/decode_params.h"
 
+/* Divides numbers below 2^31 by a product and a shift, in a tenth of the time. */
+typedef struct Divisor {
+    uint32_t value, multiplier, shift;
+} Divisor;
+
+SHARED_INLINE uint32_t quotient(uint32_t n, Divisor divisor) {
+    return (uint32_t)((uint64_t)n * divisor.multiplier >> divisor.shift);
+}
+
 /* An item is one query slot of one (batch, head) pair. Pairs come in sections, whose keys fit the
  * L2 cache together. Within a section the last slots, the longest under a causal mask, go first. */
 typedef struct Schedule {
     int32_t items, slots;
-    int32_t section_pairs;
-    int32_t missing_pairs;  /* from the first section, so that the last one is full */
+    Divisor section_items, section_pairs;
+    Divisor first_pairs;    /* the first section may have fewer, so that the last one is full */
+    Divisor minors, group;  /* the batch or the heads, whichever varies faster; the problem's */
     bool batch_minor;       /* neighbouring pairs share a head, and so a broadcast bias */
     bool first_slots_first; /* as they are the longest in a transposed problem */
     /* Items from `first_split` on are pieces, `splits` to a tile, each with a share of its keys. */

@@ -28,20 +28,25 @@ enum {
 DEVICE bool find_item(const TiledParams *params, int32_t number, Item *item) {
     const Problem *p = &params->problem;
     const Schedule *schedule = &params->schedule;
-    const uint32_t section_items = schedule->section_pairs * schedule->slots;
-    const uint32_t section = (number + schedule->missing_pairs * schedule->slots) / section_items;
-    const uint32_t first_pair =
-        section ? section * schedule->section_pairs - schedule->missing_pairs : 0;
-    const uint32_t pairs = schedule->section_pairs - (section ? 0 : schedule->missing_pairs);
-    const uint32_t rank = number - first_pair * schedule->slots;
-    const uint32_t pair = first_pair + rank % pairs;
-    const uint32_t minors = schedule->batch_minor ? p->batch : p->heads;
-    const int32_t major = (int32_t)(pair / minors), minor = (int32_t)(pair % minors);
-    const QueryTile tile = query_tile_at(
-        p, schedule->batch_minor ? minor : major,
-        schedule->first_slots_first ? rank / pairs : schedule->slots - 1 - rank / pairs, TILE_ROWS);
+    const uint32_t missing = schedule->section_pairs.value - schedule->first_pairs.value;
+    const uint32_t section = quotient(number + missing * schedule->slots, schedule->section_items);
+    const uint32_t first_pair = section ? section * schedule->section_pairs.value - missing : 0;
+    const Divisor pairs = section ? schedule->section_pairs : schedule->first_pairs;
+    const uint32_t rank = number - first_pair * schedule->slots, turn = quotient(rank, pairs);
+    const uint32_t pair = first_pair + rank - turn * pairs.value;
+    const int32_t major = (int32_t)quotient(pair, schedule->minors),
+                  minor = (int32_t)(pair - major * schedule->minors.value);
+    const int32_t batch = schedule->batch_minor ? minor : major;
+    const uint32_t slot = schedule->first_slots_first ? turn : schedule->slots - 1 - turn;
     item->head = schedule->batch_minor ? major : minor;
-    item->kv_head = (int32_t)((uint32_t)item->head / (uint32_t)p->group);
+    item->kv_head = (int32_t)quotient(item->head, schedule->group);
+    if (!is_ragged(p)) { /* the same as below, without the jumps that delay a block's start */
+        item->sequence_index = batch;
+        item->first_row = (int32_t)slot * TILE_ROWS;
+        item->sequence = whole_sequence(p, batch);
+        return true;
+    }
+    const QueryTile tile = query_tile_at(p, batch, slot, TILE_ROWS);
     item->sequence_index = tile.sequence;
     item->first_row = tile.first_row;
     item->sequence = sequence_at(p, tile.sequence);
@@ -206,13 +211,17 @@ DEVICE void finish_scores(float *scores, const TiledParams *params, const Item *
     if (!(flags & (STEP_EDGE | STEP_MASK_BITS | STEP_BIAS_BITS))) return;
     uint32_t words[2][VISIBILITY_WORDS];
     int32_t positions[2];
+    const int64_t diagonal = (int64_t)item->first_row + item->sequence.shift - first_key;
+    const int32_t begin = clamp_to_i32(diagonal - p->left, -TILE_ROWS, TILE_KEYS);
+    const int32_t end = clamp_to_i32(diagonal + p->right + 1, -TILE_ROWS, TILE_KEYS);
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         const Row own = item_row(item, first_row + 8 * row);
+        const int32_t slide = own.position - item->first_row;
         positions[row] = own.position;
         /* A fused kernel sums over its rows, so those that are not real must see nothing. */
-        bound_visibility(words[row], p, &item->sequence, own.position,
-                         FUSED && !own.real ? item->sequence.k_len : first_key);
+        const int32_t keys = FUSED && !own.real ? 0 : item->sequence.k_len - first_key;
+        set_visibility(words[row], begin + slide, min_i32(end + slide, keys));
     }
     if (flags & STEP_MASK_BITS) {
         restrict_visibility(words[0], &params->mask, item, positions[0], first_key);

@@ -19,7 +19,7 @@ static const char *device_name(const Device *device) {
 static const char *objection(const Backend *backend, const Call *call) {
     const char *refusal = backend->refusal(&call->problem, &call->device);
     if (refusal || call->args.backend || !backend->drawback) return refusal;
-    return backend->drawback(&call->problem);
+    return backend->drawback(&call->problem, &call->device);
 }
 
 /* Takes the first backend that will serve. The last one, the reference, serves everything. */

@@ -46,7 +46,7 @@ typedef struct Backend {
     void (*describe)(const Problem *, const Device *, const Plan *, Text *);
     rapt_status (*run)(const Problem *, const Device *, const Plan *, const Resources *);
     /* Optional. Like `refusal`, but forcing the backend overrides it. */
-    const char *(*drawback)(const Problem *);
+    const char *(*drawback)(const Problem *, const Device *);
 } Backend;
 
 typedef struct Backward {

@@ -66,7 +66,8 @@ SHARED_INLINE int32_t packed_offset(const View *offsets, int32_t sequences, int3
 
 /* For a problem without offsets or lengths. */
 SHARED_INLINE Sequence whole_sequence(const Problem *p, int32_t index) {
-    const Sequence s = {index, 0, p->q_len, index, 0, p->k_len, p->bottom_right ? p->k_len - p->q_len : 0};
+    const Sequence s = {
+        index, 0, p->q_len, index, 0, p->k_len, p->bottom_right ? p->k_len - p->q_len : 0};
     return s;
 }
 

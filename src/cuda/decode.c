@@ -46,6 +46,12 @@ static const Backend *backend_for_the_rest(const Problem *p, const Device *devic
     return rapt_hopper_backend.refusal(p, device) ? &rapt_mma_backend : &rapt_hopper_backend;
 }
 
+/* Whether tiles of one head's queries would be of some use, and keep the GPU busy. */
+static bool is_prefill(const Problem *p, const Device *device) {
+    const bool idles = p->k_len >= 2048 && 4 * rapt_count_items(p, 128) <= device->processors;
+    return mean_queries(p) > MOST_QUERIES && !idles;
+}
+
 static const char *refusal(const Problem *p, const Device *device) {
     if (!choose_variant(p)) return "it takes widths up to 256 in 16 bits, and up to 128 in float32";
     if (!p->v_width) return "v has width 0";
@@ -58,11 +64,15 @@ static const char *refusal(const Problem *p, const Device *device) {
                    : "there are more than 16 queries to a sequence";
     if (p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES)
         return "more than 1,024 sequences are packed";
-    const bool idles_others =
-        p->k_len >= 2048 && 4 * rapt_count_items(p, 128) <= device->processors;
-    if (mean_queries(p) > MOST_QUERIES && mean_queries(p) * p->group > MOST_ROWS && !idles_others)
+    if (is_prefill(p, device) && mean_queries(p) * p->group > MOST_ROWS)
         return "there are more than 16 queries to a sequence";
     return rapt_size_refusal(p);
+}
+
+static const char *drawback(const Problem *p, const Device *device) {
+    const bool suits_hopper = dtype_bytes(p->q.dtype) == 2 && !p->batch_invariant &&
+                              is_prefill(p, device) && !rapt_hopper_backend.refusal(p, device);
+    return suits_hopper ? "hopper is faster with more than 16 queries to a sequence" : NULL;
 }
 
 static int64_t most_tiles(const Problem *p, int32_t tile_rows) {
@@ -99,7 +109,6 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
         const Demand demand = demand_of(params, &first);
         params->split_grains = choose_split_grains((float)tiles * (float)demand.grains,
                                                    device->processors, 2 * SHORT_UNIT_GRAINS);
-
         plan->key_splits = count_splits(demand, params->split_grains);
     } else if (p->sequences > MOST_RAGGED_SEQUENCES ||
                (p->k_len <= KEY_GRAIN && !p->q_offsets.dtype)) {
@@ -196,5 +205,5 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     return rapt_launch(device, resources->stream, &join);
 }
 
-const Backend rapt_decode_backend = {RAPT_BACKEND_DECODE, refusal,  plan,
-                                     workspace_bound,     describe, run};
+const Backend rapt_decode_backend = {
+    RAPT_BACKEND_DECODE, refusal, plan, workspace_bound, describe, run, drawback};

@@ -34,7 +34,7 @@ static const char *parted_refusal(const Problem *p) {
 /* Cutting a row of q, k or v into parts costs what the faster products save on this many scores. */
 enum { BREAK_EVEN_SCORES = 96 };
 
-static const char *drawback(const Problem *p) {
+static const char *drawback(const Problem *p, const Device *device) {
     if (!is_parted(p) || !p->batch) return NULL;
     const double rows = (double)p->q_len * p->group;
     const double scores = rows * 64 * rapt_estimate_load(p, 128, 64).mean;
@@ -73,15 +73,17 @@ typedef struct Costs {
 
 static double larger(double a, double b) { return a > b ? a : b; }
 
-/* A step is bound by its products, by its softmax or by the L2 cache. */
+/* A step is bound by its products, by its softmax or by the L2 cache. Two consumers cannot hide
+ * all of each other's latency. */
 static Costs costs_of(const Variant *v, const Problem *p) {
     const double keys = v->keys * v->key_warps, scores = v->rows * keys,
                  widths = v->qk_width + v->v_width;
     const double terms = v->scores == SCORES_parted ? 6 : 1;
     const double products = 3.27e-7 * terms * scores * widths, loads = 4.32e-5 * keys * widths;
     const double softmax = 0.27 + scores * (3.4e-5 + 1.38e-7 * v->v_width);
+    const double latency = v->rows * v->key_warps == 128 ? 0.6 + 0.6 * products : 0;
     const double masking = hides_keys(p) ? 0.74 * v->rows / v->keys : 0;
-    return (Costs){larger(larger(products, softmax), loads),
+    return (Costs){larger(larger(products, softmax), larger(loads, latency)),
                    0.36 + v->rows * (2.1e-3 + 1.41e-4 * v->v_width) + masking, 6.5,
                    1e-6 * v->rows * v->v_width};
 }
@@ -160,9 +162,10 @@ static void plan(const Problem *p, const Device *device, Plan *chosen) {
 
 /* A smaller problem may choose another variant, may want a counter, and may be split. */
 static uint64_t workspace_bound(const Problem *p, const Device *device) {
+    if (device->architecture != 90 || (is_parted(p) && parted_refusal(p))) return 0;
     uint64_t most = 0;
     for (int32_t i = 0; i < VARIANT_COUNT; i++) {
-        if (device->architecture != 90 || !fits(&variants[i], p)) continue;
+        if (!fits(&variants[i], p)) continue;
         const Plan candidate = plan_variant(i, 1, p, device);
         HopperParams params;
         Arena arena = {NULL, lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT};
@@ -249,5 +252,5 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
     return plan->key_splits > 1 ? join_pieces(&params, device, plan, resources->stream) : RAPT_OK;
 }
 
-const Backend rapt_hopper_backend = {RAPT_BACKEND_HOPPER, refusal,  plan,
-                                     workspace_bound, describe, run, drawback};
+const Backend rapt_hopper_backend = {
+    RAPT_BACKEND_HOPPER, refusal, plan, workspace_bound, describe, run, drawback};

@@ -39,14 +39,14 @@ static RepackParams copy_of(const Problem *p, int32_t index, uint32_t needs) {
     const CopyFormat format = format_for(p, needs);
     const int32_t batch = index ? p->k_batch : p->batch, heads = index ? p->kv_heads : p->heads;
     const int32_t width = index == 2 ? p->v_width : p->qk_width;
-    return (RepackParams){
-        *view,
-        NULL,
-        {view->stride[BATCH] ? batch : min_i32(batch, 1), view->stride[HEAD] ? heads : 1,
-         index ? p->k_rows : p->q_len, width},
-        format == AS_PARTS ? rapt_part_width(p) / 8
-                           : (width + vector_elements(format) - 1) / vector_elements(format),
-        format};
+    return (RepackParams){*view,
+                          NULL,
+                          {view->stride[BATCH] ? batch : min_i32(batch, 1),
+                           view->stride[HEAD] ? heads : 1, index ? p->k_rows : p->q_len, width},
+                          format == AS_PARTS
+                              ? rapt_part_width(p) / 8
+                              : (width + vector_elements(format) - 1) / vector_elements(format),
+                          format};
 }
 
 /* Of each part. */

@@ -11,7 +11,6 @@ static const Case cases[] = {
     {"several tiles", 1, 2, 2, 300, 400, 64},
     {"three consumers", 1, 3, 3, 384, 130, 64},
     {"long rows", 1, 1, 1, 130, 640, 128},
-
     {"many items", 3, 5, 5, 130, 130, 16, .causal = TOP_LEFT},
     {"token-major causal", 1, 2, 2, 260, 260, 64, .causal = TOP_LEFT, .q_layout = TOKEN_MAJOR,
      .k_layout = TOKEN_MAJOR, .v_layout = SLICED, .out_layout = TOKEN_MAJOR},

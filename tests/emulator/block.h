@@ -44,7 +44,6 @@ typedef struct Thread {
     void *operands; /* of the warp-wide operation that it has joined */
     Queue copies, products;
     Transfer stores[MAX_STORES];
-
 } Thread;
 
 typedef struct Rendezvous {

@@ -265,7 +265,6 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     for (uint32_t step = 0; step * STAGE_KEYS < (uint32_t)keys; step++) {
         const uint32_t ahead = step + DECODE_STAGES - 1,
                        offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
-
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
         copy_stage(p, &unit, shared, ahead, page);

@@ -6,7 +6,7 @@
 #include "cuda/kernels/output.h"
 #include "cuda/kernels/tiles.h"
 
-enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 8 };
+enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 2 };
 
 /* When transposed, an item's head is the first of its group. */
 DEVICE bool find_gradient_item(const GradientParams *params, int32_t number, Item *item) {
@@ -25,21 +25,21 @@ DEVICE bool find_gradient_item(const GradientParams *params, int32_t number, Ite
 DEVICE int32_t resident_head(const Item *item) { return TRANSPOSED ? item->kv_head : item->head; }
 DEVICE int32_t streamed_head(const Item *item) { return TRANSPOSED ? item->head : item->kv_head; }
 
-/* NULL for a query past the end of the sequence. */
-DEVICE const QueryFacts *find_facts(const GradientParams *params, const Item *item, int32_t first,
-                                    int32_t offset) {
+/* Those of the sequence's first query. */
+DEVICE const QueryFacts *first_facts(const GradientParams *params, const Item *item) {
     const Sequence *s = &item->sequence;
-    if (offset >= (TRANSPOSED ? s->k_len : s->q_len) - first) return NULL;
-    const int64_t pair =
-        (int64_t)(TRANSPOSED ? s->k_batch : s->q_batch) * params->forward.heads + item->head;
-    return params->facts + pair * params->forward.q_len + (TRANSPOSED ? s->k_start : s->q_start) +
-           first + offset;
+    const int32_t pair =
+        (TRANSPOSED ? s->k_batch : s->q_batch) * params->forward.heads + item->head;
+    return params->facts + (int64_t)pair * params->forward.q_len +
+           (TRANSPOSED ? s->k_start : s->q_start);
 }
 
+/* Zeros for a query past the end of the sequence. */
 DEVICE QueryFacts facts_of(const GradientParams *params, const Item *item, int32_t first,
                            int32_t offset) {
-    const QueryFacts none = {0, 0, 0, 0}, *facts = find_facts(params, item, first, offset);
-    return facts ? *facts : none;
+    const QueryFacts none = {0, 0, 0, 0};
+    const int32_t queries = TRANSPOSED ? item->sequence.k_len : item->sequence.q_len;
+    return offset < queries - first ? first_facts(params, item)[first + offset] : none;
 }
 
 /* The facts of a step's columns, laid out so that a thread reads two at once. */

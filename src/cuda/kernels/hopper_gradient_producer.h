@@ -4,9 +4,8 @@
  *   resident       warp 0, with an item's two tiles               consumers, until its last step
  *   stage          warp 0, with two tiles, a Step and its facts   consumers
  *   padded_landed  TMA, for tiles that have padding to zero       warp 0, which then fills stage
- *   logit          both consumers, if the kernel is fused         both consumers
  *
- * A stage gets an arrival for the tiles, one for the Step, and one from each lane for the facts. */
+ * A stage gets an arrival for the tiles and the Step, and one from each lane for the facts. */
 #ifndef RAPT_KERNELS_HOPPER_GRADIENT_PRODUCER_H
 #define RAPT_KERNELS_HOPPER_GRADIENT_PRODUCER_H
 
@@ -18,13 +17,16 @@ enum {
     STAGE_BYTES = 2 * SLABS * TILE_KEYS * ROW_BYTES,
     STAGE_ROOM = STAGE_BYTES + (TRANSPOSED ? sizeof(ColumnFacts) : 0),
     SLAB_BYTES = TILE_ROWS * ROW_BYTES,
-    WHOLE_ROOM = HOPPER_SHARED_BYTES - 736 - LOGIT_STAGES * LOGIT_VECTORS * sizeof(Vector),
-    /* A fused kernel stages its blocks of d_q there instead. */
-    OUT_SLABS = FUSED                                                                ? 2
-                : RESIDENT_BYTES + 3 * STAGE_ROOM + SLABS * SLAB_BYTES <= WHOLE_ROOM ? SLABS
-                                                                                     : 0,
+    STAGED_QUADS = FUSED ? QUERY_TILE_SUMS / 4 : 1,
+    WHOLE_ROOM =
+        HOPPER_SHARED_BYTES - 736 - (LOGIT_STAGES * LOGIT_VECTORS + STAGED_QUADS) * sizeof(Vector),
+    /* Room goes to a third stage, to staging the sums, to second residents and to a fourth stage.
+     */
+    FIRST_STAGES = RESIDENT_BYTES + 3 * STAGE_ROOM <= WHOLE_ROOM ? 3 : 2,
+    SPARE = WHOLE_ROOM - RESIDENT_BYTES - FIRST_STAGES * STAGE_ROOM,
+    OUT_SLABS = SLABS * SLAB_BYTES <= SPARE && V_WIDTH == QK_WIDTH ? SLABS : 0,
+    RESIDENTS = OUT_SLABS * SLAB_BYTES + RESIDENT_BYTES <= SPARE ? 2 : 1,
     ROOM = WHOLE_ROOM - OUT_SLABS * SLAB_BYTES,
-    RESIDENTS = 2 * RESIDENT_BYTES + (FUSED ? 2 : 3) * STAGE_ROOM <= ROOM ? 2 : 1,
     FITTING_STAGES = (ROOM - RESIDENTS * RESIDENT_BYTES) / STAGE_ROOM,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
 };
@@ -35,10 +37,11 @@ enum { STEP_ENTRY_SHIFT = 16, STEP_PIECE_SHIFT = 24 };
 typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
     Vector tiles[STAGES][2][STAGE_BYTES / 2 / sizeof(Vector)];
-    Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
     Vector logits[LOGIT_STAGES][LOGIT_VECTORS];
+    Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
+    FloatQuad query_staging[STAGED_QUADS];
     ColumnFacts columns[TRANSPOSED ? STAGES : 1];
-    Pipe resident, stage, logit;
+    Pipe resident, stage;
     FloatQuad *query_sums[RING]; /* by step; read up to two steps after the stage is released */
     Barrier padded_landed;
     Step steps[STAGES];
@@ -74,50 +77,51 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const I
     sync_warp();
 }
 
-DEVICE void copy_columns(const GradientParams *params, const Item *item, int32_t first,
-                         ColumnFacts *columns, Barrier *full) {
-    NO_UNROLL
-    for (int32_t i = lane_index(); i < TILE_KEYS; i += WARP) {
-        const QueryFacts *found = find_facts(params, item, first, i),
-                         *facts = found ? found : params->facts;
-        copy_word_async((float *)columns->offset + i, &facts->offset, found);
-        copy_word_async((float *)columns->minus_delta + i, &facts->minus_delta, found);
-        copy_word_async((float *)columns->excess + i, &facts->excess, found);
-        if (GENERAL) copy_word_async(columns->stream + i, &facts->stream, found);
+/* `facts` is the lane's first. `present` counts the columns from that one on. */
+DEVICE void copy_columns(const QueryFacts *facts, int32_t present, ColumnFacts *columns,
+                         Barrier *full) {
+    UNROLL
+    for (int32_t i = 0; i < TILE_KEYS; i += WARP) {
+        const int32_t own = i + lane_index();
+        if (TILE_KEYS % WARP && own >= TILE_KEYS) break;
+        copy_word_async((float *)columns->offset + own, &facts[i].offset, i < present);
+        copy_word_async((float *)columns->minus_delta + own, &facts[i].minus_delta, i < present);
+        copy_word_async((float *)columns->excess + own, &facts[i].excess, i < present);
+        if (GENERAL) copy_word_async(columns->stream + own, &facts[i].stream, i < present);
     }
     barrier_arrive_after_copies(full);
 }
 
+/* The products keep shared memory so busy that each read of the item would cost 100 clocks or more,
+ * so all comes from one copy, and before the wait. */
 DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *progress,
-                       const Item *item, Step step) {
+                       const Item *entry, Step step) {
     const Problem *p = &params->tiled.problem;
-    const uint32_t stage = progress->steps % STAGES;
+    const Item item = *entry;
+    const uint32_t n = progress->steps++, stage = n % STAGES;
+    const int32_t row = step.flags & STEP_LIVE ? item.sequence.k_start + step.first_key : p->k_rows;
+    const QueryFacts *facts = first_facts(params, &item) + step.first_key + lane_index();
+    const int32_t present = item.sequence.k_len - step.first_key - lane_index();
     Barrier *full = &shared->stage.full[stage];
     Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_landed : full;
-    await_empty(&shared->stage, progress->steps++, STAGES);
+    if (FUSED && lane_index() == 0)
+        shared->query_sums[n % RING] = find_query_sums(params, &item, step);
+    await_empty(&shared->stage, n, STAGES);
+    sync_warp();
     if (is_elected()) {
+        shared->steps[stage] = step;
         barrier_arrive_expecting(landed, STAGE_BYTES);
         UNROLL
         for (int32_t i = 0; i < 2; i++)
             load_slabs(shared->tiles[stage][i], SLABS, TILE_KEYS, &params->maps[2 + i],
-                       i ? &p->v : &p->k, landed, 0,
-                       step.flags & STEP_LIVE ? item->sequence.k_start + step.first_key : p->k_rows,
-                       streamed_head(item), item->sequence.k_batch);
+                       i ? &p->v : &p->k, landed, 0, row, streamed_head(&item),
+                       item.sequence.k_batch);
     }
-    sync_warp();
-    if (TRANSPOSED)
-        copy_columns(params, item, step.first_key, &shared->columns[TRANSPOSED ? stage : 0], full);
-    if (step.flags & STEP_PADDING) {
-        barrier_wait(landed, progress->padded_steps++ % 2);
-        zero_padding(&params->tiled, item, step, shared->tiles[stage][0], 2 * SLABS);
-        if (lane_index() == 0) barrier_arrive(full);
-    }
-    sync_warp();
-    if (lane_index() == 0) {
-        if (FUSED) shared->query_sums[(progress->steps - 1) % RING] = find_query_sums(params, item, step);
-        shared->steps[stage] = step;
-        barrier_arrive(full);
-    }
+    if (TRANSPOSED) copy_columns(facts, present, &shared->columns[TRANSPOSED ? stage : 0], full);
+    if (!(step.flags & STEP_PADDING)) return;
+    barrier_wait(landed, progress->padded_steps++ % 2);
+    zero_padding(&params->tiled, entry, step, shared->tiles[stage][0], 2 * SLABS);
+    if (lane_index() == 0) barrier_arrive(full);
 }
 
 /* Each head gets at least one step, even a dead one, so that the ring cannot be overrun. */
@@ -162,7 +166,7 @@ DEVICE void produce(const GradientParams *params, Shared *shared) {
     if (lane_index() == 0) shared->steps[progress.steps % STAGES].flags = STEP_STOP;
     sync_warp();
     if (TRANSPOSED) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
-    if (lane_index() < 2) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
+    if (lane_index() == 0) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
 }
 
 #endif

@@ -60,6 +60,12 @@ DEVICE void pin_sums(Consumer *c) {
         pin_registers(c->sums[i], VALUE_COUNT);
 }
 
+/* What a fused kernel wrote to shared memory in a turn is for TMA and the other consumer. */
+DEVICE void end_turn(const Consumer *c) {
+    if (FUSED) fence_async_proxy();
+    give_turn(c->index);
+}
+
 /* The second half of a turn: X's product, behind the previous step's sums, and Y's. */
 DEVICE void start_logits(Consumer *c, Shared *shared, const GradientStep *g) {
     start_product(c, shared, 0);
@@ -71,7 +77,7 @@ DEVICE void start_logits(Consumer *c, Shared *shared, const GradientStep *g) {
         c->y[i] = FACT(g, minus_delta, i);
     if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
     start_product(c, shared, 1);
-    give_turn(c->index);
+    end_turn(c);
 }
 
 /* X becomes the weights, and Y d_logits. */
@@ -103,43 +109,57 @@ DEVICE void start_query_block(Consumer *c, const Shared *shared, uint32_t n) {
 /* The first half of a turn. A fused kernel's product for d_q is that of the previous step, as only
  * that has both consumers' d_logits. A first step multiplies stale ones, to spare a branch. */
 DEVICE void start_sums(Consumer *c, Shared *shared, Step step) {
-    const uint32_t previous = c->step_number - 1;
     pack_terms(c);
-    if (FUSED) share_logits(&shared->logit, c->step_number, shared->logits, c->packed[0]);
     if (FUSED) await_bulk_reads();
-    if (FUSED && !(step.flags & STEP_FIRST)) await_full(&shared->logit, previous, LOGIT_STAGES);
     take_turn(c->index);
-    if (FUSED) start_query_block(c, shared, previous);
+    if (FUSED) start_query_block(c, shared, c->step_number - 1);
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
         start_sum(c, shared, step, i);
     if (!FUSED) return;
+    share_logits(shared->logits[c->step_number % LOGIT_STAGES], c->packed[0]);
     wgmma_wait(2);
     pin_registers(c->x, BLOCK_SUMS);
-    if (!(step.flags & STEP_FIRST)) release(&shared->logit, previous, LOGIT_STAGES);
-    stage_query_sums((FloatQuad *)shared->staging, c->x);
+    stage_query_sums(shared->query_staging, c->x);
 }
 
 DEVICE void add_staged_block(const Shared *shared, uint32_t n) {
-    add_query_sums(shared->query_sums[n % RING], (const FloatQuad *)shared->staging);
-}
-
-DEVICE void store_item(const Consumer *c, const GradientParams *params, Shared *shared,
-                       const Item *item, int32_t piece) {
-    const Problem *p = &params->tiled.problem;
-    UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++) {
-        const float factor = i ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
-        if (!FUSED && OUT_SLABS > 0 && params->has_sum_map[i] && box_fits(p, item))
-            store_boxes(&params->sum_maps[i], shared->staging, OUT_SLABS, item, resident_head(item),
-                        c->sums[i], factors);
-        else
-            store_sums(params, item, thread_row(), piece, c->sums[i], i);
-    }
+    add_query_sums(shared->query_sums[n % RING], shared->query_staging);
 }
 
 DEVICE const Item *item_of(const Shared *shared, Step step) {
     return &shared->items[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
+}
+
+DEVICE void store_sum(const Consumer *c, const GradientParams *params, Shared *shared, Step step,
+                      int32_t which) {
+    const Problem *p = &params->tiled.problem;
+    const Item *item = item_of(shared, step);
+    const float factor = which ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
+    if (OUT_SLABS > 0 && params->has_sum_map[which] && box_fits(p, item))
+        store_boxes(&params->sum_maps[which], shared->staging, OUT_SLABS, item, resident_head(item),
+                    c->sums[which], factors);
+    else
+        store_sums(params, item, thread_row(), (int32_t)(step.flags >> STEP_PIECE_SHIFT),
+                   c->sums[which], which);
+}
+
+/* The last product for d_q takes a turn of its own. */
+DEVICE void finish_fused_item(Consumer *c, const GradientParams *params, Shared *shared,
+                              Step step) {
+    if (!(step.flags & STEP_FIRST)) add_staged_block(shared, c->step_number - 1);
+    take_turn(c->index);
+    start_query_block(c, shared, c->step_number);
+    wgmma_wait(0);
+    pin_registers(c->x, BLOCK_SUMS);
+    give_turn(c->index);
+    release(&shared->resident, c->item_number, RESIDENTS);
+    store_sum(c, params, shared, step, SUM_COUNT - 1);
+    await_bulk_reads();
+    store_sum(c, params, shared, step, 0);
+    stage_query_sums(shared->query_staging, c->x);
+    fence_async_proxy();
+    add_staged_block(shared, c->step_number);
 }
 
 DEVICE Step await_stage(Shared *shared, uint32_t n) {
@@ -160,24 +180,14 @@ DEVICE void take_item(Consumer *c, const GradientParams *params, Shared *shared,
         start_sums(c, shared, step);
         if (step.flags & STEP_LAST) break;
     }
-    give_turn(c->index);
-    if (FUSED && !(step.flags & STEP_FIRST)) add_staged_block(shared, c->step_number - 1);
+    end_turn(c);
     wgmma_wait(0);
     pin_sums(c);
     release(&shared->stage, c->step_number, STAGES);
-    if (FUSED) {
-        await_full(&shared->logit, c->step_number, LOGIT_STAGES);
-        start_query_block(c, shared, c->step_number);
-        wgmma_wait(0);
-        pin_registers(c->x, BLOCK_SUMS);
-        release(&shared->logit, c->step_number, LOGIT_STAGES);
-        release(&shared->resident, c->item_number, RESIDENTS);
-    }
-    store_item(c, params, shared, item_of(shared, step), (int32_t)(step.flags >> STEP_PIECE_SHIFT));
-    if (!FUSED) return;
-    await_bulk_reads();
-    stage_query_sums((FloatQuad *)shared->staging, c->x);
-    add_staged_block(shared, c->step_number);
+    if (FUSED) finish_fused_item(c, params, shared, step);
+    UNROLL
+    for (int32_t i = 0; !FUSED && i < SUM_COUNT; i++)
+        store_sum(c, params, shared, step, i);
 }
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
@@ -197,8 +207,7 @@ KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     const int32_t warp = (int32_t)shuffle(warp_index(), 0);
     if (thread_index() == 0) {
         init_pipe(&shared->resident, RESIDENTS, 1, CONSUMER_WARPS);
-        init_pipe(&shared->stage, STAGES, 2 + TRANSPOSED * WARP, CONSUMER_WARPS);
-        if (FUSED) init_pipe(&shared->logit, LOGIT_STAGES, CONSUMER_WARPS, CONSUMER_WARPS);
+        init_pipe(&shared->stage, STAGES, 1 + TRANSPOSED * WARP, CONSUMER_WARPS);
         barrier_init(&shared->padded_landed, 1);
         fence_async_proxy();
     }

@@ -1,13 +1,14 @@
-/* The three warps of the Hopper kernel that load tiles. Each gets as far as its first load before it
- * waits for the previous kernel. */
+/* The three warps of the Hopper kernel that load tiles. Each gets as far as its first load before
+ * it waits for the previous kernel. */
 #ifndef RAPT_KERNELS_HOPPER_PRODUCER_H
 #define RAPT_KERNELS_HOPPER_PRODUCER_H
 
 #include "cuda/kernels/hopper_shared.h"
 
 /* Each lane loads one box at a time. A row out of bounds gives zeros for a missing page. */
-DEVICE void load_pages(const HopperParams *params, const Item *item, int32_t first_key, Vector *tile,
-                       int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier) {
+DEVICE void load_pages(const HopperParams *params, const Item *item, int32_t first_key,
+                       Vector *tile, int32_t slabs, const TensorMap *map, const View *view,
+                       Barrier *barrier) {
     const Problem *p = &params->tiled.problem;
     sync_warp();
     NO_UNROLL
@@ -36,8 +37,7 @@ DEVICE void load_keys(const HopperParams *params, const Item *item, Step step, V
         if (!p->pages.dtype)
             load_slabs(tile, slabs, TILE_KEYS, map, view, barrier, 0, row, head, batch);
     }
-    if (p->pages.dtype)
-        load_pages(params, item, step.first_key, tile, slabs, map, view, barrier);
+    if (p->pages.dtype) load_pages(params, item, step.first_key, tile, slabs, map, view, barrier);
 }
 
 typedef struct Progress {

@@ -1,8 +1,8 @@
 /* The fifth product, by which the pass for d_k and d_v also gives d_q.
  *
- * Each consumer puts its keys' rows of d_logits^T into a tile that a pipe guards, and
- * that all consumer warps fill. Each then multiplies a 64 x 64 block of d_logits K over all the
- * keys, and adds it to the QuerySums. */
+ * Each consumer puts its keys' rows of d_logits^T into one of two tiles, in its turn. In its
+ * next turn it multiplies a 64 x 64 block of d_logits K over all the keys, and adds that to the
+ * QuerySums. So the turns alone guard the tiles. */
 #ifndef RAPT_KERNELS_HOPPER_QUERY_SUMS_H
 #define RAPT_KERNELS_HOPPER_QUERY_SUMS_H
 
@@ -13,7 +13,7 @@ enum {
     BLOCK_SUMS = 32,
     SLAB_VECTORS = TILE_ROWS * ROW_VECTORS,
     LOGIT_STAGES = 2,
-    LOGIT_VECTORS = FUSED ? TILE_KEYS / SLAB_COLUMNS * SLAB_VECTORS : 1,
+    LOGIT_VECTORS = FUSED ? TILE_KEYS / SLAB_COLUMNS * SLAB_VECTORS : 32, /* two make 1,024 bytes */
 };
 
 static_assert(!FUSED || (TILE_KEYS * QK_WIDTH == QUERY_TILE_SUMS && CONSUMERS == 2),
@@ -22,10 +22,12 @@ static_assert(!FUSED || (TILE_KEYS * QK_WIDTH == QUERY_TILE_SUMS && CONSUMERS ==
 /* NULL for a step that is not live. */
 DEVICE FloatQuad *find_query_sums(const GradientParams *params, const Item *item, Step step) {
     const Problem *p = &params->forward;
-    const int64_t pair = (int64_t)item->sequence.k_batch * p->heads + item->head;
-    const int32_t first =
-        p->q_offsets.dtype ? item->sequence.k_start / TILE_KEYS + item->sequence_index + 1 : 0;
-    const int64_t tile = pair * params->query_sums.slots + first + step.first_key / TILE_KEYS;
+    const uint32_t pair = item->sequence.k_batch * p->heads + item->head;
+    const uint32_t first =
+        p->q_offsets.dtype ? (uint32_t)item->sequence.k_start / TILE_KEYS + item->sequence_index + 1
+                           : 0;
+    const uint64_t tile =
+        pair * params->query_sums.slots + first + (uint32_t)step.first_key / TILE_KEYS;
     return step.flags & STEP_LIVE ? params->query_sums.quads + tile * (QUERY_TILE_SUMS / 4) : NULL;
 }
 
@@ -44,15 +46,10 @@ DEVICE void zero_padded_keys(const GradientParams *params, const Item *item, Vec
     fence_async_proxy();
 }
 
-DEVICE void share_logits(Pipe *pipe, uint32_t n, Vector (*tiles)[LOGIT_VECTORS], const uint32_t *packed) {
-    Vector *tile = tiles[n % LOGIT_STAGES];
-    await_empty(pipe, n, LOGIT_STAGES);
+DEVICE void share_logits(Vector *tile, const uint32_t *packed) {
     UNROLL
     for (int32_t block = 0; block < TILE_KEYS / 16; block++)
         store_matrices(tile + matrix_index(TILE_ROWS, warp_row(), block), packed + 4 * block);
-    fence_async_proxy();
-    sync_warp();
-    if (lane_index() == 0) barrier_arrive(&pipe->full[n % LOGIT_STAGES]);
 }
 
 /* One batch. The consumers split the queries or the columns, whichever have two slabs. */
@@ -81,9 +78,9 @@ DEVICE void stage_query_sums(FloatQuad *staging, const float *block) {
     }
 }
 
+/* Follows a fence. */
 DEVICE void add_query_sums(FloatQuad *tile, const FloatQuad *staging) {
     const int32_t own = first_quad_of_warp();
-    fence_async_proxy();
     sync_warp();
     if (is_elected() && tile) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
 }

@@ -43,7 +43,6 @@ DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *
     bool rare = false;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-
         offset[row] = totals->maximum[row] * log2_unit;
         rare |= (peak[row] - totals->maximum[row]) * log2_unit > MAXIMUM_SLACK;
         rare |= fabsf(offset[row]) > LARGEST_FOLDED_OFFSET;

@@ -107,6 +107,10 @@ static const Case cases[] = {
     {"tiles of 256 by 64", 1, 3, 3, 250, 170, 16},
     {"tiles of 192 by 96", 1, 3, 3, 190, 180, 72, .mask = {SCATTERED}},
     {"tiles of 192 by 80", 1, 3, 3, 190, 150, 128, .mask = {SCATTERED}},
+    {"tiles of 192 by 96, width 88", 1, 3, 3, 190, 180, 88},
+    {"tiles of 128, width 96", 1, 3, 1, 120, 250, 96},
+    {"tiles of 128, width 128", 1, 3, 1, 120, 250, 128},
+    {"precise, width 64", 1, 1, 1, 130, 200, 64, .precise = true},
 };
 
 /* The emulator is slow on mma, so there a case that is not asked for by name gets half the dtypes.

@@ -35,3 +35,9 @@ def gpu():
         pytest.skip("there is no GPU")
     torch.manual_seed(0)
     return "cuda"
+
+
+@pytest.fixture
+def hopper(gpu):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the GPU is not a Hopper")

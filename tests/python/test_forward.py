@@ -177,14 +177,15 @@ def test_packed_sequences(device):
         (190, 77, 64, "d64v64_192x80"),
         (190, 500, 64, "d64v64_192x128"),
         (250, 170, 64, "d64v64_256x64"),
-        (190, 180, 72, "d96v96_192x96"),
+        (120, 250, 72, "d80v80_128x128"),
+        (190, 180, 72, "d80v80_192x96"),
+        (120, 250, 96, "d96v96_128x128"),
+        (190, 180, 88, "d96v96_192x96"),
         (60, 900, 128, "d128v128_64x64"),
         (190, 150, 128, "d128v128_192x80"),
     ],
 )
-def test_each_tile_shape_on_hopper(gpu, dtype, queries, keys, width, kernel):
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("the GPU is not a Hopper")
+def test_each_tile_shape_on_hopper(gpu, hopper, dtype, queries, keys, width, kernel):
     heads = torch.cuda.get_device_properties().multi_processor_count
     q, k, v = normal(
         (7, heads, queries, width), *[(7, heads, keys, width)] * 2, dtype=dtype, device=gpu
@@ -195,6 +196,44 @@ def test_each_tile_shape_on_hopper(gpu, dtype, queries, keys, width, kernel):
             rapt.attention(q, k, v, mask=mask, backend="hopper"),
             plain_attention(q, k, v, mask=mask),
         )
+
+
+@pytest.mark.parametrize("width", [40, 64, 128])
+@pytest.mark.parametrize("size", [1, 1e-20, 1e20])
+def test_float_parts_keep_accuracy_and_range(gpu, hopper, width, size):
+    q, k, v = normal((1, 4, 600, width), *[(1, 2, 16384, width)] * 2, device=gpu)
+    q, k, v = q * size, k / size, v * size
+    assert "parted" in rapt.explain(q, k, v).kernel
+    assert relative_error(rapt.attention(q, k, v), plain_attention(q, k, v)) <= 2e-6
+
+
+def test_huge_float_scores_have_their_gradient(gpu):
+    """The backward pass must round the scores as the forward pass did."""
+    q, k, v, d_out = normal(*[(1, 2, 1024, 64)] * 4, device=gpu)
+    q, k = q * 1e5, k * 1e5
+    (d_v,) = torch.autograd.grad(rapt.attention(q, k, v.requires_grad_()), v, d_out)
+    torch.testing.assert_close(d_v.sum(2), d_out.sum(2), atol=1e-3, rtol=1e-4)
+
+
+def test_a_forced_backend_overrides_a_drawback(gpu, hopper):
+    for dtype, usual, forced in (
+        (torch.float32, "decode", "hopper"),
+        (HALVES[0], "hopper", "decode"),
+    ):
+        q, k, v = normal(*[(2, 4, 50, 64)] * 3, dtype=dtype, device=gpu)
+        assert rapt.explain(q, k, v).backend == usual
+        assert_near(rapt.attention(q, k, v, backend=forced), plain_attention(q, k, v))
+
+
+def test_calls_with_and_without_workspace_alternate(gpu):
+    q, k, v = normal(*[(1, 4, 200, 64)] * 3, dtype=torch.float16, device=gpu)
+    mask = torch.rand(1, 1, 200, 200, device=gpu) < 0.5
+    for given_mask in (None, None, mask, mask, None, mask, None):
+        assert_near(
+            rapt.attention(q, k, v, mask=given_mask), plain_attention(q, k, v, mask=given_mask)
+        )
+    with pytest.raises(ValueError, match="overlaps q"):
+        rapt.attention(q, k, v, out=q)
 
 
 def test_mask_changed_between_replays(gpu):

@@ -125,6 +125,10 @@ static PyObject *small_layer(PyObject *self, PyObject *const *arguments, Py_ssiz
         return NULL;
     split_packed(&layer.q_weight, &layer.k_weight, &layer.v_weight);
     split_packed(&layer.q_bias, &layer.k_bias, &layer.v_bias);
+    if (args.device == RAPT_CUDA) { /* where a small layer needs no workspace, nor a second plan */
+        const rapt_status status = rapt_layer(&layer, &args);
+        if (status != RAPT_INVALID_ARGUMENT) return check(status) ? Py_NewRef(Py_True) : NULL;
+    }
     if (!check(rapt_layer_workspace(&layer, &args, &args.workspace_bytes))) return NULL;
     if (args.device == RAPT_CUDA && args.workspace_bytes) Py_RETURN_FALSE;
     if (!take_workspace(args.workspace_bytes, &place, NULL, &workspace)) return NULL;

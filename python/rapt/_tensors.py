@@ -17,7 +17,7 @@ PLAIN, TRACKED, TRACED = 0, 1, 2
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
-_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _in_transform = torch._C._are_functorch_transforms_active
 
 
@@ -33,13 +33,13 @@ def route_for(values: Iterable[Any]) -> int:
             raise NotImplementedError("rapt does not support forward-mode derivatives")
     if _dispatch_modes() or _in_transform() or _is_tracing():
         return TRACED
-    route = PLAIN
+    route, tracks = PLAIN, torch.is_grad_enabled()
     for x in values:
         if type(x) in _PLAIN_TYPES:
             if x.is_neg():
                 return TRACED
-            if x.requires_grad and torch.is_grad_enabled():
-                route = TRACKED
+            if tracks and x.requires_grad:
+                route, tracks = TRACKED, False
         elif x is not None and type(x) is not int and isinstance(x, Tensor):
             return TRACED
     return route
@@ -147,7 +147,7 @@ def attend_quickly(
         or _dispatch_modes()
         or _in_transform()
         or _is_tracing()
-        or _is_any_autocast_enabled()
+        or is_any_autocast_enabled()
         or has_options()
         or not q.ndim == k.ndim == 4
         or q.dtype is not k.dtype

@@ -126,6 +126,13 @@ static rapt_status check_unshared(const Argument *output, const Argument *argume
     return RAPT_OK;
 }
 
+static bool repeats_pointer(const Argument *argument, const Argument *arguments) {
+    for (const Argument *earlier = arguments; earlier < argument; earlier++)
+        if (earlier->tensor->data == argument->tensor->data && !is_empty(earlier->tensor))
+            return true;
+    return false;
+}
+
 rapt_status rapt_check_memory(const Platform *platform, const Device *device, void *stream,
                               const Argument *arguments, int32_t count) {
     for (const Argument *a = arguments; a < arguments + count; a++) {
@@ -133,7 +140,7 @@ rapt_status rapt_check_memory(const Platform *platform, const Device *device, vo
         if (!a->tensor->data)
             return INVALID("%s has a NULL data pointer; expected memory for shape %s", a->name,
                            tuple_phrase(a->tensor->shape, a->tensor->rank).text);
-        if (platform->check_pointer)
+        if (platform->check_pointer && !repeats_pointer(a, arguments))
             TRY(platform->check_pointer(device, stream, a->name, a->tensor->data));
     }
     for (const Argument *a = arguments; a < arguments + count; a++)

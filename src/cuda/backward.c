@@ -79,7 +79,7 @@ static bool runs_pair_by_pair(const Backward *call) {
 }
 
 /* QuerySums that overflow the L2 cache cost as much as fusing saves in this many key tiles. */
-enum { BREAK_EVEN_TILES = 6 };
+static int32_t break_even_tiles(const Variant *fused) { return fused->qk_width > 64 ? 10 : 6; }
 
 static const Variant *choose_fused(const Backward *call) {
     const Gradients *g = &call->gradients;
@@ -90,7 +90,7 @@ static const Variant *choose_fused(const Backward *call) {
     const int64_t bytes =
         rapt_count_items(p, variant->keys) * QUERY_TILE_SUMS * (int64_t)sizeof(float);
     const bool pays = bytes <= call->device.cache_bytes / 2 ||
-                      rapt_estimate_load(p, variant->keys, variant->rows).mean > BREAK_EVEN_TILES;
+                      rapt_estimate_load(p, variant->keys, variant->rows).mean > break_even_tiles(variant);
     return pays ? variant : NULL;
 }
 

@@ -109,6 +109,12 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
         const Demand demand = demand_of(params, &first);
         params->split_grains = choose_split_grains((float)tiles * (float)demand.grains,
                                                    device->processors, 2 * SHORT_UNIT_GRAINS);
+        /* Two units fit a multiprocessor. If they nearly fill the GPU, a few more would only make a
+         * tail that runs below the memory's speed. */
+        const int64_t fitting = 2 * device->processors / tiles;
+        if (fitting >= 2 && fitting * tiles >= 7 * device->processors / 4)
+            params->split_grains =
+                max_i32(params->split_grains, (int32_t)ceil_div(demand.grains, fitting));
         plan->key_splits = count_splits(demand, params->split_grains);
     } else if (p->sequences > MOST_RAGGED_SEQUENCES ||
                (p->k_len <= KEY_GRAIN && !p->q_offsets.dtype)) {

@@ -16,7 +16,8 @@ rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32
     const cuuint32_t box[] = {64, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
     TRY(DRIVER_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
                     view->data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    CU_TENSOR_MAP_SWIZZLE_128B, 
+ CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                     CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
     /* Drivers up to CUDA 13.1 may set a bit that is only valid for larger tensors. */
     if (rapt_driver.version <= 13010 && span < 128 << 10) map->opaque[1] &= ~(UINT64_C(1) << 21);

@@ -11,8 +11,8 @@ from .. import _binding
 from .._attention import TOP_LEFT
 from .._frameworks import Fields
 from .._operators import refuse_second_derivative
-from .._options import with_current_options
-from .._tensors import PLAIN, TRACED, attend, autocast, is_autocasting, route_for
+from .._options import has_options, with_current_options
+from .._tensors import PLAIN, TRACED, attend, autocast, is_any_autocast_enabled, is_autocasting, route_for
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _SMALL = 4096  # features in one sequence, up to which one C call beats separate steps
@@ -63,9 +63,9 @@ class _SmallLayer(torch.autograd.Function):
     """Its backward pass runs the layer again, in steps."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Fields, masks: Fields, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, layer: Fields, masks: Fields, *tensors: Tensor | None) -> Tensor:
         ctx.save_for_backward(*tensors)
-        ctx.call = layer, masks, list(map(id, tensors))
+        ctx.call = layer, masks, tensors
         out = _run_small(layer, masks)
         return _run_in_steps(layer, masks) if out is None else out
 
@@ -73,22 +73,40 @@ class _SmallLayer(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> Any:
         if torch.is_grad_enabled():
             refuse_second_derivative()
-        *call, identities = ctx.call
-        saved = zip(identities, ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
-        leaves = {identity: x.detach().requires_grad_(needed) for identity, x, needed in saved}
+        *call, tensors = ctx.call
+        needs = ctx.needs_input_grad[2:]
+        leaves = {
+            id(given): x.detach().requires_grad_()
+            for given, x, needed in zip(tensors, ctx.saved_tensors, needs, strict=True)
+            if needed
+        }
         layer, masks = (
             {name: leaves.get(id(x), x) for name, x in fields.items()} for fields in call
         )
         with torch.enable_grad():
             out = _run_in_steps(layer, masks)
-        found = iter(
-            torch.autograd.grad(out, [x for x in leaves.values() if x.requires_grad], d_out)
-        )
-        return None, None, *(next(found) if x.requires_grad else None for x in leaves.values())
+        found = dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True))
+        return None, None, *(found.pop(id(x), None) for x in tensors)  # once, if it is given twice
 
 
 # Function.apply adds a slow check for torch.func transforms, which route_for has made already.
 _apply_small_layer = super(torch.autograd.Function, _SmallLayer).apply
+
+
+def _try_in_one_call(layer: Fields, masks: Fields) -> Tensor | None:
+    _, query, key, value, *others = layer.values()
+    tensors = [query, *others] if query is key is value else [query, key, value, *others]
+    if masks:
+        tensors += masks.get("mask"), masks.get("bias")
+    route = route_for(tensors)
+    if route == TRACED or (is_any_autocast_enabled() and is_autocasting(query)):
+        return None
+    if has_options():
+        masks = with_current_options(masks)
+    if route == PLAIN:
+        return _run_small(layer, masks)
+    out: Tensor = _apply_small_layer(layer, masks, *tensors)
+    return out
 
 
 def _weights(q: Tensor, k: Tensor, masks: Fields) -> Tensor:
@@ -156,18 +174,9 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _layer(self, query: Tensor, key: Tensor, value: Tensor) -> Fields:
         """The fields of the C call. Q's bias holds all three, as may its weight."""
-        if (
-            query.shape[2] != self.embed_dim
-            or key.shape[2] != self.kdim
-            or value.shape[2] != self.vdim
-        ):
-            raise ValueError(
-                f"query, key and value have {query.shape[2]}, {key.shape[2]} and "
-                f"{value.shape[2]} features; "
-                f"expected {self.embed_dim}, {self.kdim} and {self.vdim}"
-            )
         out_proj, weight = self._modules["out_proj"], _parameter(self, "in_proj_weight")
         layer = {
+            "heads": self.num_heads,
             "query": query,
             "key": key,
             "value": value,
@@ -212,6 +221,15 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _run(
         self, query: Tensor, key: Tensor, value: Tensor, masks: Fields, need_weights: bool
     ) -> tuple[Tensor, Any]:
+        _, queries, features = query.shape
+        is_self = query is key is value
+        keys = queries if is_self else key.shape[1]
+        given = (features,) * 3 if is_self else (features, key.shape[2], value.shape[2])
+        if given != (self.embed_dim, self.kdim, self.vdim):
+            raise ValueError(
+                f"query, key and value have {given[0]}, {given[1]} and {given[2]} features; "
+                f"expected {self.embed_dim}, {self.kdim} and {self.vdim}"
+            )
         layer = self._layer(query, key, value)
         plain = not (
             need_weights
@@ -220,23 +238,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             or (self.training and self.dropout)
         )
         out = None
-        if (
-            plain
-            and max(query.shape[1], key.shape[1]) * self.embed_dim <= _SMALL
-            and not is_autocasting(query)
-            and not is_compiling()
-        ):
-            given = (masks.get("mask"), masks.get("bias"), *layer.values())
-            values = {id(x): x for x in given if x is not None}.values()
-            route = route_for(values)
-            if route != TRACED:
-                layer["heads"], settings = self.num_heads, with_current_options(masks)
-                out = (
-                    _run_small(layer, settings)
-                    if route == PLAIN
-                    else _apply_small_layer(layer, settings, *values)
-                )
-        layer["heads"] = self.num_heads
+        if plain and not is_compiling() and max(queries, keys) * features <= _SMALL:
+            out = _try_in_one_call(layer, masks)
         return self._run_generally(layer, masks, need_weights) if out is None else (out, None)
 
     def forward(

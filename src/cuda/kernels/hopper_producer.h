@@ -1,5 +1,6 @@
 /* The three warps of the Hopper kernel that load tiles. Each gets as far as its first load before
- * it waits for the previous kernel. */
+ * it waits for the previous kernel. All blocks then start at once and share the bandwidth, so V
+ * and later keys hold back for each consumer's first keys. */
 #ifndef RAPT_KERNELS_HOPPER_PRODUCER_H
 #define RAPT_KERNELS_HOPPER_PRODUCER_H
 
@@ -72,6 +73,7 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
     Barrier *full = &shared->k.full[n % STAGES];
     const bool biased = BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
     announce_step(shared, n, step);
+    if (n == KEY_WARPS && !(step.flags & STEP_FIRST)) await_full(&shared->k, 0, STAGES);
     load_keys(params, item, step, tile, QK_SLABS, &params->k_map, &p->k, full,
               K_BYTES + (biased ? BIAS_BYTES : 0), n == 0);
     if (biased && is_elected())
@@ -181,6 +183,7 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
         Vector *tile = shared->v_tiles[n % STAGES];
         Barrier *full = &shared->v.full[n % STAGES];
         Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_v_landed : full;
+        if (n == 0) barrier_wait(&shared->step_ready[KEY_WARPS], 0);
         await_empty(&shared->v, n, STAGES);
         load_keys(params, item, step, tile, V_SLABS, &params->v_map, &params->tiled.problem.v,
                   landed, V_BYTES, n == 0);

@@ -89,8 +89,9 @@ static const Variant *choose_fused(const Backward *call) {
     if (!g->d_q.dtype || !(g->d_k.dtype || g->d_v.dtype)) return NULL;
     const int64_t bytes =
         rapt_count_items(p, variant->keys) * QUERY_TILE_SUMS * (int64_t)sizeof(float);
-    const bool pays = bytes <= call->device.cache_bytes / 2 ||
-                      rapt_estimate_load(p, variant->keys, variant->rows).mean > break_even_tiles(variant);
+    const bool pays =
+        bytes <= call->device.cache_bytes / 2 ||
+        rapt_estimate_load(p, variant->keys, variant->rows).mean > break_even_tiles(variant);
     return pays ? variant : NULL;
 }
 

@@ -129,6 +129,11 @@ static void take_pieces(HopperParams *params, int64_t pieces, int32_t tile_rows,
     rapt_take_partials(&params->partials, pieces * tile_rows, params->tiled.problem.v_width, arena);
 }
 
+static bool streams(const Problem *p, const Device *device, const Plan *plan) {
+    const double bytes = 2.0 * p->batch * p->heads * p->q_len * p->qk_width;
+    return p->k_len <= plan->tile_keys && bytes > (double)device->cache_bytes;
+}
+
 static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan, void *workspace,
                         HopperParams *params) {
     Arena arena = {workspace, 0};
@@ -138,6 +143,9 @@ static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan
     params->scales_scores = needs_general_scores(p);
     tiled->scaling = rapt_scaling(p, params->scales_scores);
     rapt_lay_out_tiles(tiled, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
+    params->streams = streams(p, device, plan);
+    /* The heads of a token tend to be neighbours in memory. */
+    if (params->streams && p->q_len > plan->tile_rows) rapt_cut_into_sections(tiled, p->heads);
     const int32_t split = plan->key_splits > 1 ? splittable_items(p, device, plan->tile_rows) : 0;
     tiled->schedule.first_split = tiled->schedule.items - split;
     tiled->schedule.splits = plan->key_splits;
@@ -200,9 +208,10 @@ static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
     const int32_t v_width = parted ? qk_width : p->v_width;
     params->box_keys =
         p->pages.dtype ? greatest_common_divisor(plan->tile_keys, p->k_rows) : plan->tile_keys;
-    TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
-                               (int32_t[]){p->batch, p->heads, p->q_len, qk_width},
-                               plan->tile_rows));
+    const bool wide_reads = params->streams && qk_width % 128 == 0;
+    TRY((wide_reads ? rapt_encode_wide_map : rapt_encode_tensor_map)(
+        &params->q_map, &p->q, (int32_t[]){p->batch, p->heads, p->q_len, qk_width},
+        plan->tile_rows));
     TRY(rapt_encode_output_map(&params->out_map, &p->out,
                                (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
                                &params->has_out_map));

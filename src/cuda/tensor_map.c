@@ -4,8 +4,8 @@
 #include "cuda/kernels/tiled_params.h"
 #include "cuda/repack.h"
 
-rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
-                                   int32_t box_rows) {
+static rapt_status encode(TensorMap *map, const View *view, const int32_t extent[4],
+                          int32_t box_rows, CUtensorMapL2promotion promotion) {
     cuuint64_t extents[4] = {extent[COLUMN]}, strides[3], span = 2UL * extent[COLUMN];
     for (int32_t i = 1; i < 4; i++) {
         const int64_t stride = view->stride[COLUMN - i];
@@ -16,12 +16,20 @@ rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32
     const cuuint32_t box[] = {64, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
     TRY(DRIVER_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
                     view->data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    CU_TENSOR_MAP_SWIZZLE_128B, 
- CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
+                    CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
     /* Drivers up to CUDA 13.1 may set a bit that is only valid for larger tensors. */
     if (rapt_driver.version <= 13010 && span < 128 << 10) map->opaque[1] &= ~(UINT64_C(1) << 21);
     return RAPT_OK;
+}
+
+rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
+                                   int32_t box_rows) {
+    return encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+}
+
+rapt_status rapt_encode_wide_map(TensorMap *map, const View *view, const int32_t extent[4],
+                                 int32_t box_rows) {
+    return encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],

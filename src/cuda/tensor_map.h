@@ -9,6 +9,10 @@
 rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    int32_t box_rows);
 
+/* The same, but the L2 cache reads 256 bytes of a row at once. */
+rapt_status rapt_encode_wide_map(TensorMap *map, const View *view, const int32_t extent[4],
+                                 int32_t box_rows);
+
 /* For a warp's stores, if the view allows them. */
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    bool *encoded);

@@ -110,6 +110,7 @@ static const Case cases[] = {
     {"tiles of 192 by 96, width 88", 1, 3, 3, 190, 180, 88},
     {"tiles of 128, width 96", 1, 3, 1, 120, 250, 96},
     {"tiles of 128, width 128", 1, 3, 1, 120, 250, 128},
+    {"streamed queries", 2, 4, 2, 260, 20, 128, .dtype = RAPT_BFLOAT16},
     {"precise, width 64", 1, 1, 1, 130, 200, 64, .precise = true},
 };
 

@@ -102,6 +102,8 @@ DEVICE void tma_prefetch(const TensorMap *map, int32_t column, int32_t row, int3
 DEVICE void prefetch_tensor_map(const TensorMap *map) {}
 void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
               int32_t row, int32_t head, int32_t batch);
+#define tma_stream_in tma_load
+#define tma_stream_out tma_store
 
 DEVICE void wgmma_fence(void) { running_thread->fenced = true; }
 void wgmma_commit(void);

@@ -198,6 +198,12 @@ def test_each_tile_shape_on_hopper(gpu, hopper, dtype, queries, keys, width, ker
         )
 
 
+@pytest.mark.parametrize("width", [64, 128])
+def test_queries_that_overflow_the_cache(gpu, width):
+    q, k, v = normal((3, 24, 9001, width), *[(3, 8, 77, width)] * 2, dtype=HALVES[0], device=gpu)
+    assert_near(rapt.attention(q, k, v), plain_attention(q, k, v))
+
+
 @pytest.mark.parametrize("width", [40, 64, 128])
 @pytest.mark.parametrize("size", [1, 1e-20, 1e20])
 def test_float_parts_keep_accuracy_and_range(gpu, hopper, width, size):

@@ -12,7 +12,15 @@ from .._attention import TOP_LEFT
 from .._frameworks import Fields
 from .._operators import refuse_second_derivative
 from .._options import has_options, with_current_options
-from .._tensors import PLAIN, TRACED, attend, autocast, is_any_autocast_enabled, is_autocasting, route_for
+from .._tensors import (
+    PLAIN,
+    TRACED,
+    attend,
+    autocast,
+    is_any_autocast_enabled,
+    is_autocasting,
+    route_for,
+)
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _SMALL = 4096  # features in one sequence, up to which one C call beats separate steps
@@ -85,7 +93,9 @@ class _SmallLayer(torch.autograd.Function):
         )
         with torch.enable_grad():
             out = _run_in_steps(layer, masks)
-        found = dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True))
+        found = dict(
+            zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True)
+        )
         return None, None, *(found.pop(id(x), None) for x in tensors)  # once, if it is given twice
 
 

@@ -91,7 +91,8 @@ DEVICE void store_output(const HopperParams *params, Shared *shared, const Item 
         normalise(p, item->head, rounded_product(total.value[0], unit), total.value[1]);
     const float factor = total.value[1] == 0 ? 0 : own.factor, other = shuffle_xor_float(factor, 1);
     const float factors[2] = {odd ? other : factor, odd ? factor : other};
-    store_boxes(&params->out_map, shared->staging, OUT_SLABS, item, item->head, values, factors);
+    store_boxes(&params->out_map, shared->staging, OUT_SLABS, item, item->head, values, factors,
+                params->streams);
     const Row query = item_row(item, thread_row() + 8 * odd);
     if (query.real && lane_index() % 4 < 2)
         store_lse(p, &item->sequence, item->head, query.position, own);

@@ -138,7 +138,7 @@ DEVICE void store_sum(const Consumer *c, const GradientParams *params, Shared *s
     const float factor = which ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
     if (OUT_SLABS > 0 && params->has_sum_map[which] && box_fits(p, item))
         store_boxes(&params->sum_maps[which], shared->staging, OUT_SLABS, item, resident_head(item),
-                    c->sums[which], factors);
+                    c->sums[which], factors, false);
     else
         store_sums(params, item, thread_row(), (int32_t)(step.flags >> STEP_PIECE_SHIFT),
                    c->sums[which], which);

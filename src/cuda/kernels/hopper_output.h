@@ -16,7 +16,7 @@ DEVICE bool box_fits(const Problem *p, const Item *item) {
 
 /* `staging` has `room` boxes, a constant, for each warp. */
 DEVICE void store_boxes(const TensorMap *map, Vector *staging, int32_t room, const Item *item,
-                        int32_t head, const float *values, const float *factors) {
+                        int32_t head, const float *values, const float *factors, bool streams) {
     enum { BOXES = (V_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS };
     Vector *own = staging + warp_row() * ROW_VECTORS * room;
     const int32_t row = item->sequence.q_start + item->first_row + warp_row();
@@ -37,9 +37,13 @@ DEVICE void store_boxes(const TensorMap *map, Vector *staging, int32_t room, con
         sync_warp();
         if (!is_elected()) continue;
         UNROLL
-        for (int32_t box = 0; box < room && first + box < BOXES; box++)
-            tma_store(map, own + box * BOX_VECTORS, (first + box) * SLAB_COLUMNS, row, head,
-                      item->sequence.q_batch);
+        for (int32_t box = 0; box < room && first + box < BOXES; box++) {
+            const int32_t column = (first + box) * SLAB_COLUMNS, batch = item->sequence.q_batch;
+            if (streams)
+                tma_stream_out(map, own + box * BOX_VECTORS, column, row, head, batch);
+            else
+                tma_store(map, own + box * BOX_VECTORS, column, row, head, batch);
+        }
     }
 }
 

@@ -157,16 +157,24 @@ DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
         barrier_wait(&shared->item_ready[n % RING], n / RING % 2);
         const Item *item = &shared->items[n % RING];
         if (item->head == NO_HEAD) return;
-        const int32_t row = item->sequence.q_start + item->first_row, head = item->head,
-                      batch = item->sequence.q_batch;
+        const View *q = &params->tiled.problem.q;
+        const int32_t row = item->sequence.q_start + item->first_row,
+                      head = q->stride[HEAD] ? item->head : 0,
+                      batch = q->stride[BATCH] ? item->sequence.q_batch : 0;
         Barrier *full = &shared->q.full[n % Q_STAGES];
         await_empty(&shared->q, n, Q_STAGES);
         sync_warp();
         if (n == 0) await_previous_kernel();
         if (!is_elected()) continue;
         barrier_arrive_expecting(full, Q_BYTES);
-        load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,
-                   &params->tiled.problem.q, full, 0, row, head, batch);
+        UNROLL
+        for (int32_t slab = 0; slab < QK_SLABS; slab++) {
+            Vector *to = shared->q_tiles[n % Q_STAGES] + slab * TILE_ROWS * ROW_VECTORS;
+            if (params->streams)
+                tma_stream_in(to, &params->q_map, full, slab * SLAB_COLUMNS, row, head, batch);
+            else
+                tma_load(to, &params->q_map, full, slab * SLAB_COLUMNS, row, head, batch);
+        }
     }
 }
 

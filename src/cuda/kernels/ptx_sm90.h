@@ -102,6 +102,16 @@ DEVICE void tma_store(const TensorMap *map, const void *source, int32_t column, 
         : "memory");
 }
 
+/* The same for data that the L2 cache need not keep. */
+DEVICE void tma_stream_out(const TensorMap *map, const void *source, int32_t column, int32_t row,
+                           int32_t head, int32_t batch) {
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+                 " [%0, {%2, %3, %4, %5}], [%1], %6; cp.async.bulk.commit_group;" ::"l"(map),
+                 "r"(shared_address(source)), "r"(column), "r"(row), "r"(head), "r"(batch),
+                 "l"(evict_first())
+                 : "memory");
+}
+
 /* Waits until this thread's additions and stores have read their shared memory. */
 DEVICE void await_bulk_reads(void) {
     asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
@@ -129,6 +139,17 @@ DEVICE void tma_load(void *destination, const TensorMap *map, Barrier *barrier, 
                  "l"(map), "r"(shared_address(barrier)), "r"(column), "r"(row), "r"(head),
                  "r"(batch)
                  : "memory");
+}
+
+/* The same for data that is read once. */
+DEVICE void tma_stream_in(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
+                          int32_t row, int32_t head, int32_t batch) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(destination)),
+        "l"(map), "r"(shared_address(barrier)), "r"(column), "r"(row), "r"(head), "r"(batch),
+        "l"(evict_first())
+        : "memory");
 }
 
 /* ---- wgmma: a warpgroup's asynchronous (64 x 16) (16 x n) product ----

@@ -47,6 +47,7 @@ typedef struct HopperParams {
     TiledParams tiled;
     int32_t box_keys; /* divides both the tile's keys and the page size */
     bool has_bias_map, has_out_map;
+    bool streams;       /* the time goes to reading Q and writing the output, past the L2 cache */
     bool scales_scores; /* else a precise kernel leaves that to the softmax, as lean ones do */
     Partials partials;  /* a unit for each consumer warp of each piece */
 } HopperParams;

@@ -135,6 +135,7 @@ DEVICE void store_sum(const Consumer *c, const GradientParams *params, Shared *s
                       int32_t which) {
     const Problem *p = &params->tiled.problem;
     const Item *item = item_of(shared, step);
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): some variants stage nothing
     const float factor = which ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
     if (OUT_SLABS > 0 && params->has_sum_map[which] && box_fits(p, item))
         store_boxes(&params->sum_maps[which], shared->staging, OUT_SLABS, item, resident_head(item),

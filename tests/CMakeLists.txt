@@ -42,6 +42,8 @@ check(gpu_sweep "" sweep cuda auto 0 300)
 check(gpu_reference_sweep "" sweep cuda reference 0 20 64)
 foreach(backend hopper decode mma)
   check(gpu_${backend}_edge_cases "" edge_cases cuda ${backend})
+  # Strides of 2^30 take most of an 80 GB card.
+  set_tests_properties(gpu_${backend}_edge_cases PROPERTIES RESOURCE_LOCK gpu_memory)
 endforeach()
 
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)

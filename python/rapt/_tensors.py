@@ -139,7 +139,7 @@ def attend_quickly(
     if (
         is_compiling()
         or not type(q) is type(k) is type(v) is Tensor
-        or ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
+        or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
         or q.is_neg()
         or k.is_neg()
         or v.is_neg()

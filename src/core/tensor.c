@@ -32,9 +32,10 @@ static Phrase dtypes_phrase(uint32_t dtypes) {
 }
 
 static bool is_empty(const rapt_tensor *tensor) {
+    if (!tensor->dtype) return true;
     for (int32_t i = 0; i < tensor->rank; i++)
         if (tensor->shape[i] == 0) return true;
-    return !tensor->dtype;
+    return false;
 }
 
 /* So that no offset, nor the sum of a few, overflows 64 bits. */

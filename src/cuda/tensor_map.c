@@ -22,14 +22,52 @@ static rapt_status encode(TensorMap *map, const View *view, const int32_t extent
     return RAPT_OK;
 }
 
+/* All that a map depends on, without padding. */
+typedef struct MapKey {
+    const void *data;
+    int64_t stride[3];
+    int32_t extent[4], box_rows, promotion;
+} MapKey;
+
+typedef struct KnownMap {
+    MapKey key;
+    uint64_t words[sizeof(TensorMap) / sizeof(uint64_t)];
+} KnownMap;
+
+enum { KNOWN_MAPS = 8 };
+
+/* Encoding is a good part of a small call, and allocators hand out the same addresses again. */
+static rapt_status recall_or_encode(TensorMap *map, const View *view, const int32_t extent[4],
+                                    int32_t box_rows, CUtensorMapL2promotion promotion) {
+    static _Thread_local struct {
+        KnownMap maps[KNOWN_MAPS];
+        uint32_t oldest;
+    } known;
+    const MapKey key = {view->data,
+                        {view->stride[BATCH], view->stride[HEAD], view->stride[ROW]},
+                        {extent[BATCH], extent[HEAD], extent[ROW], extent[COLUMN]},
+                        box_rows,
+                        promotion};
+    for (const KnownMap *one = known.maps; one < known.maps + KNOWN_MAPS; one++) {
+        if (memcmp(&one->key, &key, sizeof key) != 0) continue;
+        memcpy(map, one->words, sizeof *map);
+        return RAPT_OK;
+    }
+    TRY(encode(map, view, extent, box_rows, promotion));
+    KnownMap *slot = &known.maps[known.oldest++ % KNOWN_MAPS];
+    slot->key = key;
+    memcpy(slot->words, map, sizeof *map);
+    return RAPT_OK;
+}
+
 rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    int32_t box_rows) {
-    return encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+    return recall_or_encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
 }
 
 rapt_status rapt_encode_wide_map(TensorMap *map, const View *view, const int32_t extent[4],
                                  int32_t box_rows) {
-    return encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
+    return recall_or_encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],

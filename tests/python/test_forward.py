@@ -242,6 +242,13 @@ def test_calls_with_and_without_workspace_alternate(gpu):
         rapt.attention(q, k, v, out=q)
 
 
+def test_views_of_one_address(gpu):
+    """Each has the same data pointer, so a remembered tensor map must not serve the next."""
+    (x,) = normal((2, 4, 256, 64), dtype=torch.float16, device=gpu)
+    for view in (x, x[:1], x[:, ::2], x[:, :2], x[:, :, :128], x[:, :, ::2], x[..., :32], x):
+        assert_near(rapt.attention(view, view, view), plain_attention(view, view, view))
+
+
 def test_mask_changed_between_replays(gpu):
     q, k, v = normal(*[(1, 4, 300, 64)] * 3, dtype=torch.float16, device=gpu)
     mask, graph = torch.ones(1, 1, 300, 300, dtype=torch.bool, device=gpu), torch.cuda.CUDAGraph()

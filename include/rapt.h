@@ -51,7 +51,7 @@ typedef enum rapt_backend {
     RAPT_BACKEND_AUTO = 0,
     RAPT_BACKEND_REFERENCE = 1, /* any valid call on either device: plain loops in double */
     RAPT_BACKEND_CPU = 2,       /* fp32, fp16 and bf16 on the CPU */
-    RAPT_BACKEND_HOPPER = 3,    /* fp16 and bf16 on sm_90 */
+    RAPT_BACKEND_HOPPER = 3,    /* fp16, bf16 and some fp32 calls on sm_90 */
     RAPT_BACKEND_DECODE = 4,    /* few queries over many keys, on sm_80 and later */
     RAPT_BACKEND_MMA = 5        /* fp32, fp16 and bf16 on sm_80 and later */
 } rapt_backend;
@@ -233,7 +233,8 @@ RAPT_API rapt_status rapt_attention(const rapt_attention_args *args);
 
 /* The next three read no tensor's data. A NULL data pointer counts as a well aligned one. */
 
-/* The workspace that this call needs. It is often 0 on a GPU. */
+/* The workspace that this call needs. It is often 0 on a GPU. Where it serves speed alone, a call
+ * with a workspace_bytes of 0 runs too, on a slower plan than the one that is explained. */
 RAPT_API rapt_status rapt_attention_workspace(const rapt_attention_args *args, uint64_t *bytes);
 
 /* A workspace that serves this call and every one that differs from it only by a smaller batch,

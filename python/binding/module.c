@@ -74,8 +74,10 @@ static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_
     if (!check_count(count, 3) || !read_attention(arguments[0], arguments[1], &place, &args))
         return NULL;
     rapt_status status;
-    /* This saves planning twice. A call that needs one is refused before it writes anything. */
+    /* This saves planning twice. A call that wants a workspace is refused one of a single byte,
+     * before it writes anything. With 0 it could settle for a slower plan. */
     if (try_without_workspace) {
+        args.workspace_bytes = 1;
         WITHOUT_GIL(status = rapt_attention(&args));
         if (status != RAPT_INVALID_ARGUMENT) return finish(status, &workspace);
     }

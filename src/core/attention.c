@@ -53,9 +53,30 @@ static rapt_status plan_call(const rapt_attention_args *given, Call *call) {
     return RAPT_OK;
 }
 
+/* A caller that has never needed a workspace must not be refused because a plan has learnt to use
+ * one. A backend without `economise` needs its own, as any other would be far slower. */
+static void do_without_workspace(Call *call) {
+    if (!call->backend->economise) return;
+    for (const Backend *const *next = call->platform->backends; *next; next++) {
+        const Backend *backend = *next;
+        if (call->args.backend && backend != call->backend) continue;
+        if (backend->id == RAPT_BACKEND_REFERENCE ||
+            backend->refusal(&call->problem, &call->device))
+            continue;
+        Plan plan;
+        backend->plan(&call->problem, &call->device, &plan);
+        if (backend->economise) backend->economise(&call->problem, &call->device, &plan);
+        if (plan.workspace_bytes) continue;
+        call->backend = backend;
+        call->plan = plan;
+        return;
+    }
+}
+
 rapt_status rapt_attention(const rapt_attention_args *args) {
     Call call;
     TRY(plan_call(args, &call));
+    if (call.plan.workspace_bytes && !call.args.workspace_bytes) do_without_workspace(&call);
     const uint64_t bytes = with_alignment_room(call.plan.workspace_bytes);
     TRY(rapt_check_attention_memory(&call.args, &call.device, bytes, true, NULL, 0));
     if (call.device.kind == RAPT_CPU) TRY(rapt_check_indices(&call.problem));

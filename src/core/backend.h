@@ -29,6 +29,7 @@ typedef struct Plan {
     int32_t tile_rows, tile_keys;
     int32_t key_splits;
     int32_t workers; /* blocks or threads */
+    bool forgoes_counter;
     uint64_t workspace_bytes;
 } Plan;
 
@@ -47,6 +48,8 @@ typedef struct Backend {
     rapt_status (*run)(const Problem *, const Device *, const Plan *, const Resources *);
     /* Optional. Like `refusal`, but forcing the backend overrides it. */
     const char *(*drawback)(const Problem *, const Device *);
+    /* Optional. Drops the parts of a plan's workspace that serve speed alone. */
+    void (*economise)(const Problem *, const Device *, Plan *);
 } Backend;
 
 typedef struct Backward {

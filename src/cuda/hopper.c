@@ -168,6 +168,13 @@ static void plan(const Problem *p, const Device *device, Plan *chosen) {
     chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
 }
 
+static void economise(const Problem *p, const Device *device, Plan *chosen) {
+    HopperParams params;
+    *chosen = plan_variant(chosen->variant, 1, p, device);
+    chosen->forgoes_counter = true;
+    chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
+}
+
 /* A smaller problem may choose another variant, may want a counter, and may be split. */
 static uint64_t workspace_bound(const Problem *p, const Device *device) {
     if (device->architecture != 90 || (is_parted(p) && parted_refusal(p))) return 0;
@@ -262,4 +269,4 @@ static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
 }
 
 const Backend rapt_hopper_backend = {
-    RAPT_BACKEND_HOPPER, refusal, plan, workspace_bound, describe, run, drawback};
+    RAPT_BACKEND_HOPPER, refusal, plan, workspace_bound, describe, run, drawback, economise};

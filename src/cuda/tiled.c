@@ -97,7 +97,7 @@ void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *de
     schedule->minors = divisor_of(schedule->batch_minor ? p->batch : p->heads);
     schedule->group = divisor_of(p->group);
     rapt_cut_into_sections(params, section_pairs(p, device, schedule->batch_minor));
-    if (persistent && wants_counter(p, schedule->items, plan->workers))
+    if (persistent && !plan->forgoes_counter && wants_counter(p, schedule->items, plan->workers))
         schedule->counter = arena_take(arena, sizeof *schedule->counter);
     params->mask = lay_out_summary(p, overlays, &p->mask, plan, arena);
     params->bias = lay_out_summary(p, overlays, &p->bias, plan, arena);

@@ -19,7 +19,7 @@ static rapt_status run_with_workspace(rapt_attention_args args,
     return status;
 }
 
-static rapt_status run_on_target(Call *call, rapt_explanation *explanation) {
+static rapt_status run_on_target(const Case *c, Call *call, rapt_explanation *explanation) {
     const rapt_attention_args args = args_on_target(call);
     const rapt_gradient_args gradients = gradients_of(call, true);
     uint64_t bytes = 0, bound = 0;
@@ -27,7 +27,9 @@ static rapt_status run_on_target(Call *call, rapt_explanation *explanation) {
     if (!status) status = rapt_attention_workspace(&args, &bytes);
     if (!status) status = rapt_attention_workspace_bound(&args, &bound);
     if (!status) EXPECT(bound >= bytes, "the workspace exceeds its bound");
-    if (!status) status = run_with_workspace(args, NULL);
+    if (!status && c->omits_workspace) EXPECT(bytes, "%s: no workspace is asked for", c->name);
+    if (!status)
+        status = c->omits_workspace ? rapt_attention(&args) : run_with_workspace(args, NULL);
     if (!status && gradients.d_out.dtype) status = run_with_workspace(args, &gradients);
     for (int32_t i = 0; i < TENSORS; i++)
         if (names[i]) download(&call->tensors[i]);
@@ -134,8 +136,8 @@ static void compare_with_reference(const Case *c, const Call *call) {
 const char *check_case(const Case *c) {
     static rapt_explanation explanation = {sizeof explanation};
     Call plain = make_call(c, true), call = make_call(c, false);
-    rapt_status status = run_on_target(&plain, &explanation);
-    if (!status) status = run_on_target(&call, &explanation);
+    rapt_status status = run_on_target(c, &plain, &explanation);
+    if (!status) status = run_on_target(c, &call, &explanation);
     const bool refused = status == RAPT_UNSUPPORTED && target.backend;
     if (!refused && EXPECT(!status, "%s: %s", c->name, rapt_last_error())) {
         compare_with_reference(c, &call);

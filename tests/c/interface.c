@@ -43,6 +43,7 @@ static void check_refusals(void) {
     REFUSED(a.q.stride[ROW] = INT64_MAX / 2, "q ");
     REFUSED(a.out.stride[ROW] = 8, "out ");
     REFUSED(a.workspace_bytes--, "workspace_bytes");
+    REFUSED(a.workspace_bytes = 0, "workspace_bytes");
     REFUSED(a.workspace = a.q.data, "overlap");
     REFUSED(a.backend = 99, "backend is 99");
     REFUSED(a.device = 2, "device is 2");
@@ -92,6 +93,24 @@ static void check_workspace_bound(void) {
         if (!status) status = rapt_attention_workspace(&a, &bytes);
         if (!EXPECT(!status && bytes <= bound, "seed %u exceeds the workspace's bound", seed))
             return;
+    }
+}
+
+/* Hopper's plans for these use a workspace for speed alone. */
+static void check_omitted_workspace(void) {
+    char device[256];
+    if (rapt_describe_device(target.device, 0, device, sizeof device) || !strstr(device, "sm_90"))
+        return;
+    const int32_t heads = target.emulated ? 1 : 40; /* in proportion to the multiprocessors */
+    Case cases[] = {
+        {"fp32 parts", 1, 1, 1, 330, 330, 40, .dtype = RAPT_FLOAT32},
+        {"a short prefill", 1, 2, 2, 40, 90, 16, .dtype = RAPT_FLOAT16, .mask = {SCATTERED}},
+        {"split keys", 1, heads, heads, 65, 6000, 16, .dtype = RAPT_BFLOAT16},
+        {"a counter", 12, heads, heads, 70, 70, 16, .dtype = RAPT_FLOAT16,
+         .causal = RAPT_CAUSAL_TOP_LEFT}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        cases[i].omits_workspace = true;
+        check_case(&cases[i]);
     }
 }
 
@@ -206,6 +225,7 @@ int main(int count, char **words) {
     check_case(&small);
     check_refusals();
     check_workspace_bound();
+    check_omitted_workspace();
     for (uint32_t seed = 0; target.device == RAPT_CUDA && seed < 40; seed++)
         check_wild_indices(seed);
     for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT32; dtype += 2) {

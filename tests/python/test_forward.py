@@ -242,6 +242,13 @@ def test_calls_with_and_without_workspace_alternate(gpu):
         rapt.attention(q, k, v, out=q)
 
 
+def test_previous_call_does_not_change_the_plan(gpu):
+    """On Hopper the large call could run without its workspace, with other bits."""
+    small, large = normal((1, 1, 8, 64), (1, 2, 512, 64), dtype=torch.float32, device=gpu)
+    rapt.attention(small, small, small)
+    assert torch.equal(rapt.attention(large, large, large), rapt.attention(large, large, large))
+
+
 def test_views_of_one_address(gpu):
     """Each has the same data pointer, so a remembered tensor map must not serve the next."""
     (x,) = normal((2, 4, 256, 64), dtype=torch.float16, device=gpu)

@@ -11,7 +11,7 @@ from .. import _binding
 from .._attention import TOP_LEFT
 from .._frameworks import Fields
 from .._operators import refuse_second_derivative
-from .._options import has_options, with_current_options
+from .._options import with_current_options
 from .._tensors import (
     PLAIN,
     TRACED,
@@ -111,8 +111,7 @@ def _try_in_one_call(layer: Fields, masks: Fields) -> Tensor | None:
     route = route_for(tensors)
     if route == TRACED or (is_any_autocast_enabled() and is_autocasting(query)):
         return None
-    if has_options():
-        masks = with_current_options(masks)
+    masks = with_current_options(masks)
     if route == PLAIN:
         return _run_small(layer, masks)
     out: Tensor = _apply_small_layer(layer, masks, *tensors)

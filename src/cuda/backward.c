@@ -176,7 +176,8 @@ static rapt_status encode_maps(Pass *pass, bool for_keys) {
                                   resident ? p->q_len : p->k_rows,
                                   i % 2 ? p->v_width : p->qk_width};
         TRY(rapt_encode_tensor_map(&pass->params.maps[i], views[i], extent,
-                                   resident ? pass->plan.tile_rows : pass->plan.tile_keys));
+                                   resident ? pass->plan.tile_rows : pass->plan.tile_keys,
+                                   PLAIN_READS));
         if (resident && i <= for_keys)
             TRY(rapt_encode_output_map(&pass->params.sum_maps[i], &pass->params.sums[i], extent,
                                        &pass->params.has_sum_map[i]));

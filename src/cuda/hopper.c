@@ -215,10 +215,9 @@ static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
     const int32_t v_width = parted ? qk_width : p->v_width;
     params->box_keys =
         p->pages.dtype ? greatest_common_divisor(plan->tile_keys, p->k_rows) : plan->tile_keys;
-    const bool wide_reads = params->streams && qk_width % 128 == 0;
-    TRY((wide_reads ? rapt_encode_wide_map : rapt_encode_tensor_map)(
-        &params->q_map, &p->q, (int32_t[]){p->batch, p->heads, p->q_len, qk_width},
-        plan->tile_rows));
+    TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
+                               (int32_t[]){p->batch, p->heads, p->q_len, qk_width}, plan->tile_rows,
+                               params->streams && qk_width % 128 == 0 ? WIDE_READS : PLAIN_READS));
     TRY(rapt_encode_output_map(&params->out_map, &p->out,
                                (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
                                &params->has_out_map));
@@ -227,17 +226,17 @@ static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
     const View first_query = {p->q.data};
     int32_t extent[] = {p->k_batch, p->kv_heads, p->k_rows, keyless ? 1 : qk_width};
     TRY(rapt_encode_tensor_map(&params->k_map, keyless ? &first_query : &p->k, extent,
-                               params->box_keys));
+                               params->box_keys, PLAIN_READS));
     if (!keyless) extent[COLUMN] = v_width;
     TRY(rapt_encode_tensor_map(&params->v_map, keyless ? &first_query : &p->v, extent,
-                               params->box_keys));
+                               params->box_keys, PLAIN_READS));
     /* A box must start on a vector, which a packed sequence's keys need not. */
     params->has_bias_map = p->bias.dtype == p->q.dtype && p->k_len && !p->k_offsets.dtype &&
                            rapt_is_addressable(&p->bias, p->q_len, p->k_len);
     if (!params->has_bias_map) return RAPT_OK;
     return rapt_encode_tensor_map(&params->bias_map, &p->bias,
                                   (int32_t[]){p->batch, p->heads, p->q_len, p->k_len},
-                                  plan->tile_rows);
+                                  plan->tile_rows, PLAIN_READS);
 }
 
 static rapt_status join_pieces(const HopperParams *params, const Device *device, const Plan *plan,

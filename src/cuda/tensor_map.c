@@ -5,7 +5,7 @@
 #include "cuda/repack.h"
 
 static rapt_status encode(TensorMap *map, const View *view, const int32_t extent[4],
-                          int32_t box_rows, CUtensorMapL2promotion promotion) {
+                          int32_t box_rows, RowReads reads) {
     cuuint64_t extents[4] = {extent[COLUMN]}, strides[3], span = 2UL * extent[COLUMN];
     for (int32_t i = 1; i < 4; i++) {
         const int64_t stride = view->stride[COLUMN - i];
@@ -14,6 +14,9 @@ static rapt_status encode(TensorMap *map, const View *view, const int32_t extent
         span += (extents[i] - 1) * strides[i - 1];
     }
     const cuuint32_t box[] = {64, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
+    const CUtensorMapL2promotion promotion = reads == WIDE_READS
+                                                 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                 : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     TRY(DRIVER_CALL(cuTensorMapEncodeTiled, (CUtensorMap *)map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
                     view->data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                     CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE));
@@ -26,7 +29,7 @@ static rapt_status encode(TensorMap *map, const View *view, const int32_t extent
 typedef struct MapKey {
     const void *data;
     int64_t stride[3];
-    int32_t extent[4], box_rows, promotion;
+    int32_t extent[4], box_rows, reads;
 } MapKey;
 
 typedef struct KnownMap {
@@ -37,8 +40,8 @@ typedef struct KnownMap {
 enum { KNOWN_MAPS = 8 };
 
 /* Encoding is a good part of a small call, and allocators hand out the same addresses again. */
-static rapt_status recall_or_encode(TensorMap *map, const View *view, const int32_t extent[4],
-                                    int32_t box_rows, CUtensorMapL2promotion promotion) {
+rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
+                                   int32_t box_rows, RowReads reads) {
     static _Thread_local struct {
         KnownMap maps[KNOWN_MAPS];
         uint32_t oldest;
@@ -47,31 +50,21 @@ static rapt_status recall_or_encode(TensorMap *map, const View *view, const int3
                         {view->stride[BATCH], view->stride[HEAD], view->stride[ROW]},
                         {extent[BATCH], extent[HEAD], extent[ROW], extent[COLUMN]},
                         box_rows,
-                        promotion};
+                        reads};
     for (const KnownMap *one = known.maps; one < known.maps + KNOWN_MAPS; one++) {
         if (memcmp(&one->key, &key, sizeof key) != 0) continue;
         memcpy(map, one->words, sizeof *map);
         return RAPT_OK;
     }
-    TRY(encode(map, view, extent, box_rows, promotion));
+    TRY(encode(map, view, extent, box_rows, reads));
     KnownMap *slot = &known.maps[known.oldest++ % KNOWN_MAPS];
     slot->key = key;
     memcpy(slot->words, map, sizeof *map);
     return RAPT_OK;
 }
 
-rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
-                                   int32_t box_rows) {
-    return recall_or_encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
-}
-
-rapt_status rapt_encode_wide_map(TensorMap *map, const View *view, const int32_t extent[4],
-                                 int32_t box_rows) {
-    return recall_or_encode(map, view, extent, box_rows, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
-}
-
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    bool *encoded) {
     *encoded = rapt_is_in_vectors(view, extent[ROW], extent[COLUMN]);
-    return *encoded ? rapt_encode_tensor_map(map, view, extent, WARP_ROWS) : RAPT_OK;
+    return *encoded ? rapt_encode_tensor_map(map, view, extent, WARP_ROWS, PLAIN_READS) : RAPT_OK;
 }

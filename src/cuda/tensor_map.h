@@ -5,13 +5,12 @@
 #include "core/backend.h"
 #include "cuda/kernels/types.h"
 
+/* The bytes of a row that the L2 cache reads at once. */
+typedef enum RowReads { PLAIN_READS = 128, WIDE_READS = 256 } RowReads;
+
 /* The view is addressable and not empty. Boxes have 64 columns, under the 128-byte swizzle. */
 rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
-                                   int32_t box_rows);
-
-/* The same, but the L2 cache reads 256 bytes of a row at once. */
-rapt_status rapt_encode_wide_map(TensorMap *map, const View *view, const int32_t extent[4],
-                                 int32_t box_rows);
+                                   int32_t box_rows, RowReads reads);
 
 /* For a warp's stores, if the view allows them. */
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],

@@ -77,7 +77,7 @@ static MapFields read_map(const TensorMap *map) {
 }
 
 void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
-              int32_t row, int32_t head, int32_t batch) {
+              int32_t row, int32_t head, int32_t batch, bool streams) {
     const int32_t bytes = read_map(map).box_rows * BOX_ROW_BYTES;
     shared_offset(destination, bytes, BOX_ROW_BYTES);
     REQUIRE(column % 8 == 0, "a TMA box does not start on 16 bytes");
@@ -87,7 +87,7 @@ void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t
 }
 
 void tma_store(const TensorMap *map, void *source, int32_t column, int32_t row, int32_t head,
-               int32_t batch) {
+               int32_t batch, bool streams) {
     shared_offset(source, read_map(map).box_rows * BOX_ROW_BYTES, BOX_ROW_BYTES);
     REQUIRE(running_thread->store_count < MAX_STORES, "too many TMA stores are in flight");
     running_thread->stores[running_thread->store_count++] =

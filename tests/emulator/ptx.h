@@ -96,14 +96,12 @@ void store_matrices(void *row, const uint32_t *pairs);
 void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t bytes);
 void await_bulk_reads(void);
 void tma_store(const TensorMap *map, void *source, int32_t column, int32_t row, int32_t head,
-               int32_t batch);
+               int32_t batch, bool streams);
 DEVICE void tma_prefetch(const TensorMap *map, int32_t column, int32_t row, int32_t head,
                          int32_t batch) {}
 DEVICE void prefetch_tensor_map(const TensorMap *map) {}
 void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
-              int32_t row, int32_t head, int32_t batch);
-#define tma_stream_in tma_load
-#define tma_stream_out tma_store
+              int32_t row, int32_t head, int32_t batch, bool streams);
 
 DEVICE void wgmma_fence(void) { running_thread->fenced = true; }
 void wgmma_commit(void);

@@ -72,7 +72,7 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const I
         for (int32_t i = 0; i < 2; i++)
             load_slabs(shared->residents[n % RESIDENTS][i], SLABS, TILE_ROWS, &params->maps[i],
                        i ? &p->out : &p->q, full, 0, item->sequence.q_start + item->first_row,
-                       resident_head(item), item->sequence.q_batch);
+                       resident_head(item), item->sequence.q_batch, false);
     }
     sync_warp();
 }
@@ -115,7 +115,7 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
         for (int32_t i = 0; i < 2; i++)
             load_slabs(shared->tiles[stage][i], SLABS, TILE_KEYS, &params->maps[2 + i],
                        i ? &p->v : &p->k, landed, 0, row, streamed_head(&item),
-                       item.sequence.k_batch);
+                       item.sequence.k_batch, false);
     }
     if (TRANSPOSED) copy_columns(facts, present, &shared->columns[TRANSPOSED ? stage : 0], full);
     if (!(step.flags & STEP_PADDING)) return;

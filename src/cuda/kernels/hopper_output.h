@@ -37,13 +37,9 @@ DEVICE void store_boxes(const TensorMap *map, Vector *staging, int32_t room, con
         sync_warp();
         if (!is_elected()) continue;
         UNROLL
-        for (int32_t box = 0; box < room && first + box < BOXES; box++) {
-            const int32_t column = (first + box) * SLAB_COLUMNS, batch = item->sequence.q_batch;
-            if (streams)
-                tma_stream_out(map, own + box * BOX_VECTORS, column, row, head, batch);
-            else
-                tma_store(map, own + box * BOX_VECTORS, column, row, head, batch);
-        }
+        for (int32_t box = 0; box < room && first + box < BOXES; box++)
+            tma_store(map, own + box * BOX_VECTORS, (first + box) * SLAB_COLUMNS, row, head,
+                      item->sequence.q_batch, streams);
     }
 }
 

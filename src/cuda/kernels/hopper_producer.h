@@ -19,7 +19,8 @@ DEVICE void load_pages(const HopperParams *params, const Item *item, int32_t fir
         if (row < item->sequence.k_len - first_key)
             place = locate_key(p, &item->sequence, first_key + row);
         load_slabs(tile + row * ROW_VECTORS, slabs, TILE_KEYS, map, view, barrier, 0,
-                   place.batch < 0 ? p->k_rows : place.row, item->kv_head, max_i32(place.batch, 0));
+                   place.batch < 0 ? p->k_rows : place.row, item->kv_head, max_i32(place.batch, 0),
+                   false);
     }
 }
 
@@ -36,7 +37,7 @@ DEVICE void load_keys(const HopperParams *params, const Item *item, Step step, V
     if (is_elected()) {
         barrier_arrive_expecting(barrier, bytes);
         if (!p->pages.dtype)
-            load_slabs(tile, slabs, TILE_KEYS, map, view, barrier, 0, row, head, batch);
+            load_slabs(tile, slabs, TILE_KEYS, map, view, barrier, 0, row, head, batch, false);
     }
     if (p->pages.dtype) load_pages(params, item, step.first_key, tile, slabs, map, view, barrier);
 }
@@ -79,7 +80,7 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
     if (biased && is_elected())
         load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
                    &p->bias, full, step.first_key, item->sequence.q_start + item->first_row,
-                   item->head, item->sequence.q_batch);
+                   item->head, item->sequence.q_batch, false);
 }
 
 DEVICE bool find_piece(const TiledParams *params, int32_t number, Item *item) {
@@ -157,24 +158,16 @@ DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
         barrier_wait(&shared->item_ready[n % RING], n / RING % 2);
         const Item *item = &shared->items[n % RING];
         if (item->head == NO_HEAD) return;
-        const View *q = &params->tiled.problem.q;
-        const int32_t row = item->sequence.q_start + item->first_row,
-                      head = q->stride[HEAD] ? item->head : 0,
-                      batch = q->stride[BATCH] ? item->sequence.q_batch : 0;
+        const int32_t row = item->sequence.q_start + item->first_row;
+        const int32_t head = item->head, batch = item->sequence.q_batch;
         Barrier *full = &shared->q.full[n % Q_STAGES];
         await_empty(&shared->q, n, Q_STAGES);
         sync_warp();
         if (n == 0) await_previous_kernel();
         if (!is_elected()) continue;
         barrier_arrive_expecting(full, Q_BYTES);
-        UNROLL
-        for (int32_t slab = 0; slab < QK_SLABS; slab++) {
-            Vector *to = shared->q_tiles[n % Q_STAGES] + slab * TILE_ROWS * ROW_VECTORS;
-            if (params->streams)
-                tma_stream_in(to, &params->q_map, full, slab * SLAB_COLUMNS, row, head, batch);
-            else
-                tma_load(to, &params->q_map, full, slab * SLAB_COLUMNS, row, head, batch);
-        }
+        load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,
+                   &params->tiled.problem.q, full, 0, row, head, batch, params->streams);
     }
 }
 

@@ -76,11 +76,11 @@ DEVICE void init_pipe(Pipe *pipe, int32_t stages, int32_t fillers, int32_t reade
 
 DEVICE void load_slabs(Vector *tile, int32_t slabs, int32_t slab_rows, const TensorMap *map,
                        const View *view, Barrier *barrier, int32_t column, int32_t row,
-                       int32_t head, int32_t batch) {
+                       int32_t head, int32_t batch, bool streams) {
     UNROLL
     for (int32_t slab = 0; slab < slabs; slab++)
         tma_load(tile + slab * slab_rows * ROW_VECTORS, map, barrier, column + slab * SLAB_COLUMNS,
-                 row, view->stride[HEAD] ? head : 0, view->stride[BATCH] ? batch : 0);
+                 row, view->stride[HEAD] ? head : 0, view->stride[BATCH] ? batch : 0, streams);
 }
 
 /* Brings a tile into the L2 cache, which is allowed before the previous kernel has ended. */

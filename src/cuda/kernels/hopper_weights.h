@@ -23,7 +23,7 @@ DEVICE bool is_settled(float maximum, float log2_unit) {
     return fabsf(maximum * log2_unit) <= LARGEST_FOLDED_OFFSET;
 }
 
-/* From an item's first scores. */
+/* From an item's first scores. With nothing to decay, this is much shorter than raise_maxima. */
 DEVICE Softmax start_softmax(const float *scores, float log2_unit) {
     Softmax s = {no_totals()};
     float peaks[2];

@@ -92,24 +92,20 @@ DEVICE void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t byte
                  : "memory");
 }
 
+#define TMA_STORE(hint, policy, ...)                                                        \
+    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group" hint               \
+                 " [%0, {%2, %3, %4, %5}], [%1]" policy                                     \
+                 "; cp.async.bulk.commit_group;" ::"l"(map),                                \
+                 "r"(shared_address(source)), "r"(column), "r"(row), "r"(head), __VA_ARGS__ \
+                 : "memory")
+
 /* The inverse of tma_load. Elements out of bounds are left out. */
 DEVICE void tma_store(const TensorMap *map, const void *source, int32_t column, int32_t row,
-                      int32_t head, int32_t batch) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%2, %3, %4, %5}], [%1];\n"
-        "cp.async.bulk.commit_group;" ::"l"(map),
-        "r"(shared_address(source)), "r"(column), "r"(row), "r"(head), "r"(batch)
-        : "memory");
-}
-
-/* The same for data that the L2 cache need not keep. */
-DEVICE void tma_stream_out(const TensorMap *map, const void *source, int32_t column, int32_t row,
-                           int32_t head, int32_t batch) {
-    asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
-                 " [%0, {%2, %3, %4, %5}], [%1], %6; cp.async.bulk.commit_group;" ::"l"(map),
-                 "r"(shared_address(source)), "r"(column), "r"(row), "r"(head), "r"(batch),
-                 "l"(evict_first())
-                 : "memory");
+                      int32_t head, int32_t batch, bool streams) {
+    if (streams)
+        TMA_STORE(".L2::cache_hint", ", %6", "r"(batch), "l"(evict_first()));
+    else
+        TMA_STORE("", "", "r"(batch));
 }
 
 /* Waits until this thread's additions and stores have read their shared memory. */
@@ -129,27 +125,22 @@ DEVICE void prefetch_tensor_map(const TensorMap *map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
 }
 
+#define TMA_LOAD(hint, policy, ...)                                                           \
+    asm volatile(                                                                             \
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" hint    \
+        " [%0], [%1, {%3, %4, %5, %6}], [%2]" policy ";" ::"r"(shared_address(destination)),  \
+        "l"(map), "r"(shared_address(barrier)), "r"(column), "r"(row), "r"(head), __VA_ARGS__ \
+        : "memory")
+
 /* Starts to copy one box of a rank-4 map, and counts all its bytes on the barrier. Elements out
  * of bounds arrive as zeros. The destination is aligned to 128 bytes; the swizzle is a function
- * of the shared address. */
+ * of the shared address. What `streams` is the first to leave the L2 cache. */
 DEVICE void tma_load(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
-                     int32_t row, int32_t head, int32_t batch) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5, %6}], [%2];" ::"r"(shared_address(destination)),
-                 "l"(map), "r"(shared_address(barrier)), "r"(column), "r"(row), "r"(head),
-                 "r"(batch)
-                 : "memory");
-}
-
-/* The same for data that is read once. */
-DEVICE void tma_stream_in(void *destination, const TensorMap *map, Barrier *barrier, int32_t column,
-                          int32_t row, int32_t head, int32_t batch) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;" ::"r"(shared_address(destination)),
-        "l"(map), "r"(shared_address(barrier)), "r"(column), "r"(row), "r"(head), "r"(batch),
-        "l"(evict_first())
-        : "memory");
+                     int32_t row, int32_t head, int32_t batch, bool streams) {
+    if (streams)
+        TMA_LOAD(".L2::cache_hint", ", %7", "r"(batch), "l"(evict_first()));
+    else
+        TMA_LOAD("", "", "r"(batch));
 }
 
 /* ---- wgmma: a warpgroup's asynchronous (64 x 16) (16 x n) product ----

@@ -87,63 +87,58 @@ def _layers() -> Iterator[Case]:
         )
 
 
-def _models() -> Iterator[Case]:
-    """200 seeded shapes, in the manner of common model families."""
+# Heads, K/V heads and width.
+_LANGUAGE_MODELS = (
+    (32, 8, 128),
+    (28, 4, 128),
+    (32, 32, 96),
+    (16, 8, 256),
+    (12, 12, 64),
+    (32, 32, 80),
+    (64, 8, 64),
+)
+# Heads, width and tokens.
+_DIFFUSION_MODELS = (
+    (8, 40, 4096),
+    (8, 80, 1024),
+    (8, 160, 256),
+    (10, 64, 4096),
+    (20, 64, 1024),
+    (24, 128, 4608),
+    (24, 64, 4429),
+    (16, 72, 1024),
+)
+
+
+def _model_draws() -> Iterator[Case]:
+    """Seeded shapes without end, in the manner of common model families."""
     pick = random.Random(0).choice
-    for _ in range(40):
+    while True:
         batch, tokens = pick((1, 2, 4, 8)), pick((333, 512, 1000, 1537, 2048, 3001, 4096))
-        heads, kv_heads, width = pick(
-            (
-                (32, 8, 128),
-                (28, 4, 128),
-                (32, 32, 96),
-                (16, 8, 256),
-                (12, 12, 64),
-                (32, 32, 80),
-                (64, 8, 64),
-            )
-        )
+        heads, kv_heads, width = pick(_LANGUAGE_MODELS)
         yield Case(
             "models", "prefill", batch, heads, kv_heads, tokens, tokens, width, bfloat16, True
         )
         keys = pick((200, 1111, 4096, 9000, 20000))
-        yield Case(
-            "models",
-            "step",
-            pick((1, 3, 8, 32)),
-            heads,
-            kv_heads,
-            pick((1, 1, 4)),
-            keys,
-            width,
-            bfloat16,
-        )
+        batch, queries = pick((1, 3, 8, 32)), pick((1, 1, 4))
+        yield Case("models", "step", batch, heads, kv_heads, queries, keys, width, bfloat16)
         heads, width = pick(((12, 64), (16, 64), (16, 72), (16, 80), (16, 88), (6, 64)))
         tokens = pick((50, 128, 197, 257, 384, 577, 729, 1370))
         yield Case("models", "encoder", pick((1, 8, 32, 64)), heads, heads, tokens, tokens, width)
-        heads, width, tokens = pick(
-            (
-                (8, 40, 4096),
-                (8, 80, 1024),
-                (8, 160, 256),
-                (10, 64, 4096),
-                (20, 64, 1024),
-                (24, 128, 4608),
-                (24, 64, 4429),
-                (16, 72, 1024),
-            )
-        )
+        heads, width, tokens = pick(_DIFFUSION_MODELS)
         yield Case("models", "diffusion", pick((1, 2, 4)), heads, heads, tokens, tokens, width)
-        yield Case(
-            "models",
-            "cross",
-            pick((1, 2, 8)),
-            heads,
-            heads,
-            tokens,
-            pick((77, 77, 120, 512)),
-            width,
-        )
+        batch, keys = pick((1, 2, 8)), pick((77, 77, 120, 512))
+        yield Case("models", "cross", batch, heads, heads, tokens, keys, width)
+
+
+def _models() -> Iterator[Case]:
+    draws = _model_draws()
+    distinct: dict[Case, None] = {}
+    while len(distinct) < 200:
+        distinct[next(draws)] = None
+    for case in distinct:
+        shape = f"{case.batch}x{case.heads}/{case.kv_heads}x{case.queries}x{case.keys}x{case.width}"
+        yield replace(case, name=f"{case.name} {shape}")
 
 
 def gpu_cases() -> Iterator[Case]:
@@ -164,9 +159,7 @@ def gpu_cases() -> Iterator[Case]:
     yield from (replace(case, task="train") for case in _grid("train", (64, 128)))
     for mask in ("padded", "documents"):
         yield replace(MASKED, group="train-masks", name=mask, mask=mask, task="train")
-    for case in _models():
-        shape = f"{case.batch}x{case.heads}/{case.kv_heads}x{case.queries}x{case.keys}x{case.width}"
-        yield replace(case, name=f"{case.name} {shape}")
+    yield from _models()
 
 
 def cpu_cases() -> Iterator[Case]:

@@ -54,9 +54,9 @@ static rapt_status plan_call(const rapt_attention_args *given, Call *call) {
 }
 
 /* A caller that has never needed a workspace must not be refused because a plan has learnt to use
- * one. A backend without `economise` needs its own, as any other would be far slower. */
+ * one. Decoding does need its splits, as any other plan would be far slower. */
 static void do_without_workspace(Call *call) {
-    if (!call->backend->economise) return;
+    if (call->backend->id == RAPT_BACKEND_DECODE) return;
     for (const Backend *const *next = call->platform->backends; *next; next++) {
         const Backend *backend = *next;
         if (call->args.backend && backend != call->backend) continue;

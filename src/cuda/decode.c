@@ -72,7 +72,7 @@ static const char *refusal(const Problem *p, const Device *device) {
 static const char *drawback(const Problem *p, const Device *device) {
     const bool suits_hopper = dtype_bytes(p->q.dtype) == 2 && !p->batch_invariant &&
                               is_prefill(p, device) && !rapt_hopper_backend.refusal(p, device);
-    return suits_hopper ? "hopper is faster with more than 16 queries to a sequence" : NULL;
+    return suits_hopper ? "it is slower with more than 16 queries to a sequence" : NULL;
 }
 
 static int64_t most_tiles(const Problem *p, int32_t tile_rows) {
@@ -112,7 +112,7 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
         /* Two units fit a multiprocessor. If they nearly fill the GPU, a few more would only make a
          * tail that runs below the memory's speed. */
         const int64_t fitting = 2 * device->processors / tiles;
-        if (fitting >= 2 && fitting * tiles >= 7 * device->processors / 4)
+        if (fitting && fitting * tiles >= 7 * device->processors / 4)
             params->split_grains =
                 max_i32(params->split_grains, (int32_t)ceil_div(demand.grains, fitting));
         plan->key_splits = count_splits(demand, params->split_grains);

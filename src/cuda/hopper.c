@@ -34,8 +34,17 @@ static const char *parted_refusal(const Problem *p) {
 /* Cutting a row of q, k or v into parts costs what the faster products save on this many scores. */
 enum { BREAK_EVEN_SCORES = 96 };
 
+/* An item of one step is all latency, which mma hides behind its other blocks. At other widths
+ * it would copy the inputs, or lack a small tile. */
+static bool suits_mma(const Problem *p) {
+    return p->q_len <= 64 && p->k_len <= 64 && max_i32(p->qk_width, p->v_width) <= 128 &&
+           p->qk_width % 8 == 0 && p->v_width % 8 == 0 && !p->batch_invariant;
+}
+
 static const char *drawback(const Problem *p, const Device *device) {
-    if (!is_parted(p) || !p->batch) return NULL;
+    if (!is_parted(p))
+        return suits_mma(p) ? "mma is faster with at most 64 queries and keys" : NULL;
+    if (!p->batch) return NULL;
     const double rows = (double)p->q_len * p->group;
     const double scores = rows * 64 * rapt_estimate_load(p, 128, 64).mean;
     const bool pays = max_i32(p->qk_width, p->v_width) > 32 &&
@@ -83,8 +92,9 @@ static Costs costs_of(const Variant *v, const Problem *p) {
     const double softmax = 0.27 + scores * (3.4e-5 + 1.38e-7 * v->v_width);
     const double latency = v->rows * v->key_warps == 128 ? 0.6 + 0.6 * products : 0;
     const double masking = hides_keys(p) ? 0.74 * v->rows / v->keys : 0;
+    const double dead_step = v->key_warps > 1 && p->k_len <= v->keys ? 1.2 : 0;
     return (Costs){larger(larger(products, softmax), larger(loads, latency)),
-                   0.36 + v->rows * (2.1e-3 + 1.41e-4 * v->v_width) + masking, 6.5,
+                   0.36 + v->rows * (2.1e-3 + 1.41e-4 * v->v_width) + masking + dead_step, 6.5,
                    1e-6 * v->rows * v->v_width};
 }
 

@@ -16,7 +16,8 @@ static const char *refusal(const Problem *p, const Device *device) {
 /* The widest variant of each dtype comes last, and takes any width in pieces. Tiles of 128 rows
  * are for calls that fill the GPU with them. */
 static const Variant *choose_variant(const Problem *p, const Device *device) {
-    const bool fills = rapt_count_items(p, 128) >= 2L * device->processors && !p->batch_invariant;
+    const bool fills =
+        p->q_len > 64 && rapt_count_items(p, 128) >= 2L * device->processors && !p->batch_invariant;
     const Variant *widest = variants;
     for (size_t i = 0; i < sizeof variants / sizeof *variants; i++) {
         if (can_serve(&variants[i], p) && (variants[i].rows == 64 || fills)) return &variants[i];

@@ -96,7 +96,7 @@ static void check_workspace_bound(void) {
     }
 }
 
-/* Hopper's plans for these use a workspace for speed alone. */
+/* On Hopper, the plans for these use a workspace for speed alone. */
 static void check_omitted_workspace(void) {
     char device[256];
     if (rapt_describe_device(target.device, 0, device, sizeof device) || !strstr(device, "sm_90"))
@@ -105,6 +105,7 @@ static void check_omitted_workspace(void) {
     Case cases[] = {
         {"fp32 parts", 1, 1, 1, 330, 330, 40, .dtype = RAPT_FLOAT32},
         {"a short prefill", 1, 2, 2, 40, 90, 16, .dtype = RAPT_FLOAT16, .mask = {SCATTERED}},
+        {"one small tile", 1, 2, 2, 40, 40, 16, .dtype = RAPT_FLOAT16, .mask = {SCATTERED}},
         {"split keys", 1, heads, heads, 65, 6000, 16, .dtype = RAPT_BFLOAT16},
         {"a counter", 12, heads, heads, 70, 70, 16, .dtype = RAPT_FLOAT16,
          .causal = RAPT_CAUSAL_TOP_LEFT}};

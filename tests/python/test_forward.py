@@ -221,10 +221,30 @@ def test_huge_float_scores_have_their_gradient(gpu):
     torch.testing.assert_close(d_v.sum(2), d_out.sum(2), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("queries, keys", [(4, 300), (50, 50), (300, 300)])
+def test_huge_half_scores_have_their_gradient(gpu, queries, keys, width):
+    """On Hopper these take three forward backends, and one backward."""
+    shapes = (2, 4, queries, width), (2, 4, keys, width)
+    q, k, d_out, v = normal(*shapes, *shapes, dtype=torch.bfloat16, device=gpu)
+    q, k = q * 1e5, k * 1e5
+    (d_v,) = torch.autograd.grad(rapt.attention(q, k, v.requires_grad_()), v, d_out)
+    assert relative_error(d_v.double().sum(2), d_out.double().sum(2)) < 1e-2
+
+
+def test_a_short_sequence_is_batch_invariant(gpu):
+    """By default, it alone would take a smaller tile than with padding."""
+    q, k, v = normal(*[(2, 4, 200, 64)] * 3, dtype=HALVES[0], device=gpu)
+    with rapt.options(batch_invariant=True):
+        alone = rapt.attention(*(x[:1, :, :50] for x in (q, k, v)), causal=True)
+        assert torch.equal(alone, rapt.attention(q, k, v, causal=True)[:1, :, :50])
+
+
 def test_a_forced_backend_overrides_a_drawback(gpu, hopper):
     for dtype, usual, forced in (
         (torch.float32, "decode", "hopper"),
-        (HALVES[0], "hopper", "decode"),
+        (HALVES[0], "mma", "decode"),
+        (HALVES[0], "mma", "hopper"),
     ):
         q, k, v = normal(*[(2, 4, 50, 64)] * 3, dtype=dtype, device=gpu)
         assert rapt.explain(q, k, v).backend == usual

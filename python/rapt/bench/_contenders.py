@@ -52,7 +52,7 @@ def _token_major(x: Inputs) -> list[Tensor]:
 
 
 def _flash_attn(module: str, case: Case, x: Inputs) -> Tensor:
-    decodes = {"num_splits": 0} if module == "flash_attn_interface" and case.queries == 1 else {}
+    decodes = {"num_splits": 0} if module == "flash_attn_interface" and case.queries <= 16 else {}
     out: Tensor = import_module(module).flash_attn_func(
         *_token_major(x), causal=case.causal, **decodes
     )

@@ -110,9 +110,11 @@ static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void
         params->split_grains = choose_split_grains((float)tiles * (float)demand.grains,
                                                    device->processors, 2 * SHORT_UNIT_GRAINS);
         /* Two units fit a multiprocessor. If they nearly fill the GPU, a few more would only make a
-         * tail that runs below the memory's speed. */
+         * tail that runs below the memory's speed. Rows that end inside a cache line are slower
+         * unsplit. */
         const int64_t fitting = 2 * device->processors / tiles;
-        if (fitting && fitting * tiles >= 7 * device->processors / 4)
+        const int32_t fewest = p->qk_width % 64 || p->v_width % 64 ? 2 : 1;
+        if (fitting >= fewest && fitting * tiles >= 7 * device->processors / 4)
             params->split_grains =
                 max_i32(params->split_grains, (int32_t)ceil_div(demand.grains, fitting));
         plan->key_splits = count_splits(demand, params->split_grains);

@@ -39,7 +39,7 @@ typedef struct Problem {
 
 /* Whether scores need more than a positive scale, bounds and a boolean mask. A batch-invariant
  * call always does, so that padding by a bias changes no bits. */
-SHARED_INLINE bool needs_general_scores(const Problem *p) {
+SHARED_INLINE bool needs_score_mods(const Problem *p) {
     return p->bias.dtype || p->alibi.dtype || p->softcap != 0 || p->dropout_threshold ||
            p->batch_invariant || !(p->scale > 0x1p-60 && p->scale < 0x1p60);
 }

@@ -9,7 +9,7 @@ option(RAPT_HOPPER_ONLY "Build for sm_90 alone, in two thirds of the time" OFF)
 option(RAPT_BARRIER_TIMEOUT "Make a stuck barrier fault instead of hanging the GPU" OFF)
 
 set(flags -fatbin -std=c++17 -O3 -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include
-          -I${PROJECT_SOURCE_DIR}/src -include cuda/kernels/ptx.h)
+          -I${PROJECT_SOURCE_DIR}/src -include cuda/common/ptx.h)
 if(RAPT_WERROR)
   list(APPEND flags -Werror=all-warnings -diag-suppress=128) # a variant's constants leave code unreached
 endif()
@@ -26,7 +26,7 @@ endif()
 
 # The emulator builds the same kernels from the global properties that are set here.
 function(add_kernel name source targets)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/kernels/${source}.cu)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/${source}.cu)
   set(defines KERNEL_NAME=${name} ${ARGN})
   set_property(GLOBAL APPEND PROPERTY RAPT_KERNELS ${name})
   set_property(GLOBAL PROPERTY RAPT_KERNEL_${name}_SOURCE ${source})
@@ -49,15 +49,18 @@ set(bfloats bf16)
 set(floats f32)
 macro(add_variant family elements qk_width v_width rows keys scores key_warps)
   string(TOLOWER ${family} name)
-  string(REGEX REPLACE "_dq?(kv)?$" _gradients source ${name})
+  string(REGEX REPLACE "^hopper" sm90/prefill source ${name})
+  string(REGEX REPLACE "^mma" sm80/prefill source ${source})
+  string(REGEX REPLACE "^decode" sm80/decode source ${source})
+  string(REGEX REPLACE "prefill_dq?(kv)?$" backward source ${source})
   string(COMPARE EQUAL "${CMAKE_MATCH_1}" kv transposed)
   string(COMPARE EQUAL ${name} hopper_dqkv fused)
   set(targets every_gpu)
-  if(source MATCHES "^hopper")
+  if(source MATCHES "^sm90")
     set(targets hopper_only)
   endif()
   foreach(element IN LISTS ${elements})
-    add_kernel(${name}_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} ${source}
+    add_kernel(${name}_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} ${source}/kernel
                ${targets} ELEMENT=${element} QK_WIDTH=${qk_width} V_WIDTH=${v_width}
                TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores} KEY_WARPS=${key_warps}
                TRANSPOSED=${transposed} FUSED=${fused})
@@ -70,7 +73,7 @@ file(STRINGS kernel_list.h lines REGEX "^[A-Z_]+\\(")
 foreach(line IN LISTS lines)
   string(REGEX MATCHALL "[A-Za-z0-9_]+" words "${line}")
   if(line MATCHES "^UTILITY\\((.*)\\)")
-    add_kernel(${CMAKE_MATCH_1} ${CMAKE_MATCH_1} every_gpu)
+    add_kernel(${CMAKE_MATCH_1} support/${CMAKE_MATCH_1} every_gpu)
   else()
     add_variant(${words})
   endif()
@@ -79,8 +82,9 @@ endforeach()
 add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
 target_sources(rapt_objects PRIVATE
-  backward.c blas.c decode.c driver.c hopper.c launch.c layer.c mma.c platform.c reference.c repack.c
-  tensor_map.c tiled.c)
+  platform.c runtime/blas.c runtime/driver.c runtime/launch.c runtime/tensor_map.c
+  support/backward.c support/layer.c support/reference.c support/repack.c support/tiling.c
+  sm80/decode/plan.c sm80/prefill/plan.c sm90/prefill/plan.c)
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
-set_source_files_properties(launch.c TARGET_DIRECTORY rapt_objects PROPERTIES
+set_source_files_properties(runtime/launch.c TARGET_DIRECTORY rapt_objects PROPERTIES
   OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS KERNEL_FOLDER="${RAPT_KERNEL_FOLDER}")

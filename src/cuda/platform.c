@@ -1,8 +1,8 @@
 /* An NVIDIA GPU as a device. */
 #include "cuda/backends.h"
-#include "cuda/driver.h"
-#include "cuda/launch.h"
-#include "cuda/repack.h"
+#include "cuda/runtime/driver.h"
+#include "cuda/runtime/launch.h"
+#include "cuda/support/repack.h"
 #include "reference/reference.h"
 
 enum { OLDEST_ARCHITECTURE = 80 };

@@ -2,8 +2,8 @@
 #ifndef RAPT_CUDA_VARIANTS_H
 #define RAPT_CUDA_VARIANTS_H
 
-#include "cuda/kernels/types.h"
-#include "cuda/launch.h"
+#include "cuda/runtime/launch.h"
+#include "cuda/runtime/types.h"
 
 typedef struct Variant {
     KernelId kernel;
@@ -25,7 +25,7 @@ typedef struct Variant {
     EACH_OF_##elements(VARIANT_ENTRY, family, __VA_ARGS__)
 
 static inline int32_t scores_needed(const Problem *p) {
-    return p->precise ? SCORES_precise : needs_general_scores(p) ? SCORES_general : SCORES_lean;
+    return p->precise ? SCORES_precise : needs_score_mods(p) ? SCORES_score_mods : SCORES_plain;
 }
 
 static inline bool can_serve(const Variant *variant, const Problem *p) {

@@ -2,7 +2,7 @@
 #ifndef RAPT_EMULATOR_BLOCK_H
 #define RAPT_EMULATOR_BLOCK_H
 
-#include "cuda/kernels/types.h"
+#include "cuda/runtime/types.h"
 
 typedef struct EmulatedKernel {
     void (*body)(const void *params);

@@ -1,4 +1,4 @@
-/* The wrappers of src/cuda/kernels/ptx.h and ptx_sm90.h, which document them, for a C compiler. */
+/* The wrappers of src/cuda/common/ptx.h and sm90/ptx.h, which document them, for a C compiler. */
 #ifndef RAPT_EMULATOR_PTX_H
 #define RAPT_EMULATOR_PTX_H
 
@@ -36,8 +36,8 @@ DEVICE int32_t atomic_add(int32_t *counter, int32_t x) { return (*counter += x) 
 DEVICE void atomic_add_float(float *sum, float x) { *sum += x; }
 DEVICE float widen_f16(uint16_t bits) { return float_from_f16(bits); }
 DEVICE void atomic_or(uint32_t *word, uint32_t x) { *word |= x; }
-DEVICE void await_previous_kernel(void) {}
-DEVICE void allow_next_kernel(void) {}
+DEVICE void pdl_wait(void) {}
+DEVICE void pdl_launch_dependents(void) {}
 
 DEVICE void *shared_memory(void) { return running_block->shared; }
 DEVICE uint32_t shared_address(const void *pointer) { return shared_offset(pointer, 0, 1); }

@@ -209,7 +209,7 @@ def test_queries_that_overflow_the_cache(gpu, width):
 def test_float_parts_keep_accuracy_and_range(gpu, hopper, width, size):
     q, k, v = normal((1, 8, 600, width), *[(1, 2, 16384, width)] * 2, device=gpu)
     q, k, v = q * size, k / size, v * size
-    assert "parted" in rapt.explain(q, k, v).kernel
+    assert "bf16x3" in rapt.explain(q, k, v).kernel
     assert relative_error(rapt.attention(q, k, v), plain_attention(q, k, v)) <= 2e-6
 
 

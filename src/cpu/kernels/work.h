@@ -85,7 +85,7 @@ static inline float *take_rows(Arena *arena, int32_t count, int32_t pitch) {
 static inline void lay_out_work(Work *w, const Problem *p, int32_t tile_rows, Arena *arena) {
     const int32_t panels = (int32_t)ceil_div(tile_rows, PANEL);
     w->problem = p;
-    w->general = needs_general_scores(p);
+    w->general = needs_score_mods(p);
     w->log2_unit = (float)(w->general ? M_LOG2E : p->scale * M_LOG2E);
     w->k_pitch = pitch_for(p->qk_width);
     w->v_pitch = pitch_for(p->v_width);

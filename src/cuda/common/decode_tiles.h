@@ -1,0 +1,154 @@
+/* Finds a block's decode tile, and stores a finished part of one of its rows. */
+#ifndef RAPT_CUDA_COMMON_DECODE_TILES_H
+#define RAPT_CUDA_COMMON_DECODE_TILES_H
+
+#include "cuda/common/decode_params.h"
+#include "cuda/common/lanes.h"
+#include "cuda/common/row_total.h"
+
+DEVICE DecodeTile tile_of_sequence(const DecodeParams *params, int32_t index, uint32_t number,
+                                   int32_t split_blocks) {
+    const Problem *p = &params->problem;
+    DecodeTile work;
+    work.sequence = sequence_at(p, index);
+    work.sequence_index = index;
+    const Demand demand = demand_of(params, &work.sequence);
+    work.splits = count_splits(demand, split_blocks);
+    work.split_stride = demand.tiles * p->kv_heads;
+    work.split = (int32_t)(number / work.split_stride);
+    work.kv_head = (int32_t)(number % work.split_stride / demand.tiles);
+    work.first_row = (int32_t)(number % demand.tiles) * params->tile_rows;
+    work.rows = min_i32(params->tile_rows, work.sequence.q_len * p->group - work.first_row);
+    const uint32_t key_blocks = p->batch_invariant
+                                    ? (uint32_t)split_blocks
+                                    : (uint32_t)(demand.key_blocks + work.splits - 1) / work.splits;
+    const uint32_t begin = (demand.first_block + work.split * key_blocks) * KEY_BLOCK;
+    work.keys.begin = (int32_t)min_i64(begin, demand.end);
+    work.keys.end = (int32_t)min_i64((int64_t)begin + key_blocks * KEY_BLOCK, demand.end);
+    return work;
+}
+
+/* Every sequence has as many decode tiles as one of full length. Reads no memory if there are no
+ * lengths.
+ */
+DEVICE DecodeTile find_even_tile(const DecodeParams *params) {
+    const uint32_t each = (uint32_t)block_count() / params->problem.sequences;
+    DecodeTile work = tile_of_sequence(params, (int32_t)(block_index() / each),
+                                       block_index() % each, params->split_blocks);
+    if (work.split >= work.splits) work.splits = 0;
+    return work;
+}
+
+DEVICE Demand lane_demand(const DecodeParams *params, int32_t first, int32_t end) {
+    const Demand none = {0, 0, 0, 0};
+    if (first + lane_index() >= end) return none;
+    const Sequence s = sequence_at(&params->problem, first + lane_index());
+    return demand_of(params, &s);
+}
+
+/* Offsets that do not rise can ask for more decode tiles than there are blocks. Those are dropped.
+ */
+DEVICE DecodeTile within_grid(DecodeTile work) {
+    const int64_t first = block_index() - (int64_t)work.split * work.split_stride;
+    if (first < 0 || first + (work.splits - 1L) * work.split_stride >= block_count())
+        work.splits = 0;
+    return work;
+}
+
+/* Each warp adds up the lengths, and then counts decode tiles up to its block's. */
+DEVICE DecodeTile find_ragged_tile(const DecodeParams *params) {
+    const Problem *p = &params->problem;
+    const int32_t begin = p->q_offsets.dtype ? -1 : 0, end = p->sequences - begin;
+    float total = 0;
+    for (int32_t first = begin; first < end; first += WARP) {
+        const Demand demand = lane_demand(params, first, end);
+        total += (float)demand.tiles * (float)demand.key_blocks;
+    }
+    UNROLL
+    for (int32_t mask = 1; mask < WARP; mask *= 2)
+        total += shuffle_xor_float(total, mask);
+    const int32_t split_blocks = p->batch_invariant
+                                     ? INVARIANT_SPLIT_BLOCKS
+                                     : choose_split_blocks(total * (float)p->kv_heads,
+                                                           params->processors, SHORT_SPLIT_BLOCKS);
+
+    uint32_t number = block_index();
+    for (int32_t first = begin; first < end; first += WARP) {
+        const Demand demand = lane_demand(params, first, end);
+        const uint32_t own = demand.tiles * p->kv_heads * count_splits(demand, split_blocks);
+        uint32_t through = own;
+        UNROLL
+        for (int32_t distance = 1; distance < WARP; distance *= 2) {
+            const uint32_t earlier = shuffle(through, lane_index() - distance);
+            if (lane_index() >= distance) through += earlier;
+        }
+        const uint32_t holder = warp_ballot(number - (through - own) < own);
+        if (holder) {
+            const int32_t lane = highest_bit(holder);
+            return within_grid(tile_of_sequence(
+                params, first + lane, number - shuffle(through - own, lane), split_blocks));
+        }
+        number -= shuffle(through, WARP - 1);
+    }
+    const DecodeTile spare = {{0}};
+    return spare;
+}
+
+DEVICE int32_t position_of(const Problem *p, const DecodeTile *work, int32_t row) {
+    return (int32_t)((uint32_t)(work->first_row + row) / p->group);
+}
+
+DEVICE int32_t head_of(const Problem *p, const DecodeTile *work, int32_t row) {
+    return work->kv_head * p->group + (int32_t)((uint32_t)(work->first_row + row) % p->group);
+}
+
+DEVICE int32_t quads_in_row(const Problem *p) { return (p->v_width + 3) / 4; }
+
+DEVICE void add_share(FloatQuad *whole, FloatQuad part, float share) {
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        whole->value[i] = fmaf(part.value[i], share, whole->value[i]);
+}
+
+/* A row of the output. Finding it reads no memory. */
+typedef struct OutputRow {
+    int64_t index;
+    int32_t head, position;
+} OutputRow;
+
+DEVICE OutputRow output_row(const Problem *p, const DecodeTile *work, int32_t row) {
+    const int32_t head = head_of(p, work, row), position = position_of(p, work, row);
+    const OutputRow out = {
+        view_index(&p->out, work->sequence.q_batch, head, work->sequence.q_start + position, 0),
+        head, position};
+    return out;
+}
+
+/* Returns what the row's values are to be multiplied by. */
+DEVICE float finish_row(const DecodeParams *params, const DecodeTile *work, OutputRow out,
+                        float maximum, float sum, bool stores_lse) {
+    const Normaliser total =
+        normalise(&params->problem, out.head, rounded_product(maximum, params->scaling.unit), sum);
+    if (stores_lse) store_lse(&params->problem, &work->sequence, out.head, out.position, total);
+    return sum == 0 ? 0 : total.factor;
+}
+
+DEVICE void store_quad(const DecodeParams *params, OutputRow row, int32_t quad, FloatQuad values,
+                       float factor) {
+    const View *out = &params->problem.out;
+    const float *x = values.value;
+    if (params->out_takes_quads) {
+        FourElements four = {{0}};
+        UNROLL
+        for (int32_t i = 0; i < 4; i++)
+            four.pair[i / 2] |= (uint32_t)round_to(out->dtype, x[i] * factor) << i % 2 * 16;
+        ((FourElements *)((uint16_t *)out->data + row.index))[quad] = four;
+        return;
+    }
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        if (4 * quad + i < params->problem.v_width)
+            store_rounded(out, row.index + (4 * quad + i) * out->stride[COLUMN], x[i] * factor);
+}
+
+#endif

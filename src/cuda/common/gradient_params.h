@@ -1,0 +1,64 @@
+/* The backward pass on a GPU is two passes of one kernel, each of which sums its own rows, so that
+ * no block adds to another's. The second sees the problem transposed:
+ *
+ *                     tiled.problem's   q    out      k    v        sums
+ *   the pass for d_q                    Q    d_out    K    V        d_q
+ *   for d_k and d_v                     K    V        Q    d_out    d_k, d_v
+ *
+ * With X = q k^T and Y = out v^T, both turn X into the weights P, and Y into d_logits. The first
+ * sum is d_logits k, and the second P v.
+ *
+ * A fused kernel is the second pass alone, which also adds to d_q's DqAccum. That saves two of
+ * the seven products, but the order of those additions varies. */
+#ifndef RAPT_CUDA_COMMON_GRADIENT_PARAMS_H
+#define RAPT_CUDA_COMMON_GRADIENT_PARAMS_H
+
+#include "core/gradients.h"
+#include "cuda/common/tiled_params.h"
+
+/* A query's weights are 2^((logit - excess) * log2 e - offset). The excess is 0 unless the LSE is
+ * too large to fold into the offset. */
+typedef struct RowStats {
+    alignas(16) float offset;
+    float minus_delta, excess;
+    uint32_t stream; /* for dropout */
+} RowStats;
+
+/* The unscaled d_q, as a tile for each query slot of each (batch, head) pair. A tile is two 64 x 64
+ * blocks, and a block is four warps' wgmma accumulators: quad i of lane l lies at 32 i + l. */
+typedef struct DqAccum {
+    FloatQuad *quads; /* NULL unless the kernel is fused */
+    int32_t rows, slots;
+} DqAccum;
+
+enum { DQ_TILE_SUMS = 2 * 64 * 64, POSTPROCESS_THREADS = DQ_TILE_SUMS / 16 };
+
+/* For the small kernels before and after the passes. */
+typedef struct PreprocessParams {
+    Problem problem;
+    Gradients gradients;
+    RowStats *stats; /* (batch, heads, q_len) */
+    DqAccum dq_accum;
+    bool in_vectors; /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
+    bool d_q_in_vectors;
+} PreprocessParams;
+
+enum { PREPROCESS_THREADS = 256, PREPROCESS_ROW_LANES = 8 };
+
+typedef struct GradientParams {
+    TensorMap maps[4]; /* of q, out, k and v; only on Hopper */
+    TensorMap sum_maps[2];
+    bool has_sum_map[2];
+    TiledParams tiled;
+    Problem forward;
+    const RowStats *stats;
+    DqAccum dq_accum;
+    View sums[2], d_bias;
+    int32_t column_slices; /* a work tile's columns are cut into column slices of V_WIDTH */
+    int32_t first_work;    /* of this launch */
+} GradientParams;
+
+#define MMA_GRADIENT_SHARED_BYTES(element_bytes, width, rows, keys) \
+    (2 * (element_bytes) * (width) * ((rows) + (keys)) + 16 * (keys) + 48)
+
+#endif

@@ -1,0 +1,187 @@
+/* What the backward kernels do between their products; see gradient_params.h. */
+#ifndef RAPT_CUDA_COMMON_GRADIENTS_H
+#define RAPT_CUDA_COMMON_GRADIENTS_H
+
+#include "cuda/common/epilogue.h"
+#include "cuda/common/gradient_params.h"
+#include "cuda/common/schedule.h"
+
+enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 2 };
+
+/* When transposed, a work tile's head is the first of its group. */
+DEVICE bool find_gradient_work(const GradientParams *params, int32_t number, WorkTile *work) {
+    find_work(&params->tiled, number, work);
+    if (!TRANSPOSED) return work->first_row < work->sequence.q_len;
+    const bool real = work->sequence_index >= 0 && work->sequence_index < params->forward.sequences;
+    const Sequence none = {0},
+                   s = real ? sequence_at(&params->forward, work->sequence_index) : none;
+    const Sequence transposed = {s.k_batch, s.k_start, s.k_len, s.q_batch,
+                                 s.q_start, s.q_len,   -s.shift};
+    work->sequence = transposed;
+    work->head *= params->forward.group;
+    return work->first_row < s.k_len;
+}
+
+DEVICE int32_t resident_head(const WorkTile *work) {
+    return TRANSPOSED ? work->kv_head : work->head;
+}
+DEVICE int32_t streamed_head(const WorkTile *work) {
+    return TRANSPOSED ? work->head : work->kv_head;
+}
+
+/* Those of the sequence's first query. */
+DEVICE const RowStats *first_stats(const GradientParams *params, const WorkTile *work) {
+    const Sequence *s = &work->sequence;
+    const int32_t pair =
+        (TRANSPOSED ? s->k_batch : s->q_batch) * params->forward.heads + work->head;
+    return params->stats + (int64_t)pair * params->forward.q_len +
+           (TRANSPOSED ? s->k_start : s->q_start);
+}
+
+/* Zeros for a query past the end of the sequence. */
+DEVICE RowStats stats_of(const GradientParams *params, const WorkTile *work, int32_t first,
+                         int32_t offset) {
+    const RowStats none = {0, 0, 0, 0};
+    const int32_t queries = TRANSPOSED ? work->sequence.k_len : work->sequence.q_len;
+    return offset < queries - first ? first_stats(params, work)[first + offset] : none;
+}
+
+/* The stats of a step's columns, laid out so that a thread reads two at once. */
+typedef struct ColumnStats {
+    FloatPair offset[TILE_KEYS / 2], minus_delta[TILE_KEYS / 2], excess[TILE_KEYS / 2];
+    uint32_t stream[SCORE_MODS ? TILE_KEYS : 1];
+} ColumnStats;
+
+DEVICE void set_column(ColumnStats *columns, int32_t i, RowStats stats) {
+    columns->offset[i / 2].value[i % 2] = stats.offset;
+    columns->minus_delta[i / 2].value[i % 2] = stats.minus_delta;
+    columns->excess[i / 2].value[i % 2] = stats.excess;
+    if (SCORE_MODS) columns->stream[i] = stats.stream;
+}
+
+/* One step of one thread. It has stats for its columns if it is transposed, and else for its rows.
+ */
+typedef struct GradientStep {
+    const GradientParams *params;
+    const WorkTile *work;
+    Step step;
+    int32_t first_row;
+    bool has_excess; /* somewhere in the warp */
+    const ColumnStats *columns;
+    const RowStats *rows;
+    float offsets[EARLY_OFFSETS]; /* of the first columns, read while the products run */
+} GradientStep;
+
+DEVICE float column_stat(const FloatPair *pairs, int32_t i) {
+    const FloatPair pair = pairs[lane_index() % 4 + column_of(i) / 2];
+    return pair.value[i % 2];
+}
+
+#define STAT(g, name, i) \
+    (TRANSPOSED ? column_stat((g)->columns->name, i) : (g)->rows[row_of(i)].name)
+
+/* Completes a step whose stats are in place. */
+DEVICE void read_stats(GradientStep *g) {
+    bool has_excess = !TRANSPOSED && (g->rows[0].excess != 0 || g->rows[1].excess != 0);
+    UNROLL
+    for (int32_t first = 0; TRANSPOSED && first < TILE_KEYS / 2; first += WARP) {
+        const FloatPair pair = g->columns->excess[min_i32(first + lane_index(), TILE_KEYS / 2 - 1)];
+        has_excess |= pair.value[0] != 0 || pair.value[1] != 0;
+    }
+    UNROLL
+    for (int32_t i = 0; TRANSPOSED && i < EARLY_OFFSETS; i++)
+        g->offsets[i] = column_stat(g->columns->offset, i / 2 * 4 + i % 2);
+    g->has_excess = warp_any(has_excess);
+}
+
+DEVICE void drop_elements(float *x, const GradientStep *g, float kept_scale) {
+    const Sequence *s = &g->work->sequence;
+    const uint32_t first = TRANSPOSED ? (uint32_t)s->q_start + g->work->first_row + g->first_row
+                                      : (uint32_t)s->k_start + g->step.first_key + quad_column();
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        const uint32_t stream = TRANSPOSED ? g->columns->stream[quad_column() + column_of(i)]
+                                           : g->rows[row_of(i)].stream;
+        const uint32_t key = first + (TRANSPOSED ? 8 * row_of(i) : column_of(i));
+        x[i] = is_dropped(&g->params->forward, stream, key) ? 0 : x[i] * kept_scale;
+    }
+}
+
+/* Y becomes the weights' gradient, less delta. */
+DEVICE void centre(float *y, const GradientStep *g) {
+    if (SCORE_MODS && g->params->forward.dropout_threshold)
+        drop_elements(y, g, g->params->forward.kept_scale);
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        y[i] += STAT(g, minus_delta, i);
+}
+
+/* Logits are rounded as the forward pass rounded its maximum, so that even huge ones cancel. */
+DEVICE void remove_excess(float *x, const GradientStep *g) {
+    const float unit = g->params->tiled.scaling.unit, inverse = fast_reciprocal(unit);
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        const float excess = STAT(g, excess, i), below = rounded_product(x[i], unit) - excess;
+        if (excess != 0) x[i] = (below > 1 ? 1 : below) * inverse;
+    }
+}
+
+/* X becomes the weights. A score_mods kernel has centred Y by now, and a softcap's slope goes into
+ * it.
+ */
+DEVICE void weigh(float *x, float *y, const GradientStep *g) {
+    const TiledParams *tiled = &g->params->tiled;
+    if (SCORE_MODS) {
+        const float factor = cap_scores(x, &tiled->scaling);
+        if (tiled->scaling.softcap != 0) {
+            UNROLL
+            for (int32_t i = 0; i < SCORE_COUNT; i++)
+                y[i] *= fmaf(-x[i], x[i], 1);
+        }
+        scale_and_bias(x, factor, &tiled->problem, g->work, g->step, g->first_row);
+    }
+    finish_scores(x, tiled, g->work, g->step.flags, g->first_row, g->step.first_key);
+    if (g->has_excess) remove_excess(x, g);
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        x[i] = fast_exp2(fmaf(x[i], tiled->scaling.log2_unit,
+                              TRANSPOSED && i < 2 * EARLY_OFFSETS ? -g->offsets[i / 4 * 2 + i % 2]
+                                                                  : -STAT(g, offset, i)));
+}
+
+/* Y becomes d_logits. A hidden key's Y may be NaN. */
+DEVICE void apply_weights(float *y, const float *weights, const GradientStep *g) {
+    if (g->step.flags & (STEP_EDGE | STEP_MASK_BITS | STEP_BIAS_BITS)) {
+        UNROLL
+        for (int32_t i = 0; i < SCORE_COUNT; i++)
+            if (weights[i] == 0) y[i] = 0;
+    }
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        y[i] *= weights[i];
+}
+
+DEVICE void keep_weights(float *weights, const GradientStep *g) {
+    if (SCORE_MODS && g->params->forward.dropout_threshold) drop_elements(weights, g, 1);
+}
+
+DEVICE void store_sums(const GradientParams *params, const WorkTile *work, int32_t first_row,
+                       int32_t column_slice, const float *sums, int32_t which) {
+    const Problem *p = &params->tiled.problem;
+    const View *view = &params->sums[which];
+    const int32_t width = which ? p->v_width : p->qk_width;
+    if (!view->dtype) return;
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const Row own = work_row(work, first_row + 8 * row);
+        const Destination to = {view,
+                                view_index(view, work->sequence.q_batch, resident_head(work),
+                                           work->sequence.q_start + own.position,
+                                           column_slice * V_WIDTH),
+                                own.real ? width - column_slice * V_WIDTH : 0,
+                                which ? p->kept_scale : (float)p->scale, false};
+        store_values(to, width, sums, VALUE_COUNT, row);
+    }
+}
+
+#endif

@@ -1,0 +1,14 @@
+/* Exchanges between the lanes of a warp. */
+#ifndef RAPT_CUDA_COMMON_LANES_H
+#define RAPT_CUDA_COMMON_LANES_H
+
+#include "cuda/runtime/types.h"
+
+DEVICE int32_t lane_index(void) { return (int32_t)((uint32_t)thread_index() % WARP); }
+DEVICE int32_t warp_index(void) { return (int32_t)((uint32_t)thread_index() / WARP); }
+
+DEVICE float shuffle_xor_float(float x, int32_t mask) {
+    return float_from_bits(shuffle_xor(bits_of_float(x), mask));
+}
+
+#endif

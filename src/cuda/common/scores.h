@@ -1,0 +1,128 @@
+/* What happens to a thread's scores between Q K^T and the softmax. `first_key` is that of the
+ * tile, counted within the sequence. */
+#ifndef RAPT_CUDA_COMMON_SCORES_H
+#define RAPT_CUDA_COMMON_SCORES_H
+
+#include "cuda/common/params.h"
+#include "cuda/common/rows.h"
+
+/* The batch index of the mask and the bias, which is that of the queries. */
+DEVICE int32_t overlay_batch(const Sequence *s) { return TRANSPOSED ? s->k_batch : s->q_batch; }
+
+/* Bit n of a row's words says whether it sees the tile's key quad_column() + n. */
+enum { VISIBILITY_WORDS = (TILE_KEYS + 31) / 32 };
+
+/* The range is counted from the tile's first key, and may reach past either end of the tile. */
+DEVICE void set_visibility(uint32_t *words, int32_t begin, int32_t end) {
+    UNROLL
+    for (int32_t i = 0; i < VISIBILITY_WORDS; i++)
+        words[i] = low_bits(max_i32(end - quad_column() - 32 * i, 0)) &
+                   ~low_bits(max_i32(begin - quad_column() - 32 * i, 0));
+}
+
+/* Replaces scores rather than adding to them, because a hidden key may hold NaN. */
+DEVICE void hide_scores(float *scores, int32_t row, const uint32_t *words) {
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (row_of(i) == row && !(words[column_of(i) / 32] >> column_of(i) % 32 & 1))
+            scores[i] = -INFINITY;
+}
+
+/* The hardware's tanh is only good to 2^-11. Near 0 this is the Taylor series, within 1e-6. */
+#define SERIES_LIMIT 0.5F
+
+DEVICE float tanh_near_zero(float x) {
+    const float square = x * x;
+    float sum = fmaf(square, -1382.0F / 155925, 62.0F / 2835);
+    sum = fmaf(sum, square, -17.0F / 315);
+    sum = fmaf(sum, square, 2.0F / 15);
+    sum = fmaf(sum, square, -1.0F / 3);
+    return fmaf(sum * square, x, x);
+}
+
+DEVICE float tanh_far_from_zero(float x) {
+    return fmaf(fast_reciprocal(fast_exp2(x * (2 * LOG2_E)) + 1), -2, 1);
+}
+
+/* scores = tanh(scores * scale) */
+DEVICE void squash_scores(float *scores, float scale) {
+    enum { BATCHED = 8 };
+    UNROLL
+    for (int32_t first = 0; first < SCORE_COUNT; first += BATCHED) {
+        float inputs[BATCHED], largest = 0;
+        UNROLL
+        for (int32_t i = 0; i < BATCHED; i++) {
+            inputs[i] = scores[first + i] * scale;
+            largest = fmaxf(largest, fabsf(inputs[i]));
+            scores[first + i] = tanh_near_zero(inputs[i]);
+        }
+        if (!warp_any(largest > SERIES_LIMIT)) continue;
+        UNROLL
+        for (int32_t i = 0; i < BATCHED; i++)
+            if (fabsf(inputs[i]) > SERIES_LIMIT) scores[first + i] = tanh_far_from_zero(inputs[i]);
+    }
+}
+
+/* scores = scores * factor + bias, for a bias in any layout. */
+DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
+                     const Sequence *sequence, Row query, int32_t first_key) {
+    const View *bias = &p->bias;
+    const int32_t keys = sequence->k_len - first_key - quad_column();
+    const int64_t stride = opaque(bias->stride[COLUMN]);
+    const int64_t start =
+        view_index(bias, overlay_batch(sequence), query.head, sequence->q_start + query.position,
+                   (int64_t)sequence->k_start + first_key + quad_column());
+    const float *floats = (const float *)bias->data + start;
+    const Element *elements = (const Element *)bias->data + start;
+#define ADD_EACH(element)                                          \
+    UNROLL                                                         \
+    for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1) \
+    scores[i] = fmaf(scores[i], factor, column_of(i) < keys ? (element) : 0)
+    if (stride == 1 && bias->dtype == RAPT_FLOAT32) {
+        ADD_EACH(floats[column_of(i)]);
+    } else if (stride == 1) {
+        ADD_EACH(float_from_element(elements[column_of(i)]));
+    } else if (bias->dtype == RAPT_FLOAT32) {
+        ADD_EACH(floats[column_of(i) * stride]);
+    } else {
+        ADD_EACH(float_from_element(elements[column_of(i) * stride]));
+    }
+#undef ADD_EACH
+}
+
+/* Applies any softcap, and returns what the scores are still to be multiplied by. */
+DEVICE float cap_scores(float *scores, const Scaling *scaling) {
+    if (scaling->softcap == 0) return scaling->scale;
+    squash_scores(scores, scaling->scale);
+    return scaling->softcap;
+}
+
+DEVICE void drop_weights(float *weights, int32_t row, const Problem *p, const Sequence *sequence,
+                         Row query, int32_t first_key) {
+    const uint32_t stream =
+        dropout_stream(p, sequence->q_batch, query.head, sequence->q_start + query.position);
+    const uint32_t first = (uint32_t)sequence->k_start + first_key + quad_column();
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (row_of(i) == row && is_dropped(p, stream, first + column_of(i))) weights[i] = 0;
+}
+
+DEVICE void scale_scores(float *scores, float factor) {
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        scores[i] = rounded_product(scores[i], factor);
+}
+
+DEVICE void add_alibi(float *scores, int32_t row, const Problem *p, int32_t sequence_index,
+                      const Sequence *sequence, Row query, int32_t first_key) {
+    const float slope =
+        load_float(&p->alibi, view_index(&p->alibi, sequence_index, query.head, 0, 0));
+    const float distance =
+        (float)((int64_t)query.position + sequence->shift - first_key - quad_column());
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (row_of(i) == row)
+            scores[i] = fmaf(-slope, fabsf(distance - (float)column_of(i)), scores[i]);
+}
+
+#endif

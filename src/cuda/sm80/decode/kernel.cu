@@ -1,0 +1,294 @@
+/* Attention for few queries: a block streams its decode tile's keys through a ring of stages. Its
+ * warps divide the rows among them, or else each stage's keys, and join their sums at the end. */
+#include "cuda/common/decode_tiles.h"
+#include "cuda/common/scores.h"
+#include "cuda/common/softmax.h"
+
+enum { THREADS = WARP * KEY_WARPS * TILE_ROWS / 16 };
+#include "cuda/sm80/tile_copies.h"
+
+enum {
+    PITCH = V_WIDTH / VECTOR_ELEMENTS,
+    ROW_THREADS = THREADS / TILE_ROWS,
+    STAGE_KEYS = KEY_WARPS * TILE_KEYS,
+    RESULT_PITCH = V_WIDTH / 4 + 2, /* in quads; spreads a warp's rows over the banks */
+};
+
+typedef struct Stage {
+    Vector k[STAGE_KEYS * PITCH], v[STAGE_KEYS * PITCH];
+} Stage;
+
+typedef union Shared {
+    Stage stages[DECODE_STAGES];
+    struct {
+        FloatQuad values[KEY_WARPS][TILE_ROWS][RESULT_PITCH];
+        FloatPair totals[KEY_WARPS][TILE_ROWS];
+    } results;
+} Shared;
+
+static_assert(sizeof(Shared) <= DECODE_STAGES * DECODE_STAGE_BYTES && KEY_BLOCK % STAGE_KEYS == 0,
+              "");
+
+DEVICE int32_t key_warp(void) { return (int32_t)((uint32_t)warp_index() % KEY_WARPS); }
+DEVICE int32_t thread_row(void) { return warp_index() / KEY_WARPS * 16 + lane_index() / 4; }
+
+DEVICE Row tile_row(const Problem *p, const DecodeTile *work, int32_t row) {
+    const int32_t real = min_i32(row, work->rows - 1);
+    const Row query = {position_of(p, work, real), head_of(p, work, real), row == real};
+    return query;
+}
+
+DEVICE bool has_key_padding(const Problem *p) {
+    return SCORE_MODS &&
+           ((p->mask.dtype && !p->mask.stride[ROW]) || (p->bias.dtype && !p->bias.stride[ROW]));
+}
+
+/* The page of the lane's row of a stage. It is fetched a step ahead, and only checked on use. */
+typedef struct PageEntry {
+    uint32_t low, high, row;
+} PageEntry;
+
+DEVICE PageEntry fetch_page(const Problem *p, const DecodeTile *work, uint32_t step) {
+    const uint32_t key = work->keys.begin + step * STAGE_KEYS + placed_row(STAGE_KEYS);
+    PageEntry entry = {0, 0, 0};
+    if (!p->pages.dtype || key >= (uint32_t)work->keys.end) return entry;
+    const uint32_t number = key / p->k_rows;
+    const bool wide = p->pages.dtype == RAPT_INT64;
+    const uint32_t *words =
+        (const uint32_t *)p->pages.data +
+        (wide ? 2 : 1) * view_index(&p->pages, work->sequence.k_batch, number, 0, 0);
+    entry.low = words[0];
+    if (wide) entry.high = words[1];
+    entry.row = key - number * p->k_rows;
+    return entry;
+}
+
+DEVICE void copy_stage(const Problem *p, const DecodeTile *work, Shared *shared, uint32_t step,
+                       PageEntry page) {
+    if (step * STAGE_KEYS >= (uint32_t)(work->keys.end - work->keys.begin)) return;
+    const int32_t first_key = work->keys.begin + (int32_t)step * STAGE_KEYS;
+    Stage *stage = &shared->stages[step % DECODE_STAGES];
+    const Sequence *s = &work->sequence;
+    const TileCopy k = {stage->k, STAGE_KEYS, PITCH, &p->k, work->kv_head, 0, p->qk_width, true};
+    const TileCopy v = {stage->v, STAGE_KEYS, PITCH, &p->v, work->kv_head, 0, p->v_width, true};
+    const int32_t present = work->keys.end - first_key;
+    if (!p->pages.dtype && !has_key_padding(p)) {
+        copy_even_rows(k, s->k_batch, s->k_start + first_key, present);
+        copy_even_rows(v, s->k_batch, s->k_start + first_key, present);
+        return;
+    }
+    const int32_t row = placed_row(STAGE_KEYS);
+    KeyPlace place = {s->k_batch, s->k_start + first_key + row};
+    if (p->pages.dtype) {
+        place.batch = page.high || page.low >= (uint32_t)p->k_batch ? -1 : (int32_t)page.low;
+        place.row = (int32_t)page.row;
+    }
+    if (row >= present ||
+        (SCORE_MODS && hides_from_heads(p, s, work->kv_head * p->group, p->group, first_key + row)))
+        place.batch = -1;
+    copy_placed_rows(k, place);
+    copy_placed_rows(v, place);
+}
+
+/* Q goes from memory straight to registers. */
+typedef struct Queries {
+    uint32_t words[V_WIDTH / 16][2 * ELEMENT_BYTES];
+} Queries;
+
+DEVICE const uint32_t *query_words(const Problem *p, const DecodeTile *work, Row row) {
+    const int64_t index = view_index(&p->q, work->sequence.q_batch, row.head,
+                                     work->sequence.q_start + row.position, 0);
+    return (const uint32_t *)((const Element *)p->q.data + opaque(index)) + lane_index() % 4;
+}
+
+DEVICE void load_queries(Queries *queries, const uint32_t *const *rows, int32_t width) {
+    UNROLL
+    for (int32_t i = 0; i < 2 * PITCH; i++)
+        queries->words[i / (2 * BLOCK_VECTORS)][i % (2 * BLOCK_VECTORS)] =
+            i / 2 * VECTOR_ELEMENTS < width ? rows[i % 2][i / 2 * 4] : 0;
+}
+
+DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
+    UNROLL
+    for (int32_t block = 0; block < V_WIDTH / 16; block++) {
+        uint32_t words[2 * ELEMENT_BYTES]; /* floats are split anew each time, to spare registers */
+        UNROLL
+        for (int32_t i = 0; i < 2 * ELEMENT_BYTES; i++)
+            words[i] = ELEMENT_BYTES == 2 ? queries->words[block][i]
+                                          : (uint32_t)opaque(queries->words[block][i]);
+        const Fragment a = left_from_words(words);
+        UNROLL
+        for (int32_t key = 0; key < TILE_KEYS; key += 16) {
+            const Fragment b = load_right_rows(k, PITCH, key, block);
+            multiply(scores + key / 2, &a, &b);
+        }
+    }
+}
+
+DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Sequence *s, Row query,
+                       int32_t first_key) {
+    const int32_t keys = s->k_len - first_key - quad_column();
+    const int64_t stride = opaque(p->mask.stride[COLUMN]);
+    const int64_t start = view_index(&p->mask, s->q_batch, query.head, s->q_start + query.position,
+                                     (int64_t)s->k_start + first_key + quad_column());
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (row_of(i) == row && column_of(i) < keys &&
+            !load_bool(&p->mask, start + column_of(i) * stride))
+            scores[i] = -INFINITY;
+}
+
+DEVICE void shape_scores(float *scores, const DecodeParams *params, const DecodeTile *work,
+                         const Row *rows, int32_t first_key) {
+    const Problem *p = &params->problem;
+    const Sequence *s = &work->sequence;
+    if (SCORE_MODS) {
+        const float factor = cap_scores(scores, &params->scaling);
+        if (!p->bias.dtype) scale_scores(scores, factor);
+        UNROLL
+        for (int32_t row = 0; row < 2; row++) {
+            if (p->bias.dtype) add_bias(scores, row, factor, p, s, rows[row], first_key);
+            if (p->alibi.dtype)
+                add_alibi(scores, row, p, work->sequence_index, s, rows[row], first_key);
+            if (p->mask.dtype) apply_mask(scores, row, p, s, rows[row], first_key);
+        }
+    }
+    const Range common = visible_keys(p, s, s->q_len - 1, 0);
+    if (first_key >= common.begin && common.end - first_key >= TILE_KEYS) return;
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        uint32_t words[VISIBILITY_WORDS];
+        const Range keys = visible_keys(p, s, rows[row].position, rows[row].position);
+        set_visibility(words, max_i32(keys.begin - first_key, 0), max_i32(keys.end - first_key, 0));
+        hide_scores(scores, row, words);
+    }
+}
+
+DEVICE void share_results(Shared *shared, const float *values, const Totals *totals) {
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const FloatPair total = row_total(totals, row);
+        if (quad_column() == 0) shared->results.totals[key_warp()][thread_row() + 8 * row] = total;
+        FloatPair *pairs = (FloatPair *)shared->results.values[key_warp()][thread_row() + 8 * row];
+        UNROLL
+        for (int32_t i = 2 * row; i < VALUE_COUNT; i += 4) {
+            const bool empty = total.value[1] == 0;
+            const FloatPair pair = {{empty ? 0 : values[i], empty ? 0 : values[i + 1]}};
+            pairs[(column_of(i) + quad_column()) / 2] = pair;
+        }
+    }
+    sync_block();
+}
+
+/* ROW_THREADS threads join the warps' parts of each row. */
+DEVICE void store_results(const DecodeParams *params, const DecodeTile *work, const Shared *shared,
+                          OutputRow out) {
+    const int32_t row = thread_index() / ROW_THREADS, first_quad = thread_index() % ROW_THREADS;
+    const int32_t quads = quads_in_row(&params->problem);
+    if (row >= work->rows) return;
+    float maximum = -INFINITY, sum = 0, shares[KEY_WARPS];
+    UNROLL
+    for (int32_t warp = 0; warp < KEY_WARPS; warp++)
+        maximum = fmaxf(maximum, shared->results.totals[warp][row].value[0]);
+    UNROLL
+    for (int32_t warp = 0; warp < KEY_WARPS; warp++) {
+        const FloatPair total = shared->results.totals[warp][row];
+        shares[warp] = share_of(total.value[0], maximum, params->scaling.log2_unit);
+        sum = fmaf(total.value[1], shares[warp], sum);
+    }
+    const int64_t slot = (int64_t)block_index() * TILE_ROWS + row;
+    const FloatPair total = {{maximum, sum}};
+    const float factor =
+        work->splits == 1 ? finish_row(params, work, out, maximum, sum, first_quad == 0) : 0;
+    if (work->splits > 1 && first_quad == 0) params->partials.totals[slot] = total;
+    for (int32_t quad = first_quad; quad < quads; quad += ROW_THREADS) {
+        FloatQuad whole = {{0}};
+        UNROLL
+        for (int32_t warp = 0; warp < KEY_WARPS; warp++)
+            add_share(&whole, shared->results.values[warp][row][quad], shares[warp]);
+        if (work->splits == 1)
+            store_quad(params, out, quad, whole, factor);
+        else
+            params->partials.values[slot * quads + quad] = whole;
+    }
+}
+
+/* Keeps memory busy while the previous kernel ends. It takes the decode tile's share of its first
+ * keys, if the rows of one head or of all lie side by side. */
+DEVICE void prefetch_keys(const Problem *p, const DecodeTile *work, const View *view,
+                          int32_t width) {
+    const int32_t keys = work->keys.end - work->keys.begin;
+    const int32_t count = min_i32(keys, keys <= 512 ? 64 : min_i32(keys / 4, 256));
+    const bool interleaved =
+        view->stride[HEAD] == width && view->stride[ROW] == (int64_t)p->kv_heads * width;
+    if (count <= 0 || !width || (!interleaved && view->stride[ROW] != width)) return;
+    const int64_t first =
+        view_index(view, work->sequence.k_batch, (int64_t)work->kv_head * (interleaved ? count : 1),
+                   work->keys.begin, 0);
+    prefetch_stream((const Element *)view->data + first, count * width * ELEMENT_BYTES);
+}
+
+/* Without lengths, all that precedes the first load is done before the wait for the last kernel. */
+KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
+    const Problem *p = &params.problem;
+    Shared *shared = (Shared *)shared_memory();
+    if (is_ragged(p)) pdl_wait();
+    const DecodeTile work =
+        params.split_blocks ? find_even_tile(&params) : find_ragged_tile(&params);
+    if (params.partials.tiles && thread_index() == 0) params.partials.tiles[block_index()] = work;
+    if (!work.splits) return;
+    const Row rows[2] = {tile_row(p, &work, thread_row()), tile_row(p, &work, thread_row() + 8)};
+    const uint32_t *const query_rows[2] = {query_words(p, &work, rows[0]),
+                                           query_words(p, &work, rows[1])};
+    const int32_t keys = work.keys.end - work.keys.begin;
+
+    if (!is_ragged(p) && !p->pages.dtype && thread_index() % WARP == 0 && warp_index() < 2)
+        prefetch_keys(p, &work, warp_index() ? &p->v : &p->k,
+                      warp_index() ? p->v_width : p->qk_width);
+    pdl_wait();
+    pdl_launch_dependents();
+
+    static_assert(DECODE_STAGES == 3, "two stages are filled before the loop");
+    PageEntry early_page = fetch_page(p, &work, 0);
+    const PageEntry second_page = fetch_page(p, &work, 1);
+    PageEntry page = fetch_page(p, &work, 2);
+    Queries queries;
+    load_queries(&queries, query_rows, p->qk_width);
+    NO_UNROLL
+    for (uint32_t step = 0; step < DECODE_STAGES - 1; step++, early_page = second_page) {
+        copy_stage(p, &work, shared, step, early_page);
+        copy_async_commit();
+    }
+    OutputRow out = output_row(p, &work, thread_index() / ROW_THREADS);
+    out.index = opaque(out.index);
+    float values[VALUE_COUNT] = {0};
+    Totals totals = no_totals();
+    NO_UNROLL
+    for (uint32_t step = 0; step * STAGE_KEYS < (uint32_t)keys; step++) {
+        const uint32_t ahead = step + DECODE_STAGES - 1,
+                       offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
+        copy_async_wait(DECODE_STAGES - 2);
+        sync_block();
+        copy_stage(p, &work, shared, ahead, page);
+        copy_async_commit();
+        page = fetch_page(p, &work, ahead + 1);
+        if (offset >= (uint32_t)keys) continue;
+
+        const Stage *stage = &shared->stages[step % DECODE_STAGES];
+        const int32_t first_key = work.keys.begin + (int32_t)offset;
+        float scores[SCORE_COUNT] = {0}, decay[2];
+        score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
+        shape_scores(scores, &params, &work, rows, first_key);
+        if (weigh_scores(scores, &totals, params.scaling.log2_unit, decay))
+            decay_values(values, decay);
+        UNROLL
+        for (int32_t row = 0; SCORE_MODS && row < 2; row++)
+            if (p->dropout_threshold)
+                drop_weights(scores, row, p, &work.sequence, rows[row], first_key);
+        add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
+                          PITCH, p->precise);
+    }
+    sync_block();
+    share_results(shared, values, &totals);
+    store_results(&params, &work, shared, out);
+}

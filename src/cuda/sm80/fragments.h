@@ -1,0 +1,193 @@
+/* A warp's 16 x 16 x 16 products with mma.sync, on 16-bit elements or on floats.
+ *
+ * A tile in shared memory has rows of `pitch` vectors, a multiple of 8, and keeps vector c of a row
+ * at c ^ (row % 8). A block is 16 of its columns. */
+#ifndef RAPT_CUDA_SM80_FRAGMENTS_H
+#define RAPT_CUDA_SM80_FRAGMENTS_H
+
+#include "cuda/common/rows.h"
+
+enum { VECTOR_ELEMENTS = 16 / ELEMENT_BYTES, BLOCK_VECTORS = 16 / VECTOR_ELEMENTS };
+
+/* The part of the index that a constant `vector` leaves constant stands apart. */
+DEVICE uint32_t swizzled(uint32_t pitch, uint32_t row, uint32_t vector) {
+    return row * pitch + ((vector % 8) ^ (row % 8)) + vector / 8 * 8;
+}
+
+/* The lane's pointer for ldmatrix. `first_row` is a multiple of 8 and `vector` is even. */
+DEVICE const Vector *matrix_row(const Vector *tile, uint32_t pitch, uint32_t first_row,
+                                uint32_t vector, bool rows_first) {
+    const uint32_t lane = lane_index(), inner = lane / 8 % 2, outer = lane / 16;
+    const uint32_t row = lane % 8 + 8 * (rows_first ? inner : outer);
+    return tile + swizzled(pitch, row, vector % 8 + (rows_first ? outer : inner)) +
+           (first_row * pitch + vector / 8 * 8);
+}
+
+/* load_left gives A from 16 rows. load_right_rows gives B from the rows of its transpose, as of K,
+ * and goes with load_left. load_right_columns gives B from its own rows, as of V, and goes with
+ * left_from_sums. */
+#if ELEMENT_BYTES == 2
+
+typedef struct Fragment {
+    uint32_t word[4];
+} Fragment;
+
+DEVICE Fragment left_from_words(const uint32_t *words) {
+    const Fragment a = {{words[0], words[1], words[2], words[3]}};
+    return a;
+}
+
+DEVICE Fragment load_left(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block) {
+    Fragment a;
+    load_matrices(a.word, matrix_row(tile, pitch, first_row, 2 * block, true));
+    return a;
+}
+
+DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row,
+                                int32_t block) {
+    Fragment b;
+    load_matrices(b.word, matrix_row(tile, pitch, first_row, 2 * block, false));
+    return b;
+}
+
+DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                   int32_t block) {
+    Fragment b;
+    load_matrices_transposed(b.word, matrix_row(tile, pitch, first_row, 2 * block, true));
+    return b;
+}
+
+DEVICE Fragment left_from_sums(const float *sums) {
+    Fragment a;
+    pack_floats(a.word, sums, 8);
+    return a;
+}
+
+DEVICE void multiply(float *sums, const Fragment *a, const Fragment *b) {
+    mma_16x8x16(sums, a->word, b->word);
+    mma_16x8x16(sums + 4, a->word, b->word + 2);
+}
+
+#else
+
+/* Each float is the sum of two TF32 numbers. Words 0 to 3 cover the first half of the depth. */
+typedef struct Fragment {
+    uint32_t high[8], low[8];
+} Fragment;
+
+DEVICE Fragment split_floats(const uint32_t *bits) {
+    Fragment f;
+    UNROLL
+    for (int32_t i = 0; i < 8; i++) {
+        f.high[i] = (bits[i] + 0x1000) & ~0x1fffU;
+        f.low[i] = bits_of_float(float_from_bits(bits[i]) - float_from_bits(f.high[i]));
+    }
+    return f;
+}
+
+DEVICE Fragment left_from_words(const uint32_t *words) { return split_floats(words); }
+
+DEVICE Fragment load_rows(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block,
+                          bool left) {
+    uint32_t bits[8];
+    load_matrices(bits, matrix_row(tile, pitch, first_row, 4 * block, left));
+    load_matrices(bits + 4, matrix_row(tile, pitch, first_row, 4 * block + 2, left));
+    return split_floats(bits);
+}
+
+DEVICE Fragment load_left(const Vector *tile, int32_t pitch, int32_t first_row, int32_t block) {
+    return load_rows(tile, pitch, first_row, block, true);
+}
+
+DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row,
+                                int32_t block) {
+    return load_rows(tile, pitch, first_row, block, false);
+}
+
+/* These two take the depth in the order 0, 2, 4, 6, 1, 3, 5, 7, in which a thread has its sums. */
+DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                   int32_t block) {
+    const uint32_t column = lane_index() / 4;
+    uint32_t bits[8];
+    UNROLL
+    for (int32_t i = 0; i < 8; i++) {
+        const uint32_t own =
+            swizzled(pitch, quad_column() + i % 2, block % 2 * 4 + i / 2 % 2 * 2 + column / 4);
+        bits[i] = tile[own + ((first_row + i / 4 * 8) * pitch + block / 2 * 8)].word[column % 4];
+    }
+    return split_floats(bits);
+}
+
+DEVICE Fragment left_from_sums(const float *sums) {
+    uint32_t bits[8];
+    UNROLL
+    for (int32_t i = 0; i < 8; i++)
+        bits[i] = bits_of_float(sums[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    return split_floats(bits);
+}
+
+/* Tensor cores round sums towards zero, so they only get short ones. */
+DEVICE void multiply(float *sums, const Fragment *a, const Fragment *b) {
+    float part[8] = {0};
+    UNROLL
+    for (int32_t i = 0; i < 12; i++) {
+        const int32_t term = i / 4, depth = i / 2 % 2 * 4, half = i % 2;
+        mma_16x8x8(part + 4 * half, (term == 0 ? a->low : a->high) + depth,
+                   (term == 1 ? b->low : b->high) + depth + 2 * half);
+    }
+    UNROLL
+    for (int32_t i = 0; i < 8; i++)
+        sums[i] += part[i];
+}
+
+#endif
+
+/* values += weights V, for `row_blocks` runs of 16 rows, each with `count` values a thread and
+ * SCORE_COUNT weights. With `precise`, a second product adds what rounding the weights left out. */
+DEVICE void add_weighted_rows(float *values, int32_t count, const float *weights,
+                              int32_t row_blocks, const Vector *tile, int32_t pitch, bool precise) {
+    UNROLL
+    for (int32_t pass = 0; pass < (ELEMENT_BYTES == 2 && PRECISE ? 2 : 1); pass++) {
+        if (pass && !precise) break;
+        UNROLL
+        for (int32_t key = 0; key < TILE_KEYS; key += 16) {
+            Fragment a[2];
+            UNROLL
+            for (int32_t r = 0; r < row_blocks; r++) {
+                const float *own = weights + r * SCORE_COUNT + key / 2;
+                a[r] = left_from_sums(own);
+#if ELEMENT_BYTES == 2
+                if (pass) pack_remainders(a[r].word, a[r].word, own, 8);
+#endif
+            }
+            UNROLL
+            for (int32_t block = 0; block < count / 8; block++) {
+                const Fragment b = load_right_columns(tile, pitch, key, block);
+                UNROLL
+                for (int32_t r = 0; r < row_blocks; r++)
+                    multiply(values + r * count + 8 * block, &a[r], &b);
+            }
+        }
+    }
+}
+
+/* scores += (the first rows of `left`) (TILE_KEYS rows of `right`)^T, over whole rows. */
+DEVICE void add_row_products(float *scores, int32_t row_blocks, const Vector *left,
+                             const Vector *right, int32_t pitch) {
+    UNROLL
+    for (int32_t block = 0; block < pitch / BLOCK_VECTORS; block++) {
+        Fragment a[2];
+        UNROLL
+        for (int32_t r = 0; r < row_blocks; r++)
+            a[r] = load_left(left, pitch, 16 * r, block);
+        UNROLL
+        for (int32_t key = 0; key < TILE_KEYS; key += 16) {
+            const Fragment b = load_right_rows(right, pitch, key, block);
+            UNROLL
+            for (int32_t r = 0; r < row_blocks; r++)
+                multiply(scores + r * SCORE_COUNT + key / 2, &a[r], &b);
+        }
+    }
+}
+
+#endif

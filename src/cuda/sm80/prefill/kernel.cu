@@ -1,0 +1,89 @@
+/* Attention with mma.sync, for any GPU from sm_80 on. A block takes one work tile, and V_WIDTH of
+ * its output columns. V loads during Q K^T, and the next K during P V. */
+#include "cuda/common/epilogue.h"
+#include "cuda/sm80/tiles.h"
+
+enum { ROW_BLOCKS = TILE_ROWS / 16 / (THREADS / WARP) };
+
+typedef struct Shared {
+    Vector q[TILE_ROWS * QK_PITCH], k[TILE_KEYS * QK_PITCH], v[TILE_KEYS * V_PITCH];
+    WorkTile work;
+} Shared;
+
+static_assert(sizeof(Shared) ==
+                  MMA_SHARED_BYTES(ELEMENT_BYTES, QK_WIDTH, V_WIDTH, TILE_ROWS, TILE_KEYS),
+              "");
+
+DEVICE int32_t thread_row(int32_t row_block) {
+    return (warp_index() * ROW_BLOCKS + row_block) * 16 + lane_index() / 4;
+}
+
+DEVICE void copy_q_and_k(const TiledParams *params, Shared *shared, Step step, int32_t column,
+                         bool with_q) {
+    const Problem *p = &params->problem;
+    const WorkTile *work = &shared->work;
+    const TileCopy q = {shared->q, TILE_ROWS, QK_PITCH, &p->q, work->head, column, p->qk_width};
+    const TileCopy k = {shared->k, TILE_KEYS, QK_PITCH, &p->k, work->kv_head, column, p->qk_width};
+    if (with_q) copy_queries(q, work);
+    copy_keys(k, params, work, step, false);
+}
+
+/* A head wider than the tiles goes through them in pieces. */
+DEVICE void score_tile(float *scores, const TiledParams *params, Shared *shared, Step step) {
+    UNROLL
+    for (int32_t i = 0; i < ROW_BLOCKS * SCORE_COUNT; i++)
+        scores[i] = 0;
+    for (int32_t column = QK_WIDTH;; column += QK_WIDTH) {
+        add_row_products(scores, ROW_BLOCKS, shared->q + warp_index() * ROW_BLOCKS * 16 * QK_PITCH,
+                         shared->k, QK_PITCH);
+        await_copies();
+        if (!TAKES_ANY_WIDTH || column >= params->problem.qk_width) return;
+        copy_q_and_k(params, shared, step, column, true);
+        await_copies();
+    }
+}
+
+KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
+    const Problem *p = &params.problem;
+    Shared *shared = (Shared *)shared_memory();
+    const WorkTile *work = &shared->work;
+    const int32_t column_slices =
+        TAKES_ANY_WIDTH ? max_i32((p->v_width + V_WIDTH - 1) / V_WIDTH, 1) : 1;
+    const int32_t first_column = block_index() % column_slices * V_WIDTH;
+    pdl_wait();
+    if (!share_work(&params, block_index() / column_slices, &shared->work)) return;
+
+    float values[ROW_BLOCKS * VALUE_COUNT] = {0}, scores[ROW_BLOCKS * SCORE_COUNT];
+    Totals totals[2] = {no_totals(), no_totals()};
+    Walk walk = start_walk(p, work);
+    Step step = next_step(&walk, &params, work);
+    copy_q_and_k(&params, shared, step, 0, true);
+    while (step.flags & STEP_LIVE) {
+        await_copies();
+        const TileCopy v = {shared->v,     TILE_KEYS,    V_PITCH,   &p->v,
+                            work->kv_head, first_column, p->v_width};
+        copy_keys(v, &params, work, step, true);
+        score_tile(scores, &params, shared, step);
+        const Step next = next_step(&walk, &params, work);
+        if (next.flags & STEP_LIVE)
+            copy_q_and_k(&params, shared, next, 0, TAKES_ANY_WIDTH && p->qk_width > QK_WIDTH);
+        UNROLL
+        for (int32_t r = 0; r < ROW_BLOCKS; r++) {
+            float *own = scores + r * SCORE_COUNT, decay[2];
+            if (SCORE_MODS)
+                scale_and_bias(own, cap_scores(own, &params.scaling), p, work, step, thread_row(r));
+            finish_scores(own, &params, work, step.flags, thread_row(r), step.first_key);
+            if (weigh_scores(own, &totals[r], params.scaling.log2_unit, decay))
+                decay_values(values + r * VALUE_COUNT, decay);
+            apply_dropout(own, p, work, step, thread_row(r));
+        }
+        add_weighted_rows(values, VALUE_COUNT, scores, ROW_BLOCKS, shared->v, V_PITCH, p->precise);
+        step = next;
+    }
+    await_copies();
+    UNROLL
+    for (int32_t i = 0; i < 2 * ROW_BLOCKS; i++)
+        store_row(p, &work->sequence, work_row(work, thread_row(i / 2) + i % 2 * 8), first_column,
+                  values + i / 2 * VALUE_COUNT, i % 2, row_total(&totals[i / 2], i % 2),
+                  params.scaling.unit);
+}

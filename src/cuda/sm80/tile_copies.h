@@ -1,0 +1,72 @@
+/* Starts a block's copies of tiles into the shared-memory layout of fragments.h. Whatever lies
+ * outside the tensor, or is padding, arrives as zeros. */
+#ifndef RAPT_CUDA_SM80_TILE_COPIES_H
+#define RAPT_CUDA_SM80_TILE_COPIES_H
+
+#include "cuda/sm80/fragments.h"
+
+typedef struct TileCopy {
+    Vector *tile;
+    int32_t rows, pitch; /* constants */
+    const View *view;
+    int32_t head, first_column, width;
+    bool read_once;
+} TileCopy;
+
+/* A thread copies one vector of a row, or every eighth of a long one. `rows_further` is a constant
+ * multiple of 8. */
+DEVICE void copy_row_part(const TileCopy *copy, int32_t row, int32_t rows_further,
+                          const Element *source, bool present) {
+    const int32_t own = lane_index() % 8;
+    UNROLL
+    for (int32_t vector = 0; vector < copy->pitch; vector += 8) {
+        Vector *to =
+            copy->tile + swizzled(copy->pitch, row, own) + (rows_further * copy->pitch + vector);
+        const bool inside =
+            present && (vector + own) * VECTOR_ELEMENTS < copy->width - copy->first_column;
+        if (copy->read_once)
+            stream_async(to, source + vector * VECTOR_ELEMENTS, inside);
+        else
+            copy_async(to, source + vector * VECTOR_ELEMENTS, inside);
+    }
+}
+
+/* The thread's part of the first row of the first batch entry. */
+DEVICE const Element *first_part(const TileCopy *copy) {
+    return (const Element *)copy->view->data + copy->head * copy->view->stride[HEAD] +
+           (copy->first_column + lane_index() % 8 * VECTOR_ELEMENTS);
+}
+
+/* For the `present` rows from `first_row` on. */
+DEVICE void copy_even_rows(TileCopy copy, int32_t batch, int64_t first_row, int32_t present) {
+    const int32_t own = (int32_t)((uint32_t)thread_index() / 8);
+    const Element *source = first_part(&copy) + view_index(copy.view, batch, 0, first_row + own, 0);
+    UNROLL
+    for (int32_t row = 0; row < copy.rows; row += THREADS / 8) {
+        copy_row_part(&copy, own, row, source, row < present - own);
+        source += THREADS / 8 * copy.view->stride[ROW];
+    }
+}
+
+/* The tile's row whose place a lane gives to copy_placed_rows. */
+DEVICE int32_t placed_row(int32_t rows) {
+    const int32_t warp_rows = rows / (THREADS / WARP);
+    return warp_index() * warp_rows + lane_index() % warp_rows;
+}
+
+DEVICE void copy_placed_rows(TileCopy copy, KeyPlace place) {
+    const int32_t warp_rows = copy.rows / (THREADS / WARP);
+    const int64_t own =
+        place.batch < 0 ? INT64_MIN : view_index(copy.view, place.batch, 0, place.row, 0);
+    UNROLL
+    for (int32_t first = 0; first < warp_rows; first += WARP / 8) {
+        const int32_t lane = first + lane_index() / 8;
+        const uint32_t high = shuffle((uint32_t)(own >> 32), lane);
+        const int64_t index = (int64_t)((uint64_t)high << 32 | shuffle((uint32_t)own, lane));
+        const bool present = high != 1U << 31;
+        copy_row_part(&copy, warp_index() * warp_rows + lane, 0,
+                      first_part(&copy) + (present ? index : 0), present);
+    }
+}
+
+#endif

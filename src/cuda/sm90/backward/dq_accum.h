@@ -1,0 +1,88 @@
+/* The fifth product, by which the pass for d_k and d_v also gives d_q.
+ *
+ * Each consumer puts its keys' rows of d_logits^T into one of two tiles, in its turn. In its
+ * next turn it multiplies a 64 x 64 block of d_logits K over all the keys, and adds that to the
+ * DqAccum. So the turns alone guard the tiles. */
+#ifndef RAPT_CUDA_SM90_BACKWARD_DQ_ACCUM_H
+#define RAPT_CUDA_SM90_BACKWARD_DQ_ACCUM_H
+
+#include "cuda/common/gradients.h"
+#include "cuda/sm90/pipeline.h"
+
+enum {
+    BLOCK_SUMS = 32,
+    SLAB_VECTORS = TILE_ROWS * ROW_VECTORS,
+    LOGIT_STAGES = 2,
+    LOGIT_VECTORS = FUSED ? TILE_KEYS / SLAB_COLUMNS * SLAB_VECTORS : 32, /* two make 1,024 bytes */
+};
+
+static_assert(!FUSED || (TILE_KEYS * QK_WIDTH == DQ_TILE_SUMS && CONSUMERS == 2),
+              "each consumer must get one block");
+
+/* NULL for a step that is not live. */
+DEVICE FloatQuad *find_dq_accum(const GradientParams *params, const WorkTile *work, Step step) {
+    const Problem *p = &params->forward;
+    const uint32_t pair = work->sequence.k_batch * p->heads + work->head;
+    const uint32_t first =
+        p->q_offsets.dtype ? (uint32_t)work->sequence.k_start / TILE_KEYS + work->sequence_index + 1
+                           : 0;
+    const uint64_t tile =
+        pair * params->dq_accum.slots + first + (uint32_t)step.first_key / TILE_KEYS;
+    return step.flags & STEP_LIVE ? params->dq_accum.quads + tile * (DQ_TILE_SUMS / 4) : NULL;
+}
+
+/* Padding may hold NaN, which a d_logit of 0 would not cancel. */
+DEVICE void zero_padded_keys(const GradientParams *params, const WorkTile *work, Vector *keys) {
+    const Sequence forward = {work->sequence.k_batch, 0, 0, 0, work->sequence.q_start, 0, 0};
+    const int32_t row = warp_row() + lane_index() / 2;
+    const Row key = work_row(work, row);
+    const Vector zeros = {{0}};
+    if (key.real && !hides_from_heads(&params->forward, &forward, work->head, params->forward.group,
+                                      key.position))
+        return;
+    NO_UNROLL
+    for (int32_t i = lane_index() % 2; i < QK_WIDTH / 8; i += 2)
+        keys[i / ROW_VECTORS * SLAB_VECTORS + row * ROW_VECTORS + i % ROW_VECTORS] = zeros;
+    fence_async_proxy();
+}
+
+DEVICE void share_logits(Vector *tile, const uint32_t *packed) {
+    UNROLL
+    for (int32_t block = 0; block < TILE_KEYS / 16; block++)
+        store_matrices(tile + matrix_index(TILE_ROWS, warp_row(), block), packed + 4 * block);
+}
+
+/* One batch. The consumers split the queries or the columns, whichever have two slabs. */
+DEVICE void start_query_products(float *block, int32_t consumer, const Vector *logits,
+                                 const Vector *keys) {
+    const uint32_t a = operand_at(logits + (TILE_KEYS > SLAB_COLUMNS) * consumer * SLAB_VECTORS);
+    const uint32_t b = operand_at(keys + (QK_WIDTH > SLAB_COLUMNS) * consumer * SLAB_VECTORS);
+    wgmma_fence();
+    UNROLL
+    for (int32_t i = 0; i < TILE_ROWS / 16; i++)
+        wgmma_transposed(64, block, descriptor(a + i * 16 * ROW_VECTORS),
+                         descriptor(b + i * 16 * ROW_VECTORS), i > 0);
+    wgmma_commit();
+}
+
+DEVICE int32_t first_quad_of_warp(void) { return warp_row() / WARP_ROWS * WARP * BLOCK_SUMS / 4; }
+
+/* The warp's last addition must have read `staging`. */
+DEVICE void stage_dq_accum(FloatQuad *staging, const float *block) {
+    sync_warp();
+    UNROLL
+    for (int32_t i = 0; i < BLOCK_SUMS / 4; i++) {
+        const FloatQuad quad = {
+            {block[4 * i], block[4 * i + 1], block[4 * i + 2], block[4 * i + 3]}};
+        staging[first_quad_of_warp() + i * WARP + lane_index()] = quad;
+    }
+}
+
+/* Follows a fence. */
+DEVICE void add_dq_accum(FloatQuad *tile, const FloatQuad *staging) {
+    const int32_t own = first_quad_of_warp();
+    sync_warp();
+    if (is_elected() && tile) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
+}
+
+#endif

@@ -1,0 +1,225 @@
+/* One pass of the backward pass on Hopper; see gradient_params.h. */
+#include "cuda/sm90/backward/producer.h"
+#include "cuda/sm90/output.h"
+
+/* Y's sums start from -delta, which takes reading it off the path between the products. */
+enum { STARTS_CENTRED = TRANSPOSED && !SCORE_MODS };
+
+typedef struct Consumer {
+    float x[SCORE_COUNT > (int)BLOCK_SUMS ? SCORE_COUNT : (int)BLOCK_SUMS], y[SCORE_COUNT],
+        sums[SUM_COUNT][VALUE_COUNT];
+    uint32_t packed[SUM_COUNT][SCORE_COUNT / 2]; /* d_logits, and the weights */
+    RowStats rows[2];
+    int32_t index;
+    uint32_t work_number, step_number;
+} Consumer;
+
+DEVICE void start_work(Consumer *c, const GradientParams *params, Shared *shared,
+                       const WorkTile *work) {
+    UNROLL
+    for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
+        c->rows[row] = stats_of(params, work, work->first_row, thread_row() + 8 * row);
+    await_full(&shared->resident, ++c->work_number, RESIDENTS);
+    if (!FUSED) return;
+    zero_padded_keys(params, work, shared->residents[c->work_number % RESIDENTS][0]);
+    sync_warp();
+}
+
+DEVICE void pack_terms(Consumer *c) {
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++) {
+        pack_floats(c->packed[i], i ? c->x : c->y, SCORE_COUNT);
+        pin_words(c->packed[i], SCORE_COUNT / 2);
+        pin_registers(c->sums[i], VALUE_COUNT);
+    }
+}
+
+/* One batch. */
+DEVICE void start_sum(Consumer *c, const Shared *shared, Step step, int32_t which) {
+    const int32_t column_slice = V_WIDTH < QK_WIDTH ? (int32_t)(step.flags >> STEP_SLICE_SHIFT) : 0;
+    const Vector *tile = shared->tiles[c->step_number % STAGES][which];
+    wgmma_fence();
+    start_weighted_rows(c->sums[which], c->packed[which],
+                        tile + column_slice * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
+                        !(step.flags & STEP_FIRST));
+    wgmma_commit();
+}
+
+DEVICE void start_product(Consumer *c, const Shared *shared, int32_t which) {
+    wgmma_fence();
+    start_row_products(which ? c->y : c->x,
+                       shared->residents[c->work_number % RESIDENTS][which] +
+                           c->index * 64 * ROW_VECTORS,
+                       shared->tiles[c->step_number % STAGES][which], which && STARTS_CENTRED);
+    wgmma_commit();
+}
+
+DEVICE void pin_sums(Consumer *c) {
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        pin_registers(c->sums[i], VALUE_COUNT);
+}
+
+/* What a fused kernel wrote to shared memory in a turn is for TMA and the other consumer. */
+DEVICE void end_turn(const Consumer *c) {
+    if (FUSED) fence_async_proxy();
+    give_turn(c->index);
+}
+
+/* The second half of a turn: X's product, behind the previous step's sums, and Y's. */
+DEVICE void start_logits(Consumer *c, Shared *shared, const GradientStep *g) {
+    start_product(c, shared, 0);
+    wgmma_wait(1);
+    pin_sums(c);
+    if (!(g->step.flags & STEP_FIRST)) release(&shared->stage, c->step_number - 1, STAGES);
+    UNROLL
+    for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
+        c->y[i] = STAT(g, minus_delta, i);
+    if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
+    start_product(c, shared, 1);
+    end_turn(c);
+}
+
+/* X becomes the weights, and Y d_logits. */
+DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
+    read_stats(g);
+    wgmma_wait(SCORE_MODS ? 0 : 1);
+    pin_registers(c->x, SCORE_COUNT);
+    if (SCORE_MODS) {
+        pin_registers(c->y, SCORE_COUNT);
+        centre(c->y, g);
+    }
+    weigh(c->x, c->y, g);
+    if (!SCORE_MODS) {
+        wgmma_wait(0);
+        pin_registers(c->y, SCORE_COUNT);
+        if (!STARTS_CENTRED) centre(c->y, g);
+    }
+    if (!FUSED && g->step.flags & STEP_LAST) release(&shared->resident, c->work_number, RESIDENTS);
+    apply_weights(c->y, c->x, g);
+    if (TRANSPOSED) keep_weights(c->x, g);
+}
+
+/* The block goes into X, which is free by then. */
+DEVICE void start_query_block(Consumer *c, const Shared *shared, uint32_t n) {
+    start_query_products(c->x, c->index, shared->logits[n % LOGIT_STAGES],
+                         shared->residents[c->work_number % RESIDENTS][0]);
+}
+
+/* The first half of a turn. A fused kernel's product for d_q is that of the previous step, as only
+ * that has both consumers' d_logits. A first step multiplies stale ones, to spare a branch. */
+DEVICE void start_sums(Consumer *c, Shared *shared, Step step) {
+    pack_terms(c);
+    if (FUSED) await_bulk_reads();
+    take_turn(c->index);
+    if (FUSED) start_query_block(c, shared, c->step_number - 1);
+    UNROLL
+    for (int32_t i = 0; i < SUM_COUNT; i++)
+        start_sum(c, shared, step, i);
+    if (!FUSED) return;
+    share_logits(shared->logits[c->step_number % LOGIT_STAGES], c->packed[0]);
+    wgmma_wait(2);
+    pin_registers(c->x, BLOCK_SUMS);
+    stage_dq_accum(shared->dq_staging, c->x);
+}
+
+DEVICE void add_staged_block(const Shared *shared, uint32_t n) {
+    add_dq_accum(shared->dq_accum[n % RING], shared->dq_staging);
+}
+
+DEVICE const WorkTile *work_of(const Shared *shared, Step step) {
+    return &shared->work_tiles[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
+}
+
+DEVICE void store_sum(const Consumer *c, const GradientParams *params, Shared *shared, Step step,
+                      int32_t which) {
+    const Problem *p = &params->tiled.problem;
+    const WorkTile *work = work_of(shared, step);
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): some variants stage nothing
+    const float factor = which ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
+    if (OUT_SLABS > 0 && params->has_sum_map[which] && box_fits(p, work))
+        store_boxes(&params->sum_maps[which], shared->staging, OUT_SLABS, work, resident_head(work),
+                    c->sums[which], factors, false);
+    else
+        store_sums(params, work, thread_row(), (int32_t)(step.flags >> STEP_SLICE_SHIFT),
+                   c->sums[which], which);
+}
+
+/* The last product for d_q takes a turn of its own. */
+DEVICE void finish_fused_work(Consumer *c, const GradientParams *params, Shared *shared,
+                              Step step) {
+    if (!(step.flags & STEP_FIRST)) add_staged_block(shared, c->step_number - 1);
+    take_turn(c->index);
+    start_query_block(c, shared, c->step_number);
+    wgmma_wait(0);
+    pin_registers(c->x, BLOCK_SUMS);
+    give_turn(c->index);
+    release(&shared->resident, c->work_number, RESIDENTS);
+    store_sum(c, params, shared, step, SUM_COUNT - 1);
+    await_bulk_reads();
+    store_sum(c, params, shared, step, 0);
+    stage_dq_accum(shared->dq_staging, c->x);
+    fence_async_proxy();
+    add_staged_block(shared, c->step_number);
+}
+
+DEVICE Step await_stage(Shared *shared, uint32_t n) {
+    return await_step(&shared->stage, STAGES, &shared->steps[n % STAGES], n);
+}
+
+DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
+    const uint32_t first_step = c->step_number;
+    start_work(c, params, shared, work_of(shared, step));
+    take_turn(c->index);
+    for (;; step = await_stage(shared, ++c->step_number)) {
+        const ColumnStats *columns = shared->columns + (TRANSPOSED ? c->step_number % STAGES : 0);
+        GradientStep g = {params, work_of(shared, step), step, thread_row(), false, columns,
+                          c->rows};
+        start_logits(c, shared, &g);
+        if (FUSED && c->step_number - first_step >= 2) add_staged_block(shared, c->step_number - 2);
+        take_logits(c, shared, &g);
+        start_sums(c, shared, step);
+        if (step.flags & STEP_LAST) break;
+    }
+    end_turn(c);
+    wgmma_wait(0);
+    pin_sums(c);
+    release(&shared->stage, c->step_number, STAGES);
+    if (FUSED) finish_fused_work(c, params, shared, step);
+    UNROLL
+    for (int32_t i = 0; !FUSED && i < SUM_COUNT; i++)
+        store_sum(c, params, shared, step, i);
+}
+
+DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
+    Consumer c = {{0}, {0}, {{0}}, {{0}}, {{0}}, index, UINT32_MAX, 0};
+    if (index == CONSUMERS - 1) give_turn(index);
+    for (;; c.step_number++) {
+        const Step step = await_stage(shared, c.step_number);
+        if (step.flags & STEP_STOP) break;
+        take_work(&c, params, shared, step);
+    }
+    if (index == 0) take_turn(index); /* takes the turn that was passed last */
+    await_bulk_reads();
+}
+
+KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
+    Shared *shared = (Shared *)shared_memory();
+    const int32_t warp = (int32_t)shuffle(warp_index(), 0);
+    if (thread_index() == 0) {
+        init_pipe(&shared->resident, RESIDENTS, 1, CONSUMER_WARPS);
+        init_pipe(&shared->stage, STAGES, 1 + TRANSPOSED * WARP, CONSUMER_WARPS);
+        barrier_init(&shared->padded_landed, 1);
+        fence_async_proxy();
+    }
+    sync_block();
+    pdl_wait();
+    pdl_launch_dependents();
+    if (warp < WARPGROUP / WARP) {
+        release_registers(PRODUCER_REGISTERS);
+        if (warp == 0) produce(&params, shared);
+    } else {
+        claim_registers(CONSUMER_REGISTERS);
+        consume(&params, shared, warp / (WARPGROUP / WARP) - 1);
+    }
+}

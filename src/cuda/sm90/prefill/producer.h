@@ -1,0 +1,198 @@
+/* The three warps of the Hopper kernel that load tiles. Each gets as far as its first load before
+ * it waits for the previous kernel. All blocks then start at once and share the bandwidth, so V
+ * and later keys hold back for each consumer's first keys. */
+#ifndef RAPT_CUDA_SM90_PREFILL_PRODUCER_H
+#define RAPT_CUDA_SM90_PREFILL_PRODUCER_H
+
+#include "cuda/sm90/prefill/shared.h"
+
+/* Each lane loads one box at a time. A row out of bounds gives zeros for a missing page. */
+DEVICE void load_pages(const HopperParams *params, const WorkTile *work, int32_t first_key,
+                       Vector *tile, int32_t slabs, const TensorMap *map, const View *view,
+                       Barrier *barrier) {
+    const Problem *p = &params->tiled.problem;
+    sync_warp();
+    NO_UNROLL
+    for (int32_t row = lane_index() * params->box_keys; row < TILE_KEYS;
+         row += WARP * params->box_keys) {
+        KeyPlace place = {-1, 0};
+        if (row < work->sequence.k_len - first_key)
+            place = locate_key(p, &work->sequence, first_key + row);
+        load_slabs(tile + row * ROW_VECTORS, slabs, TILE_KEYS, map, view, barrier, 0,
+                   place.batch < 0 ? p->k_rows : place.row, work->kv_head, max_i32(place.batch, 0),
+                   false);
+    }
+}
+
+/* Also arrives at the barrier, which is to expect `bytes` in all. */
+DEVICE void load_keys(const HopperParams *params, const WorkTile *work, Step step, Vector *tile,
+                      int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier,
+                      int32_t bytes, bool first) {
+    const Problem *p = &params->tiled.problem;
+    const int32_t row =
+        step.flags & STEP_LIVE ? work->sequence.k_start + step.first_key : p->k_rows;
+    const int32_t head = work->kv_head, batch = work->sequence.k_batch;
+    sync_warp();
+    if (first) pdl_wait();
+    if (is_elected()) {
+        barrier_arrive_expecting(barrier, bytes);
+        if (!p->pages.dtype)
+            load_slabs(tile, slabs, TILE_KEYS, map, view, barrier, 0, row, head, batch, false);
+    }
+    if (p->pages.dtype) load_pages(params, work, step.first_key, tile, slabs, map, view, barrier);
+}
+
+typedef struct Progress {
+    uint32_t work_tiles, steps;
+} Progress;
+
+DEVICE bool opens_work(Step step, uint32_t n) {
+    return step.flags & STEP_FIRST && n % KEY_WARPS == 0;
+}
+
+DEVICE void announce_step(Shared *shared, uint32_t n, Step step) {
+    if (lane_index() == 0) {
+        shared->steps[n % RING] = step;
+        barrier_arrive(&shared->step_ready[n % RING]);
+    }
+    await_empty(&shared->k, n, STAGES);
+}
+
+/* The work tile after the last has this head. */
+enum { NO_HEAD = -1 };
+
+DEVICE void announce_work(Shared *shared, uint32_t n) {
+    if (n == 0) await_barriers();
+    if (lane_index() == 0) barrier_arrive(&shared->work_ready[n % RING]);
+}
+
+DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *progress, Step step) {
+    const Problem *p = &params->tiled.problem;
+    const WorkTile *work = &shared->work_tiles[progress->work_tiles % RING];
+    const uint32_t n = progress->steps++;
+    Vector *tile = shared->k_tiles[n % STAGES];
+    Barrier *full = &shared->k.full[n % STAGES];
+    const bool biased = BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
+    announce_step(shared, n, step);
+    if (n == KEY_WARPS && !(step.flags & STEP_FIRST)) await_full(&shared->k, 0, STAGES);
+    load_keys(params, work, step, tile, QK_SLABS, &params->k_map, &p->k, full,
+              K_BYTES + (biased ? BIAS_BYTES : 0), n == 0);
+    if (biased && is_elected())
+        load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
+                   &p->bias, full, step.first_key, work->sequence.q_start + work->first_row,
+                   work->head, work->sequence.q_batch, false);
+}
+
+DEVICE bool find_kv_split(const TiledParams *params, int32_t number, WorkTile *work) {
+    const Schedule *schedule = &params->schedule;
+    work->kv_split = number - schedule->first_split;
+    if (work->kv_split >= 0)
+        number = schedule->first_split + (int32_t)((uint32_t)work->kv_split / schedule->splits);
+    return find_work(params, number, work);
+}
+
+DEVICE Walk walk_of(const TiledParams *params, const WorkTile *work) {
+    Walk walk = start_walk(&params->problem, work);
+    if (work->kv_split < 0) return walk;
+    const uint32_t splits = params->schedule.splits, split = (uint32_t)work->kv_split % splits;
+    const uint32_t tiles = max_i32(walk.base - walk.lowest, 0);
+    walk.base = walk.lowest + (int32_t)(tiles * (split + 1) / splits);
+    walk.lowest += (int32_t)(tiles * split / splits);
+    return walk;
+}
+
+/* Looks ahead, so as to mark each consumer's last step. Dead steps give each as many, and at least
+ * one. */
+DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *progress) {
+    const WorkTile *work = &shared->work_tiles[progress->work_tiles % RING];
+    announce_work(shared, progress->work_tiles);
+    Walk walk = walk_of(&params->tiled, work);
+    Step step = next_step(&walk, &params->tiled, work);
+    step.flags |= STEP_FIRST;
+    do {
+        Step twin = KEY_WARPS > 1 ? next_step(&walk, &params->tiled, work) : step;
+        const Step next = next_step(&walk, &params->tiled, work);
+        if (!(next.flags & STEP_LIVE)) step.flags |= STEP_LAST;
+        twin.flags |= step.flags & (STEP_FIRST | STEP_LAST);
+        /* At a block's start, the first turn should not wait for a diagonal tile's masking. */
+        const bool swaps = KEY_WARPS > 1 && !progress->steps;
+        NO_UNROLL
+        for (int32_t i = 0; i < KEY_WARPS; i++)
+            issue_step(params, shared, progress, i == swaps ? step : twin);
+        step = next;
+    } while (step.flags & STEP_LIVE);
+    progress->work_tiles++;
+}
+
+/* Without lengths or block masks, finding the first step reads no memory. */
+DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
+    const TiledParams *tiled = &params->tiled;
+    Progress progress = {0, 0};
+    if (is_ragged(&tiled->problem) || tiled->mask.cells || tiled->bias.cells) pdl_wait();
+    for (int32_t round = 0, number = block_index(); number < tiled->schedule.work_tiles;
+         number = next_work(&tiled->schedule, ++round)) {
+        const bool used =
+            lane_index() == 0 &&
+            find_kv_split(tiled, number, &shared->work_tiles[progress.work_tiles % RING]);
+        sync_warp();
+        if (warp_any(used)) issue_work(params, shared, &progress);
+    }
+    if (lane_index() == 0) shared->work_tiles[progress.work_tiles % RING].head = NO_HEAD;
+    announce_work(shared, progress.work_tiles);
+    for (uint32_t n = progress.steps; n < progress.steps + KEY_WARPS; n++) {
+        const Step stop = {0, STEP_STOP};
+        announce_step(shared, n, stop);
+        sync_warp();
+        if (lane_index() == 0) barrier_arrive(&shared->k.full[n % STAGES]);
+    }
+}
+
+DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
+    if (is_elected()) {
+        prefetch_tensor_map(&params->q_map);
+        prefetch_tensor_map(&params->k_map);
+        if (params->has_out_map) prefetch_tensor_map(&params->out_map);
+    }
+    await_barriers();
+    for (uint32_t n = 0;; n++) {
+        barrier_wait(&shared->work_ready[n % RING], n / RING % 2);
+        const WorkTile *work = &shared->work_tiles[n % RING];
+        if (work->head == NO_HEAD) return;
+        const int32_t row = work->sequence.q_start + work->first_row;
+        const int32_t head = work->head, batch = work->sequence.q_batch;
+        Barrier *full = &shared->q.full[n % Q_STAGES];
+        await_empty(&shared->q, n, Q_STAGES);
+        sync_warp();
+        if (n == 0) pdl_wait();
+        if (!is_elected()) continue;
+        barrier_arrive_expecting(full, Q_BYTES);
+        load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,
+                   &params->tiled.problem.q, full, 0, row, head, batch, params->streams);
+    }
+}
+
+DEVICE void produce_values(const HopperParams *params, Shared *shared) {
+    uint32_t work_number = UINT32_MAX, padded_steps = 0;
+    if (is_elected()) prefetch_tensor_map(&params->v_map);
+    await_barriers();
+    for (uint32_t n = 0;; n++) {
+        barrier_wait(&shared->step_ready[n % RING], n / RING % 2);
+        const Step step = shared->steps[n % RING];
+        if (step.flags & STEP_STOP) return;
+        if (opens_work(step, n)) work_number++;
+        const WorkTile *work = &shared->work_tiles[work_number % RING];
+        Vector *tile = shared->v_tiles[n % STAGES];
+        Barrier *full = &shared->v.full[n % STAGES];
+        Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_v_landed : full;
+        if (n == 0) barrier_wait(&shared->step_ready[KEY_WARPS], 0);
+        await_empty(&shared->v, n, STAGES);
+        load_keys(params, work, step, tile, V_SLABS, &params->v_map, &params->tiled.problem.v,
+                  landed, V_BYTES, n == 0);
+        if (!(step.flags & STEP_PADDING)) continue;
+        barrier_wait(landed, padded_steps++ % 2);
+        zero_padding(&params->tiled, work, step, tile, V_SLABS);
+        if (lane_index() == 0) barrier_arrive(full);
+    }
+}
+
+#endif

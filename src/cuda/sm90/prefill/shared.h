@@ -1,0 +1,78 @@
+/* The shared memory of the Hopper kernel, and the protocol that guards it.
+ *
+ *   barrier          filled by                                 read by
+ *   work_ready       warp 0, with a WorkTile                      warp 2
+ *   step_ready       warp 0, with a Step                       warp 1
+ *   q                warp 2, for each work tile                     consumers, until its last Q K^T
+ *   k                warp 0, with K and the bias               consumers, who then read the Step
+ *   v                warp 1                                    consumers
+ *   padded_v_landed  TMA, for a V that has padding to zero     warp 1, which then fills v
+ *   halves           the first of two that share the keys      the second
+ *
+ * The rings of steps and work tiles need no guard: warp 0 is never more than STAGES + 3 steps ahead
+ * of their slowest reader. */
+#ifndef RAPT_CUDA_SM90_PREFILL_SHARED_H
+#define RAPT_CUDA_SM90_PREFILL_SHARED_H
+
+#include "cuda/sm90/pipeline.h"
+
+enum {
+    PARTS = BF16X3 ? FLOAT_PARTS : 1, /* side by side in each row */
+    QK_SLABS = PARTS * ((QK_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS),
+    V_SLABS = PARTS * ((V_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS),
+    BIAS_SLABS = SCORE_MODS && !BF16X3 ? (TILE_KEYS + SLAB_COLUMNS - 1) / SLAB_COLUMNS : 0,
+    Q_BYTES = QK_SLABS * TILE_ROWS * ROW_BYTES,
+    K_BYTES = QK_SLABS * TILE_KEYS * ROW_BYTES,
+    V_BYTES = V_SLABS * TILE_KEYS * ROW_BYTES,
+    BIAS_BYTES = BIAS_SLABS * TILE_ROWS * ROW_BYTES,
+    STEP_BYTES = K_BYTES + BIAS_BYTES + V_BYTES,
+    HALF_PAIRS = KEY_WARPS > 1 ? (2 + VALUE_COUNT / 2) * WARPGROUP : 1,
+    SLAB_BYTES = TILE_ROWS * ROW_BYTES,
+};
+
+/* Room goes to two stages for each consumer, a second Q, staging the output, and more stages. */
+enum {
+    ROOM = HOPPER_SHARED_BYTES - 3072 - (HALF_PAIRS - 1) * sizeof(FloatPair),
+    SPARE = ROOM - 2 * KEY_WARPS * STEP_BYTES,
+    Q_STAGES = 2 * Q_BYTES <= SPARE ? 2 : 1,
+    FITTING_OUT_SLABS = BF16X3 ? 0 : (SPARE - Q_STAGES * Q_BYTES) / SLAB_BYTES,
+    OUT_SLABS = FITTING_OUT_SLABS < V_SLABS ? FITTING_OUT_SLABS : V_SLABS,
+    FITTING_STAGES = (ROOM - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
+    STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
+};
+
+typedef struct Shared {
+    Vector q_tiles[Q_STAGES][Q_BYTES / sizeof(Vector)];
+    Vector k_tiles[STAGES][(K_BYTES + BIAS_BYTES) / sizeof(Vector)]; /* K, then the bias */
+    Vector v_tiles[STAGES][V_BYTES / sizeof(Vector)];
+    Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
+    FloatPair half[HALF_PAIRS];
+    Pipe q, k, v, halves;
+    Barrier work_ready[RING], step_ready[RING];
+    Barrier padded_v_landed;
+    Step steps[RING];
+    WorkTile work_tiles[RING];
+} Shared;
+
+static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && STAGES % KEY_WARPS == 0,
+              "the tiles do not fit");
+
+DEVICE void init_barriers(Shared *shared) {
+    init_pipe(&shared->q, Q_STAGES, 1, CONSUMER_WARPS);
+    init_pipe(&shared->k, STAGES, 1, CONSUMER_WARPS / KEY_WARPS);
+    init_pipe(&shared->v, STAGES, 1, CONSUMER_WARPS / KEY_WARPS);
+    if (KEY_WARPS > 1) init_pipe(&shared->halves, 1, WARPGROUP / WARP, WARPGROUP / WARP);
+    for (int32_t i = 0; i < RING; i++) {
+        barrier_init(&shared->work_ready[i], 1);
+        barrier_init(&shared->step_ready[i], 1);
+    }
+    barrier_init(&shared->padded_v_landed, 1);
+    fence_async_proxy();
+}
+
+/* Each warp does this once, before it uses a barrier. */
+DEVICE void await_barriers(void) {
+    named_barrier_sync(BARRIER_SET_UP, (CONSUMERS + 1) * WARPGROUP);
+}
+
+#endif

@@ -1,0 +1,87 @@
+/* Joins the splits of the decode kernel, on the same grid. Each of a tile's blocks takes an equal
+ * share of its columns, so all read as much, however many splits there are. */
+#include "cuda/common/decode_tiles.h"
+
+enum { IN_FLIGHT = 4 };
+
+typedef struct Partial {
+    float maximum, sum;
+    FloatQuad values;
+} Partial;
+
+/* Each of `lanes` lanes adds up a run of splits, and a binary tree adds up the runs. So further
+ * splits that saw no key change no bits. */
+DEVICE Partial gather(const DecodeParams *params, const DecodeTile *work, int32_t row, int32_t quad,
+                      int32_t lane, int32_t lanes) {
+    const float unit_of_scores = params->scaling.log2_unit;
+    const int32_t quads = quads_in_row(&params->problem);
+    Partial whole = {-INFINITY, 0, {{0}}};
+    for (int32_t base = 0; base < work->splits; base += IN_FLIGHT * lanes) {
+        FloatPair totals[IN_FLIGHT];
+        FloatQuad parts[IN_FLIGHT];
+        UNROLL
+        for (int32_t i = 0; i < IN_FLIGHT; i++) {
+            const int32_t split = base + lane * IN_FLIGHT + i;
+            const int64_t slot =
+                (int64_t)(block_index() + (split - work->split) * work->split_stride) *
+                    params->tile_rows +
+                row;
+            const FloatPair no_total = {{-INFINITY, 0}};
+            const FloatQuad zeros = {{0}};
+            totals[i] = split < work->splits ? params->partials.totals[slot] : no_total;
+            parts[i] = split < work->splits ? params->partials.values[slot * quads + quad] : zeros;
+        }
+        float maximum = whole.maximum;
+        UNROLL
+        for (int32_t i = 0; i < IN_FLIGHT; i++)
+            maximum = fmaxf(maximum, totals[i].value[0]);
+        for (int32_t mask = 1; mask < lanes; mask *= 2)
+            maximum = fmaxf(maximum, shuffle_xor_float(maximum, mask));
+        const float kept = share_of(whole.maximum, maximum, unit_of_scores);
+        Partial next = {maximum, whole.sum * kept, {{0}}};
+        add_share(&next.values, whole.values, kept);
+        UNROLL
+        for (int32_t i = 0; i < IN_FLIGHT; i++) {
+            const float share = share_of(totals[i].value[0], maximum, unit_of_scores);
+            next.sum = fmaf(totals[i].value[1], share, next.sum);
+            add_share(&next.values, parts[i], share);
+        }
+        whole = next;
+    }
+    for (int32_t mask = 1; mask < lanes; mask *= 2) {
+        whole.sum += shuffle_xor_float(whole.sum, mask);
+        UNROLL
+        for (int32_t i = 0; i < 4; i++)
+            whole.values.value[i] += shuffle_xor_float(whole.values.value[i], mask);
+    }
+    return whole;
+}
+
+KERNEL(KERNEL_NAME, DecodeParams, COMBINE_THREADS, 1) {
+    const Problem *p = &params.problem;
+    pdl_launch_dependents();
+    if (params.partials.tiles) pdl_wait();
+    const DecodeTile work =
+        params.partials.tiles ? params.partials.tiles[block_index()] : find_even_tile(&params);
+    if (work.splits <= 1) return; /* only after the wait above */
+    const int32_t quads = quads_in_row(p),
+                  share = (work.rows * quads + work.splits - 1) / work.splits;
+    const int32_t end = min_i32((work.split + 1) * share, work.rows * quads);
+    /* The lanes that share one quad. */
+    const int32_t lanes =
+        min_i32(1 << highest_bit(2 * ((work.splits + IN_FLIGHT - 1) / IN_FLIGHT) - 1), WARP);
+    int32_t first = work.split * share;
+    do {
+        const int32_t own = first + thread_index() / lanes,
+                      real = min_i32(own, work.rows * quads - 1);
+        const int32_t row = real / quads, quad = real % quads;
+        OutputRow out = output_row(p, &work, row);
+        out.index = opaque(out.index);
+        pdl_wait();
+        const Partial whole = gather(&params, &work, row, quad, thread_index() % lanes, lanes);
+        if (own < end && thread_index() % lanes == 0)
+            store_quad(&params, out, quad, whole.values,
+                       finish_row(&params, &work, out, whole.maximum, whole.sum, quad == 0));
+        first += COMBINE_THREADS / lanes;
+    } while (first < end);
+}

@@ -104,7 +104,8 @@ typedef struct rapt_attention_args {
 
     /* Optional, int32 or int64. Causal masks, windows and ALiBi apply within each sequence; mask
      * and bias are indexed by position in the whole of q and k. The CPU refuses values that are
-     * out of range. A GPU clamps offsets and lengths, and reads a page out of range as zeros. */
+     * out of range, but for pages that no query reaches. A GPU clamps offsets and lengths, and
+     * reads a page out of range as zeros. */
     rapt_tensor q_offsets; /* (sequences + 1): q has batch 1, and sequence s is its rows from
                               q_offsets[s] up to q_offsets[s + 1]. Other rows see no key. */
     rapt_tensor k_offsets; /* (sequences + 1): the same for k and v */
@@ -128,7 +129,7 @@ typedef struct rapt_attention_args {
     rapt_parallel_for parallel_for; /* optional; without it rapt uses threads of its own */
     void *pool;                     /* parallel_for's first argument */
 
-    /* Keeps the softmax weights of a 16-bit call at twice their usual precision. */
+    /* Keeps a 16-bit call's softmax weights, and their gradients, at twice the usual precision. */
     uint8_t precise;
     /* Makes a sequence's bits independent of its batch, its padding and the cache's capacity. */
     uint8_t batch_invariant;
@@ -204,11 +205,14 @@ typedef struct rapt_layer_args {
     rapt_tensor out;                              /* (B, Lq, Eo) */
 } rapt_layer_args;
 
+/* How one shape of call runs, worked out once. It never changes, so threads may share it. */
+typedef struct rapt_plan rapt_plan;
+
 typedef struct rapt_explanation {
     uint32_t size;
     int32_t backend; /* a rapt_backend */
     char kernel[64];
-    char text[1024]; /* for people: tiles, any repacking, and why other backends would not run */
+    char text[1024]; /* for people: each launch, and why other backends would not run */
 } rapt_explanation;
 
 /* The library's RAPT_VERSION. */
@@ -254,6 +258,25 @@ RAPT_API rapt_status rapt_attention_backward(const rapt_attention_args *args,
 RAPT_API rapt_status rapt_attention_backward_workspace(const rapt_attention_args *args,
                                                        const rapt_gradient_args *gradients,
                                                        uint64_t *bytes);
+
+/* Plans rapt_attention or, if `gradients` is not NULL, rapt_attention_backward, and gives the
+ * workspace that it needs. It reads no tensor's data and keeps no pointer. A NULL data pointer
+ * counts as a well aligned one. */
+RAPT_API rapt_status rapt_plan_create(const rapt_attention_args *args,
+                                      const rapt_gradient_args *gradients, rapt_plan **plan,
+                                      uint64_t *bytes);
+
+/* Runs like the function that was planned. The data pointers, the workspace, the stream, the seed,
+ * parallel_for and pool may differ from the plan's. A call is refused if anything else does, or if
+ * a tensor's pointer is less well aligned than it was, counting up to 16 bytes. */
+RAPT_API rapt_status rapt_plan_run(const rapt_plan *plan, const rapt_attention_args *args,
+                                   const rapt_gradient_args *gradients);
+
+/* As rapt_attention_explain, for either pass. */
+RAPT_API rapt_status rapt_plan_explain(const rapt_plan *plan, rapt_explanation *explanation);
+
+/* Takes NULL too. Work that is already queued, or captured in a graph, does not need the plan. */
+RAPT_API void rapt_plan_destroy(rapt_plan *plan);
 
 /* These two need no workspace, and can be captured like rapt_attention. */
 RAPT_API rapt_status rapt_merge(const rapt_merge_args *args);

@@ -5,6 +5,7 @@ add_library(binding MODULE binding/fields.c binding/module.c binding/tensors.c
                            binding/torch_threads.c)
 set_target_properties(binding PROPERTIES OUTPUT_NAME _binding PREFIX "" SUFFIX .abi3.so)
 target_compile_definitions(binding PRIVATE Py_LIMITED_API=0x030B0000)
+target_include_directories(binding PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(binding PRIVATE rapt_objects Python::Module)
 target_link_options(binding PRIVATE LINKER:-Bsymbolic)
 

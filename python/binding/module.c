@@ -1,7 +1,14 @@
 /* rapt._binding: the C interface for Python. _binding.pyi has the signatures. */
+#include "core/attention.h"
 #include "fields.h"
 #include "torch_threads.h"
 #include <stdlib.h>
+
+/* From Python 3.12 on these take no reference, which 3.11 needs. */
+#undef Py_RETURN_NONE
+#undef Py_RETURN_TRUE
+#undef Py_RETURN_FALSE
+#pragma GCC poison Py_RETURN_NONE Py_RETURN_TRUE Py_RETURN_FALSE
 
 static PyObject *unsupported_error;
 
@@ -66,44 +73,68 @@ static PyObject *finish(rapt_status status, Workspace *workspace) {
         PyEval_RestoreThread(state);                \
     } while (0)
 
-static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    static bool try_without_workspace; /* as the last call needed none; the GIL guards it */
-    rapt_attention_args args;
+/* The latest plans, newest first. The GIL guards them, so a call takes its own out while it runs.
+ */
+enum { KEPT_PLANS = 8 };
+static rapt_plan *kept_plans[KEPT_PLANS];
+
+static rapt_status take_plan(const Call *call, rapt_plan **plan) {
+    for (int32_t i = 0; i < KEPT_PLANS; i++) {
+        if (!kept_plans[i] || rapt_find_mismatch(kept_plans[i], call, true)) continue;
+        *plan = kept_plans[i];
+        kept_plans[i] = NULL;
+        return RAPT_OK;
+    }
+    return rapt_plan_create(&call->args, call->gradients.size ? &call->gradients : NULL, plan,
+                            &(uint64_t){0});
+}
+
+static void keep_plan(rapt_plan *plan) {
+    for (int32_t i = 0; plan && i < KEPT_PLANS; i++) {
+        rapt_plan *older = kept_plans[i];
+        kept_plans[i] = plan;
+        plan = older;
+    }
+    rapt_plan_destroy(plan);
+}
+
+/* `gradients` is None for a forward call. */
+static bool read_call(PyObject *fields, PyObject *gradients, PyObject *token_major, Place *place,
+                      Call *call) {
+    call->gradients.size = 0;
+    if (!read_attention(fields, token_major, place, &call->args)) return false;
+    if (gradients == Py_None) return true;
+    call->gradients = (rapt_gradient_args){.size = sizeof call->gradients};
+    return fill_fields(&gradient_fields, gradients, token_major == Py_True, place,
+                       &call->gradients);
+}
+
+static PyObject *run_call(PyObject *fields, PyObject *gradients, PyObject *token_major,
+                          PyObject *allocate) {
+    Call call;
     Place place = {0};
     Workspace workspace = {0};
-    if (!check_count(count, 3) || !read_attention(arguments[0], arguments[1], &place, &args))
+    rapt_plan *plan;
+    if (!read_call(fields, gradients, token_major, &place, &call) ||
+        !check(take_plan(&call, &plan)))
         return NULL;
-    rapt_status status;
-    /* This saves planning twice. A call that wants a workspace is refused one of a single byte,
-     * before it writes anything. With 0 it could settle for a slower plan. */
-    if (try_without_workspace) {
-        args.workspace_bytes = 1;
-        WITHOUT_GIL(status = rapt_attention(&args));
-        if (status != RAPT_INVALID_ARGUMENT) return finish(status, &workspace);
-    }
-    if (!check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
-        !take_workspace(args.workspace_bytes, &place, arguments[2], &workspace))
-        return NULL;
-    try_without_workspace = !args.workspace_bytes;
-    args.workspace = workspace.memory;
-    WITHOUT_GIL(status = rapt_attention(&args));
-    return finish(status, &workspace);
+    call.args.workspace_bytes = with_alignment_room(plan->plan.workspace_bytes);
+    const bool ready = take_workspace(call.args.workspace_bytes, &place, allocate, &workspace);
+    call.args.workspace = workspace.memory;
+    rapt_status status = RAPT_OK;
+    if (ready) WITHOUT_GIL(status = rapt_run_plan(plan, &call, false));
+    keep_plan(plan);
+    return ready ? finish(status, &workspace) : NULL;
+}
+
+static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    return check_count(count, 3) ? run_call(arguments[0], Py_None, arguments[1], arguments[2])
+                                 : NULL;
 }
 
 static PyObject *attention_backward(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    rapt_attention_args args;
-    rapt_gradient_args gradients = {.size = sizeof gradients};
-    Place place = {0};
-    Workspace workspace = {0};
-    if (!check_count(count, 4) || !read_attention(arguments[0], arguments[2], &place, &args) ||
-        !fill_fields(&gradient_fields, arguments[1], arguments[2] == Py_True, &place, &gradients) ||
-        !check(rapt_attention_backward_workspace(&args, &gradients, &args.workspace_bytes)) ||
-        !take_workspace(args.workspace_bytes, &place, arguments[3], &workspace))
-        return NULL;
-    args.workspace = workspace.memory;
-    rapt_status status;
-    WITHOUT_GIL(status = rapt_attention_backward(&args, &gradients));
-    return finish(status, &workspace);
+    return check_count(count, 4) ? run_call(arguments[0], arguments[1], arguments[2], arguments[3])
+                                 : NULL;
 }
 
 /* Cuts a weight or bias that was given as Q's, but holds all three, into its parts. */
@@ -132,7 +163,7 @@ static PyObject *small_layer(PyObject *self, PyObject *const *arguments, Py_ssiz
         if (status != RAPT_INVALID_ARGUMENT) return check(status) ? Py_NewRef(Py_True) : NULL;
     }
     if (!check(rapt_layer_workspace(&layer, &args, &args.workspace_bytes))) return NULL;
-    if (args.device == RAPT_CUDA && args.workspace_bytes) Py_RETURN_FALSE;
+    if (args.device == RAPT_CUDA && args.workspace_bytes) return Py_NewRef(Py_False);
     if (!take_workspace(args.workspace_bytes, &place, NULL, &workspace)) return NULL;
     args.workspace = workspace.memory;
     const rapt_status status = rapt_layer(&layer, &args);
@@ -174,14 +205,20 @@ static PyObject *cache_append(PyObject *self, PyObject *const *arguments, Py_ssi
 }
 
 static PyObject *explain(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    rapt_attention_args args;
-    rapt_explanation plan = {.size = sizeof plan};
-    if (!check_count(count, 2) || !read_attention(arguments[0], arguments[1], &(Place){0}, &args) ||
-        !check(rapt_attention_workspace(&args, &args.workspace_bytes)) ||
-        !check(rapt_attention_explain(&args, &plan)))
+    Call call;
+    rapt_plan *plan;
+    rapt_explanation words = {.size = sizeof words};
+    if ((count != 2 && !check_count(count, 3)) ||
+        !read_call(arguments[0], count == 3 ? arguments[2] : Py_None, arguments[1], &(Place){0},
+                   &call) ||
+        !check(take_plan(&call, &plan)))
         return NULL;
-    return Py_BuildValue("ssKs", rapt_backend_name(plan.backend), plan.kernel,
-                         (unsigned long long)args.workspace_bytes, plan.text);
+    const unsigned long long bytes = with_alignment_room(plan->plan.workspace_bytes);
+    const rapt_status status = rapt_plan_explain(plan, &words);
+    keep_plan(plan);
+    return check(status) ? Py_BuildValue("ssKs", rapt_backend_name(words.backend), words.kernel,
+                                         bytes, words.text)
+                         : NULL;
 }
 
 static PyObject *describe_device(PyObject *self, PyObject *arguments) {

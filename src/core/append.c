@@ -71,7 +71,9 @@ static Append make_append(const rapt_cache_args *a, int32_t sequences) {
                            .v_width = (int32_t)a->v.shape[COLUMN],
                            .sequences = sequences,
                            .k_batch = (int32_t)a->k_cache.shape[BATCH],
-                           .k_rows = k_rows};
+                           .k_rows = k_rows,
+                           .left = UNBOUNDED,
+                           .right = UNBOUNDED};
     return (Append){cache,
                     rapt_view_of(&a->k, 4),
                     rapt_view_of(&a->v, 4),

@@ -1,141 +1,161 @@
-/* The attention entry points: validate, canonicalise, plan, then run one backend. */
+/* The entry points of attention and of its backward pass. Each validates, plans, and then runs the
+ * plan or reads it. */
+#include "core/attention.h"
+
 #include "core/device.h"
-#include "core/validate.h"
 #include <inttypes.h>
+#include <stdlib.h>
 
-typedef struct Call {
-    rapt_attention_args args;
-    Problem problem;
-    Device device;
-    const Platform *platform;
-    const Backend *backend;
-    Plan plan;
-} Call;
-
-static const char *device_name(const Device *device) {
-    return device->kind == RAPT_CPU ? "the CPU" : "a GPU";
-}
-
-static const char *objection(const Backend *backend, const Call *call) {
-    const char *refusal = backend->refusal(&call->problem, &call->device);
-    if (refusal || call->args.backend || !backend->drawback) return refusal;
-    return backend->drawback(&call->problem, &call->device);
-}
-
-/* Takes the first backend that will serve. The last one, the reference, serves everything. */
-static rapt_status choose_backend(Call *call) {
-    const int32_t forced = call->args.backend;
-    if (!rapt_backend_name(forced))
-        return INVALID("backend is %d; expected a rapt_backend", forced);
-    for (const Backend *const *backend = call->platform->backends; *backend; backend++) {
-        if (forced && (*backend)->id != forced) continue;
-        const char *refusal = objection(*backend, call);
-        if (refusal && forced)
-            return FAIL(RAPT_UNSUPPORTED, "backend %s cannot serve this call: %s",
-                        rapt_backend_name(forced), refusal);
-        if (refusal) continue;
-        call->backend = *backend;
-        return RAPT_OK;
+rapt_status rapt_open_plan(rapt_plan *plan) {
+    TRY(rapt_validate(&plan->call, &plan->request));
+    for (int32_t i = 0; i < count_operands(&plan->call); i++) {
+        View *view = (View *)((char *)&plan->request + rapt_operands[i].view);
+        if (view->dtype)
+            view->data = address_in(FIRST_TENSOR_BUFFER + i, (uintptr_t)view->data % 16);
     }
-    return FAIL(RAPT_UNSUPPORTED, "backend %s cannot serve this call: it does not run on %s",
-                rapt_backend_name(forced), device_name(&call->device));
-}
-
-static rapt_status plan_call(const rapt_attention_args *given, Call *call) {
-    const rapt_attention_args *args = &call->args;
-    TRY(rapt_read_attention(given, &call->args, &call->problem));
-    TRY(rapt_open_for(args, &call->device, &call->platform));
-    TRY(choose_backend(call));
-    if (call->platform->check_problem && args->backend != RAPT_BACKEND_REFERENCE)
-        TRY(call->platform->check_problem(&call->problem));
-    call->plan = (Plan){.kernel = "none"};
-    if (has_rows(&call->problem)) call->backend->plan(&call->problem, &call->device, &call->plan);
+    rapt_start_plan(&plan->plan);
     return RAPT_OK;
 }
 
-/* A caller that has never needed a workspace must not be refused because a plan has learnt to use
- * one. Decoding does need its splits, as any other plan would be far slower. */
-static void do_without_workspace(Call *call) {
-    if (call->backend->id == RAPT_BACKEND_DECODE) return;
-    for (const Backend *const *next = call->platform->backends; *next; next++) {
-        const Backend *backend = *next;
-        if (call->args.backend && backend != call->backend) continue;
-        if (backend->id == RAPT_BACKEND_REFERENCE ||
-            backend->refusal(&call->problem, &call->device))
-            continue;
-        Plan plan;
-        backend->plan(&call->problem, &call->device, &plan);
-        if (backend->economise) backend->economise(&call->problem, &call->device, &plan);
-        if (plan.workspace_bytes) continue;
-        call->backend = backend;
-        call->plan = plan;
-        return;
-    }
+static void add_zeroing(Plan *plan, const rapt_tensor *tensor, View view) {
+    Task task = {TASK_FILL, .fill = {rapt_view_of(tensor, 4), .extent = {1, 1, 1, 1}}};
+    int32_t *extent = task.fill.extent;
+    if (!tensor->dtype) return;
+    for (int32_t i = 0; i < tensor->rank; i++)
+        extent[4 - tensor->rank + i] = (int32_t)tensor->shape[i];
+    task.rows = extent[COLUMN] ? (int64_t)extent[BATCH] * extent[HEAD] * extent[ROW] : 0;
+    task.fill.view.data = view.data;
+    rapt_add_task(plan, "zeroing", &task);
 }
 
-rapt_status rapt_attention(const rapt_attention_args *args) {
-    Call call;
-    TRY(plan_call(args, &call));
-    if (call.plan.workspace_bytes && !call.args.workspace_bytes) do_without_workspace(&call);
-    const uint64_t bytes = with_alignment_room(call.plan.workspace_bytes);
-    TRY(rapt_check_attention_memory(&call.args, &call.device, bytes, true, NULL, 0));
-    if (call.device.kind == RAPT_CPU) TRY(rapt_check_indices(&call.problem));
-    if (!has_rows(&call.problem)) return RAPT_OK;
-    const Resources resources = rapt_resources_of(&call.args, bytes);
-    bool state;
-    TRY(enter_device(call.platform, &call.device, &state));
-    return leave_device(call.platform, state,
-                        call.backend->run(&call.problem, &call.device, &call.plan, &resources));
+rapt_status rapt_make_plan(rapt_plan *plan, bool has_workspace) {
+    TRY(rapt_open_plan(plan));
+    Request *r = &plan->request;
+    const Problem *p = &r->problem;
+    const rapt_gradient_args *g = &plan->call.gradients;
+    r->has_workspace = has_workspace;
+    if (g->size) add_zeroing(&plan->plan, &g->d_bias, r->gradients.d_bias);
+    if (g->size && (!has_rows(p) || p->k_offsets.dtype || p->k_lengths.dtype)) {
+        add_zeroing(&plan->plan, &g->d_k, r->gradients.d_k);
+        add_zeroing(&plan->plan, &g->d_v, r->gradients.d_v);
+    }
+    if (has_rows(p)) return rapt_choose(&plan->plan, r);
+    if (g->size) add_zeroing(&plan->plan, &g->d_sinks, r->gradients.d_sinks);
+    plan->plan.backend = r->backend ? r->backend : RAPT_BACKEND_REFERENCE;
+    return RAPT_OK;
+}
+
+static rapt_status plan_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                             rapt_plan *plan, uint64_t *bytes) {
+    if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
+    TRY(rapt_read_call(args, gradients, &plan->call));
+    TRY(rapt_make_plan(plan, true));
+    *bytes = with_alignment_room(plan->plan.workspace_bytes);
+    return RAPT_OK;
+}
+
+static rapt_status plan_and_run(const rapt_attention_args *args,
+                                const rapt_gradient_args *gradients) {
+    rapt_plan plan;
+    TRY(rapt_read_call(args, gradients, &plan.call));
+    TRY(rapt_make_plan(&plan, plan.call.args.workspace_bytes));
+    return rapt_run_plan(&plan, &plan.call, true);
+}
+
+rapt_status rapt_attention(const rapt_attention_args *args) { return plan_and_run(args, NULL); }
+
+rapt_status rapt_attention_backward(const rapt_attention_args *args,
+                                    const rapt_gradient_args *gradients) {
+    return gradients ? plan_and_run(args, gradients) : INVALID("gradients is NULL");
 }
 
 rapt_status rapt_attention_workspace(const rapt_attention_args *args, uint64_t *bytes) {
-    if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
-    Call call;
-    TRY(plan_call(args, &call));
-    *bytes = with_alignment_room(call.plan.workspace_bytes);
-    return RAPT_OK;
+    rapt_plan plan;
+    return plan_call(args, NULL, &plan, bytes);
+}
+
+rapt_status rapt_attention_backward_workspace(const rapt_attention_args *args,
+                                              const rapt_gradient_args *gradients,
+                                              uint64_t *bytes) {
+    rapt_plan plan;
+    return gradients ? plan_call(args, gradients, &plan, bytes) : INVALID("gradients is NULL");
 }
 
 rapt_status rapt_attention_workspace_bound(const rapt_attention_args *args, uint64_t *bytes) {
-    if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
-    Call call;
-    TRY(plan_call(args, &call));
-    uint64_t most = 0;
-    for (const Backend *const *backend = call.platform->backends; *backend; backend++) {
-        if (!has_rows(&call.problem) || (call.args.backend && *backend != call.backend)) continue;
-        uint64_t bound = (*backend)->workspace_bound(&call.problem, &call.device);
-        if (bound > most) most = bound;
-    }
-    *bytes = with_alignment_room(most);
+    rapt_plan plan;
+    TRY(plan_call(args, NULL, &plan, bytes));
+    if (has_rows(&plan.request.problem))
+        *bytes = with_alignment_room(rapt_workspace_bound(&plan.request));
     return RAPT_OK;
 }
 
-static void explain_others(const Call *call, Text *text) {
-    for (const Backend *const *other = call->platform->backends; *other; other++) {
-        if (*other == call->backend) continue;
-        const char *reason = objection(*other, call);
-        if (!reason) reason = call->args.backend ? "another backend is forced" : "it is slower";
-        rapt_append(text, "not %s: %s\n", rapt_backend_name((*other)->id), reason);
+rapt_status rapt_attention_explain(const rapt_attention_args *args, rapt_explanation *explanation) {
+    rapt_plan plan;
+    TRY(plan_call(args, NULL, &plan, &(uint64_t){0}));
+    return rapt_plan_explain(&plan, explanation);
+}
+
+rapt_status rapt_plan_create(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                             rapt_plan **plan, uint64_t *bytes) {
+    if (!plan) return INVALID("plan is NULL; expected a place for the plan");
+    rapt_plan *made = malloc(sizeof *made);
+    const rapt_status status = made ? plan_call(args, gradients, made, bytes)
+                                    : FAIL(RAPT_OUT_OF_MEMORY, "there is no memory for a plan");
+    if (status)
+        free(made);
+    else
+        *plan = made;
+    return status;
+}
+
+rapt_status rapt_plan_run(const rapt_plan *plan, const rapt_attention_args *args,
+                          const rapt_gradient_args *gradients) {
+    if (!plan) return INVALID("plan is NULL; expected one from rapt_plan_create");
+    Call call;
+    TRY(rapt_read_call(args, gradients, &call));
+    const char *mismatch = rapt_find_mismatch(plan, &call, false);
+    if (!mismatch) return rapt_run_plan(plan, &call, true);
+    return INVALID("%s does not suit the plan; expected the planned options, dtypes, shapes and "
+                   "strides, and pointers that are as well aligned, up to 16 bytes",
+                   mismatch);
+}
+
+void rapt_plan_destroy(rapt_plan *plan) { free(plan); }
+
+static void explain_others(const rapt_plan *plan, Text *text) {
+    const Request *r = &plan->request;
+    for (const Family *const *each = rapt_platform_of(r->device.kind)->families; *each; each++) {
+        if ((*each)->backend == plan->plan.backend ||
+            (*each)->is_backward != (plan->call.gradients.size != 0))
+            continue;
+        rapt_append(text, "not %s: ", rapt_backend_name((*each)->backend));
+        if (rapt_explain_refusal(*each, r, text))
+            rapt_append(text, r->backend ? "another backend is forced" : "it is slower");
+        rapt_append(text, "\n");
     }
 }
 
-rapt_status rapt_attention_explain(const rapt_attention_args *args, rapt_explanation *explanation) {
+rapt_status rapt_plan_explain(const rapt_plan *whole, rapt_explanation *explanation) {
+    if (!whole) return INVALID("plan is NULL; expected one from rapt_plan_create");
     if (!explanation) return INVALID("explanation is NULL; expected a rapt_explanation");
     if (explanation->size < END_OF(rapt_explanation, text))
         return INVALID("explanation->size is %" PRIu32 "; expected the struct's size, %zu",
                        explanation->size, sizeof *explanation);
-    Call call;
-    TRY(plan_call(args, &call));
-    explanation->backend = call.backend->id;
-    rapt_append(&(Text){explanation->kernel, sizeof explanation->kernel, 0}, "%s",
-                call.plan.kernel);
+    const Plan *plan = &whole->plan;
+    explanation->backend = plan->backend;
+    rapt_append(&(Text){explanation->kernel, sizeof explanation->kernel, 0}, "%s", plan->kernel);
     Text text = {explanation->text, sizeof explanation->text, 0};
-    rapt_append(&text, "backend: %s\nkernel: %s\n", rapt_backend_name(call.backend->id),
-                call.plan.kernel);
-    if (has_rows(&call.problem))
-        call.backend->describe(&call.problem, &call.device, &call.plan, &text);
-    rapt_append(&text, "workspace: %" PRIu64 " bytes\n",
-                with_alignment_room(call.plan.workspace_bytes));
-    explain_others(&call, &text);
+    rapt_append(&text, "backend: %s\nworkspace: %" PRIu64 " bytes\n",
+                rapt_backend_name(plan->backend), with_alignment_room(plan->workspace_bytes));
+    if (plan->splits > 1) rapt_append(&text, "key splits: %d\n", plan->splits);
+
+    for (const Launch *launch = plan->launches; launch < plan->launches + plan->launch_count;
+         launch++) {
+        rapt_append(&text, "launch: %s", launch->name);
+        if (launch->blocks)
+            rapt_append(&text, " on %d %s", launch->blocks, launch->threads ? "blocks" : "threads");
+        rapt_append(&text, "%s%s\n", launch->note ? "; " : "", launch->note ? launch->note : "");
+    }
+    if (plan->parts == 1) explain_others(whole, &text);
     return RAPT_OK;
 }

@@ -1,6 +1,8 @@
 /* The entry points that describe the library and its devices. */
 #include "core/device.h"
 
+#include "core/plan.h"
+
 int32_t rapt_version(void) { return RAPT_VERSION; }
 
 const char *rapt_backend_name(int32_t backend) {
@@ -22,14 +24,6 @@ rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
     *device = (Device){.kind = kind, .index = index};
     *platform = rapt_platform_of(kind);
     return (*platform)->open(device);
-}
-
-rapt_status rapt_open_for(const rapt_attention_args *args, Device *device,
-                          const Platform **platform) {
-    if (args->threads < 0) return INVALID("threads is %d; expected 0 or more", args->threads);
-    TRY(rapt_open_device(args->device, args->device_index, device, platform));
-    if (args->device == RAPT_CPU && args->threads) device->processors = args->threads;
-    return RAPT_OK;
 }
 
 rapt_status rapt_run_task(const Device *device, void *stream, const Task *task) {
@@ -56,20 +50,12 @@ rapt_status rapt_describe_device(int32_t device, int32_t device_index, char *tex
     Device opened;
     const Platform *platform;
     TRY(rapt_open_device(device, device_index, &opened, &platform));
-    /* A backend counts if it takes the most ordinary call: one token in fp16. */
-    const View half = {.dtype = RAPT_FLOAT16, .stride[COLUMN] = 1};
-    Problem ordinary = {.q = half, .k = half, .v = half, .out = half, .scale = 1};
-    ordinary.batch = ordinary.sequences = ordinary.k_batch = 1;
-    ordinary.heads = ordinary.kv_heads = ordinary.group = 1;
-    ordinary.q_len = ordinary.k_len = ordinary.k_rows = 1;
-    ordinary.qk_width = ordinary.v_width = 64;
-
     Text line = {text, capacity, 0};
     platform->describe(&opened, &line);
     const char *separator = "; backends: ";
-    for (const Backend *const *backend = platform->backends; *backend; backend++) {
-        if ((*backend)->refusal(&ordinary, &opened)) continue;
-        rapt_append(&line, "%s%s", separator, rapt_backend_name((*backend)->id));
+    for (const Family *const *family = platform->families; *family; family++) {
+        if ((*family)->is_backward || !runs_on(*family, &opened)) continue;
+        rapt_append(&line, "%s%s", separator, rapt_backend_name((*family)->backend));
         separator = ", ";
     }
     return RAPT_OK;

@@ -7,10 +7,6 @@
 rapt_status rapt_open_device(int32_t kind, int32_t index, Device *device,
                              const Platform **platform);
 
-/* The same for a call's device, with its limit on threads. */
-rapt_status rapt_open_for(const rapt_attention_args *args, Device *device,
-                          const Platform **platform);
-
 const Platform *rapt_platform_of(int32_t kind);
 
 rapt_status rapt_run_task(const Device *device, void *stream, const Task *task);

@@ -1,18 +1,16 @@
 /* The entry points of the multi-head layer. Q, K, V and the attention's output lie in the workspace
  * as (batch, length, E), which attention reads and writes in place. */
-#include "core/arena.h"
+#include "core/attention.h"
 #include "core/device.h"
-#include "core/validate.h"
 
-typedef struct Call {
+typedef struct LayerCall {
     rapt_layer_args given;
-    rapt_attention_args attention;
+    rapt_plan attention;
     Layer layer;
-    Device device;
     const Platform *platform;
     bool is_small;
     uint64_t between_bytes, workspace_bytes; /* for the four tensors, and in all */
-} Call;
+} LayerCall;
 
 typedef struct Linear {
     Argument x, weight, bias;
@@ -52,10 +50,10 @@ static View features_view(const rapt_tensor *tensor) {
     return (View){view.data, {view.stride[0], 0, view.stride[1], view.stride[2]}, view.dtype};
 }
 
-static void place_between(Call *call, void *workspace) {
+static void place_between(LayerCall *call, void *workspace) {
     const rapt_layer_args *a = &call->given;
-    rapt_tensor *between[] = {&call->attention.q, &call->attention.k, &call->attention.v,
-                              &call->attention.out};
+    rapt_tensor *between[] = {&call->attention.call.args.q, &call->attention.call.args.k,
+                              &call->attention.call.args.v, &call->attention.call.args.out};
     const int64_t batch = a->query.shape[0], embedding = a->q_weight.shape[0],
                   width = embedding / a->heads;
     Arena arena = {workspace, 0};
@@ -83,13 +81,13 @@ static void place_between(Call *call, void *workspace) {
 }
 
 static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_args *attention,
-                             Call *call) {
+                             LayerCall *call) {
     const rapt_layer_args *a = &call->given;
-    rapt_attention_args *inner = &call->attention, checked;
+    rapt_attention_args *inner = &call->attention.call.args;
     TRY(rapt_read_struct("layer", layer, &call->given, sizeof *a, END_OF(rapt_layer_args, out)));
     TRY(rapt_read_struct("attention", attention, inner, sizeof *inner,
                          END_OF(rapt_attention_args, pool)));
-    inner->size = sizeof *inner;
+    call->attention.call.gradients.size = 0;
     if (is_given(&inner->q) || is_given(&inner->k) || is_given(&inner->v) || is_given(&inner->out))
         return INVALID("attention has q, k, v or out; expected none, as the layer makes them");
     for (int32_t i = 0; i < PROJECTIONS; i++)
@@ -102,15 +100,17 @@ static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_
         0x1p56)
         return INVALID("query and key have more than 2^56 projected elements; expected fewer");
     place_between(call, NULL);
-    TRY(rapt_read_attention(inner, &checked, &call->layer.problem));
-    TRY(rapt_open_for(inner, &call->device, &call->platform));
+    TRY(rapt_validate(&call->attention.call, &call->attention.request));
+    call->layer.problem = call->attention.request.problem;
+    call->platform = rapt_platform_of(inner->device);
     const LayerBackend *layers = call->platform->layers;
     call->is_small = layers->is_small && !inner->backend && layers->is_small(&call->layer);
     call->workspace_bytes = 0;
     if (call->is_small) return RAPT_OK;
-    uint64_t scratch;
-    TRY(rapt_attention_workspace(inner, &scratch));
-    scratch = max_i64((int64_t)scratch, (int64_t)layers->projection_workspace(&call->device));
+    TRY(rapt_make_plan(&call->attention, true));
+    const uint64_t scratch =
+        max_i64((int64_t)with_alignment_room(call->attention.plan.workspace_bytes),
+                (int64_t)layers->projection_workspace(&call->attention.request.device));
     call->workspace_bytes = with_alignment_room(call->between_bytes + scratch);
     return RAPT_OK;
 }
@@ -118,55 +118,55 @@ static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_
 rapt_status rapt_layer_workspace(const rapt_layer_args *layer, const rapt_attention_args *attention,
                                  uint64_t *bytes) {
     if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
-    Call call;
+    LayerCall call;
     TRY(plan_call(layer, attention, &call));
     *bytes = call.workspace_bytes;
     return RAPT_OK;
 }
 
-static rapt_status check_memory(const Call *call) {
-    rapt_attention_args options = call->attention;
-    options.q = options.k = options.v = options.out = (rapt_tensor){0};
+static rapt_status check_memory(const LayerCall *call) {
+    Call options = call->attention.call;
+    options.args.q = options.args.k = options.args.v = options.args.out = (rapt_tensor){0};
     Linear linears[PROJECTIONS];
     Argument arguments[3 * PROJECTIONS];
     for (int32_t i = 0; i < PROJECTIONS; i++)
         linears[i] = linear_of(&call->given, i);
     memcpy(arguments, linears, sizeof arguments);
-    return rapt_check_attention_memory(&options, &call->device, call->workspace_bytes, true,
-                                       arguments, 3 * PROJECTIONS);
+    return rapt_check_call_memory(&options, call->platform, &call->attention.request.device,
+                                  call->workspace_bytes, arguments, 3 * PROJECTIONS);
 }
 
-static rapt_status project(const Call *call, int32_t which, const Resources *resources) {
+static rapt_status project(const LayerCall *call, int32_t which, const Resources *resources) {
     const Projection *p = &call->layer.projections[which];
     const Task plain = {TASK_PROJECT, p->outputs ? (int64_t)p->batch * p->rows : 0,
                         .projection = *p};
-    if (p->x.dtype == RAPT_FLOAT64 || call->attention.backend == RAPT_BACKEND_REFERENCE ||
+    if (p->x.dtype == RAPT_FLOAT64 || call->attention.call.args.backend == RAPT_BACKEND_REFERENCE ||
         !plain.rows || !p->inputs)
-        return rapt_run_task(&call->device, resources->stream, &plain);
-    return call->platform->layers->project(p, &call->device, resources);
+        return rapt_run_task(&call->attention.request.device, resources->stream, &plain);
+    return call->platform->layers->project(p, &call->attention.request.device, resources);
 }
 
-static rapt_status run(Call *call) {
+static rapt_status run(LayerCall *call) {
     if (call->is_small)
-        return call->platform->layers->run_whole(&call->layer, &call->device,
-                                                 call->attention.stream);
-    Resources resources = rapt_resources_of(&call->attention, call->workspace_bytes);
+        return call->platform->layers->run_whole(&call->layer, &call->attention.request.device,
+                                                 call->attention.call.args.stream);
+    Resources resources = rapt_resources_of(&call->attention.call.args, call->workspace_bytes);
     place_between(call, resources.workspace);
-    call->attention.workspace = resources.workspace =
+    call->attention.call.args.workspace = resources.workspace =
         (char *)resources.workspace + call->between_bytes;
-    call->attention.workspace_bytes =
+    call->attention.call.args.workspace_bytes =
         call->workspace_bytes - call->between_bytes - (WORKSPACE_ALIGNMENT - 1);
     for (int32_t i = INTO_Q; i <= INTO_V; i++)
         TRY(project(call, i, &resources));
-    TRY(rapt_attention(&call->attention));
+    TRY(rapt_run_plan(&call->attention, &call->attention.call, false));
     return project(call, INTO_OUT, &resources);
 }
 
 rapt_status rapt_layer(const rapt_layer_args *layer, const rapt_attention_args *attention) {
-    Call call;
+    LayerCall call;
     TRY(plan_call(layer, attention, &call));
     TRY(check_memory(&call));
     bool state;
-    TRY(enter_device(call.platform, &call.device, &state));
+    TRY(enter_device(call.platform, &call.attention.request.device, &state));
     return leave_device(call.platform, state, run(&call));
 }

@@ -6,6 +6,31 @@
 
 enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
 
+/* All that a call can ask for beyond plain attention. A kernel is given only those that it
+ * declares. */
+#define FEATURES(X)                                                                             \
+    X(BOUNDS, "a causal mask or a window")                                                      \
+    X(MASK, "a mask") X(SINKS, "sinks") X(OFFSETS, "packed sequences")                          \
+        X(CACHE, "lengths or pages") X(NARROW_KV, "16-bit keys under float32 queries")          \
+            X(BIAS, "a bias") X(ALIBI, "ALiBi") X(SOFTCAP, "a softcap") X(DROPOUT, "dropout")   \
+                X(ANY_SCALE, "a scale that is not positive, or is extreme")                     \
+                    X(BATCH_INVARIANT, "batch_invariant") X(PRECISE, "precise")                 \
+                        X(LSE_REST, "a call that a backward pass will follow")                  \
+                            X(NO_KEYS, "a call without keys") X(EMPTY_QK, "queries of width 0") \
+                                X(EMPTY_V, "values of width 0") X(D_BIAS, "d_bias")             \
+                                    X(DETERMINISTIC, "deterministic")
+
+#define FEATURE_NUMBER(name, words) FEATURE_NUMBER_##name,
+#define FEATURE_BIT(name, words) FEATURE_##name = 1 << FEATURE_NUMBER_##name,
+enum { FEATURES(FEATURE_NUMBER) };
+enum {
+    FEATURES(FEATURE_BIT)
+    /* Scores that need more than a positive scale, bounds and a mask. A batch-invariant call always
+     * counts, so that padding by a bias changes no bits. */
+    SCORE_MOD_FEATURES = FEATURE_BIAS | FEATURE_ALIBI | FEATURE_SOFTCAP | FEATURE_DROPOUT |
+                         FEATURE_ANY_SCALE | FEATURE_BATCH_INVARIANT
+};
+
 /* A view's dimensions are, in the order BATCH, HEAD, ROW, COLUMN:
  *
  *   q, out        (batch, heads, q_len, width)
@@ -27,9 +52,9 @@ typedef struct Problem {
     /* Query i stands at key i + shift (see Sequence), and sees `left` keys before that one and
      * `right` after it. Either may be UNBOUNDED. */
     int32_t left, right;
-    /* Packed sequences with so many queries are left to another kernel, and count as having none.
-     */
+    /* Packed sequences with so many queries belong to the call's other part, and count as empty. */
     int32_t first_skipped, last_skipped;
+    uint32_t features;
     bool bottom_right, precise, batch_invariant;
     double scale, softcap;
     uint64_t seed;
@@ -37,11 +62,10 @@ typedef struct Problem {
     float kept_scale;           /* 1 / (1 - the probability), or 0 if nothing is kept */
 } Problem;
 
-/* Whether scores need more than a positive scale, bounds and a boolean mask. A batch-invariant
- * call always does, so that padding by a bias changes no bits. */
-SHARED_INLINE bool needs_score_mods(const Problem *p) {
-    return p->bias.dtype || p->alibi.dtype || p->softcap != 0 || p->dropout_threshold ||
-           p->batch_invariant || !(p->scale > 0x1p-60 && p->scale < 0x1p60);
+SHARED_INLINE bool needs_score_mods(const Problem *p) { return p->features & SCORE_MOD_FEATURES; }
+
+SHARED_INLINE bool is_ragged(const Problem *p) {
+    return p->q_offsets.dtype || p->k_offsets.dtype || p->k_lengths.dtype;
 }
 
 /* Rows [q_start, q_start + q_len) of q_batch attend to keys [k_start, k_start + k_len) of k_batch.
@@ -64,6 +88,12 @@ SHARED_INLINE int32_t packed_offset(const View *offsets, int32_t sequences, int3
     return clamp_to_i32(load_integer(offsets, index * offsets->stride[0]), 0, length);
 }
 
+SHARED_INLINE int32_t packed_queries(const Problem *p, int32_t index) {
+    const int32_t count = packed_offset(&p->q_offsets, p->sequences, p->q_len, index + 1) -
+                          packed_offset(&p->q_offsets, p->sequences, p->q_len, index);
+    return count < 0 || (count >= p->first_skipped && count <= p->last_skipped) ? 0 : count;
+}
+
 /* For a problem without offsets or lengths. */
 SHARED_INLINE Sequence whole_sequence(const Problem *p, int32_t index) {
     const Sequence s = {
@@ -77,11 +107,10 @@ SHARED_INLINE Sequence whole_sequence(const Problem *p, int32_t index) {
 SHARED_INLINE Sequence sequence_at(const Problem *p, int32_t index) {
     Sequence s = {index, 0, p->q_len, index, 0, p->k_len, 0};
     if (p->q_offsets.dtype) {
-        int32_t end = packed_offset(&p->q_offsets, p->sequences, p->q_len, index + 1);
+
         s.q_batch = 0;
         s.q_start = packed_offset(&p->q_offsets, p->sequences, p->q_len, index);
-        s.q_len = max_i32(end - s.q_start, 0);
-        if (s.q_len >= p->first_skipped && s.q_len <= p->last_skipped) s.q_len = 0;
+        s.q_len = packed_queries(p, index);
         if (index < 0 || index >= p->sequences) {
             s.k_batch = s.k_len = 0;
             return s;
@@ -167,27 +196,29 @@ typedef struct QueryTile {
     int32_t sequence, first_row;
 } QueryTile;
 
-SHARED_INLINE int64_t first_slot(const Problem *p, int32_t sequence, int32_t tile_rows) {
-    int32_t start = packed_offset(&p->q_offsets, p->sequences, p->q_len, sequence);
-    return (int64_t)(start / tile_rows) + sequence + 1;
+SHARED_INLINE QueryTile packed_tile_at(const View *offsets, int32_t sequences, int32_t length,
+                                       int64_t slot, int32_t tile_rows) {
+    QueryTile tile = {-1, 0};
+    int64_t first_slot = 0;
+    for (int32_t last = sequences; tile.sequence < last;) {
+        const int32_t middle = last - (int32_t)(((uint32_t)last - (uint32_t)tile.sequence) / 2);
+        const int64_t own =
+            packed_offset(offsets, sequences, length, middle) / tile_rows + (middle + 1L);
+        if (own <= slot)
+            tile.sequence = middle, first_slot = own;
+        else
+            last = middle - 1;
+    }
+    tile.first_row = (int32_t)min_i64((slot - first_slot) * tile_rows, length);
+    return tile;
 }
 
 SHARED_INLINE QueryTile query_tile_at(const Problem *p, int32_t batch, int64_t slot,
                                       int32_t tile_rows) {
-    QueryTile tile = {batch, 0};
-    if (p->q_offsets.dtype) {
-        int32_t last = p->sequences;
-        for (tile.sequence = -1; tile.sequence < last;) {
-            int32_t middle = last - (int32_t)(((uint32_t)last - (uint32_t)tile.sequence) / 2);
-            if (first_slot(p, middle, tile_rows) <= slot)
-                tile.sequence = middle;
-            else
-                last = middle - 1;
-        }
-        slot -= first_slot(p, tile.sequence, tile_rows);
-    }
-    tile.first_row = (int32_t)min_i64(slot * tile_rows, p->q_len);
-    return tile;
+    const QueryTile tile = {batch, (int32_t)min_i64(slot * tile_rows, p->q_len)};
+    return p->q_offsets.dtype
+               ? packed_tile_at(&p->q_offsets, p->sequences, p->q_len, slot, tile_rows)
+               : tile;
 }
 
 #endif

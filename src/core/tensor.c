@@ -7,8 +7,8 @@ typedef struct Phrase {
     char text[104];
 } Phrase;
 
-static const char *const dtype_names[] = {NULL,      "float16", "bfloat16", "float32",
-                                          "float64", "bool",    "int32",    "int64"};
+#define DTYPE_NAME(value, name, bytes) [value] = (name),
+const char *const rapt_dtype_names[] = {DTYPES(DTYPE_NAME)};
 
 static Phrase tuple_phrase(const int64_t *values, int32_t count) {
     Phrase phrase;
@@ -26,7 +26,7 @@ static Phrase dtypes_phrase(uint32_t dtypes) {
     for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_INT64; dtype++) {
         if (!(dtypes & DTYPE_BIT(dtype))) continue;
         const char *separator = dtypes >> (dtype + 1) ? ", " : " or ";
-        rapt_append(&text, "%s%s", text.length ? separator : "", dtype_names[dtype]);
+        rapt_append(&text, "%s%s", text.length ? separator : "", rapt_dtype_names[dtype]);
     }
     return phrase;
 }
@@ -71,7 +71,7 @@ rapt_status rapt_check_tensor(const char *name, const rapt_tensor *tensor, uint3
         return INVALID("%s has dtype %d, which is not a rapt_dtype; expected %s", name,
                        tensor->dtype, dtypes_phrase(dtypes).text);
     if (!(dtypes & DTYPE_BIT(tensor->dtype)))
-        return INVALID("%s has dtype %s; expected %s", name, dtype_names[tensor->dtype],
+        return INVALID("%s has dtype %s; expected %s", name, rapt_dtype_names[tensor->dtype],
                        dtypes_phrase(dtypes).text);
     if (rank != ANY_RANK && tensor->rank != rank)
         return INVALID("%s has rank %d; expected %d", name, tensor->rank, rank);
@@ -141,7 +141,7 @@ rapt_status rapt_check_memory(const Platform *platform, const Device *device, vo
         if (!a->tensor->data)
             return INVALID("%s has a NULL data pointer; expected memory for shape %s", a->name,
                            tuple_phrase(a->tensor->shape, a->tensor->rank).text);
-        if (platform->check_pointer && !repeats_pointer(a, arguments))
+        if (platform && platform->check_pointer && !repeats_pointer(a, arguments))
             TRY(platform->check_pointer(device, stream, a->name, a->tensor->data));
     }
     for (const Argument *a = arguments; a < arguments + count; a++)

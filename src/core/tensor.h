@@ -5,7 +5,6 @@
 #include "core/backend.h"
 
 #define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
-#define DTYPE_BIT(dtype) (1U << (dtype))
 
 enum {
     HALF_DTYPES = DTYPE_BIT(RAPT_FLOAT16) | DTYPE_BIT(RAPT_BFLOAT16),
@@ -13,6 +12,8 @@ enum {
     INTEGER_DTYPES = DTYPE_BIT(RAPT_INT32) | DTYPE_BIT(RAPT_INT64),
     ANY_RANK = -1
 };
+
+extern const char *const rapt_dtype_names[];
 
 typedef struct Argument {
     const char *name;
@@ -43,7 +44,8 @@ rapt_status rapt_check_shape(const char *name, const rapt_tensor *tensor, const 
 rapt_status rapt_check_broadcast(const char *name, const rapt_tensor *tensor, int32_t rank,
                                  const int64_t *shape, const char *meaning);
 
-/* Checks that data is present and on the device, and that nothing written overlaps anything. */
+/* Checks that data is present, that nothing written overlaps anything and, given a platform, that
+ * all is on the device. */
 rapt_status rapt_check_memory(const Platform *platform, const Device *device, void *stream,
                               const Argument *arguments, int32_t count);
 

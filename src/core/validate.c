@@ -3,6 +3,44 @@
 #include "core/device.h"
 #include <inttypes.h>
 
+#define OF_ARGS(name, rank, use) \
+    { #name, offsetof(Call, args.name), offsetof(Request, problem.name), rank, use }
+#define OF_GRADIENTS(name, rank, use) \
+    { #name, offsetof(Call, gradients.name), offsetof(Request, gradients.name), rank, use }
+
+const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
+                                 OF_ARGS(k, 4, READ),
+                                 OF_ARGS(v, 4, READ),
+                                 OF_ARGS(out, 4, WRITTEN_FORWARD),
+                                 OF_ARGS(lse, 3, WRITTEN_FORWARD),
+                                 OF_ARGS(lse_rest, 3, WRITTEN_FORWARD),
+                                 OF_ARGS(seed_offset, 1, READ),
+                                 OF_ARGS(mask, 4, READ),
+                                 OF_ARGS(bias, 4, READ),
+                                 OF_ARGS(alibi, 2, READ),
+                                 OF_ARGS(sinks, 2, READ),
+                                 OF_ARGS(q_offsets, 1, READ),
+                                 OF_ARGS(k_offsets, 1, READ),
+                                 OF_ARGS(k_lengths, 1, READ),
+                                 OF_ARGS(pages, 2, READ),
+                                 OF_GRADIENTS(d_out, 4, READ),
+                                 OF_GRADIENTS(d_lse, 3, READ),
+                                 OF_GRADIENTS(d_q, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(d_k, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(d_v, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(d_bias, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(d_sinks, 2, WRITTEN_BACKWARD)};
+
+rapt_status rapt_read_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                           Call *call) {
+    TRY(rapt_read_struct("args", args, &call->args, sizeof *args,
+                         END_OF(rapt_attention_args, pool)));
+    call->gradients.size = 0;
+    return gradients ? rapt_read_struct("gradients", gradients, &call->gradients, sizeof *gradients,
+                                        END_OF(rapt_gradient_args, d_sinks))
+                     : RAPT_OK;
+}
+
 static rapt_status check_tensors(const rapt_attention_args *a) {
     TRY(rapt_check_tensor("q", &a->q, FLOAT_DTYPES, 4));
     uint32_t like_q = DTYPE_BIT(a->q.dtype), fp32 = DTYPE_BIT(RAPT_FLOAT32);
@@ -27,7 +65,7 @@ static rapt_status read_heads_and_widths(const rapt_attention_args *a, Problem *
     p->kv_heads = (int32_t)a->k.shape[HEAD];
     p->qk_width = (int32_t)a->q.shape[COLUMN];
     p->v_width = (int32_t)a->v.shape[COLUMN];
-    if (p->kv_heads == 0 || p->heads % p->kv_heads)
+    if (p->kv_heads ? p->heads % p->kv_heads : p->heads)
         return INVALID("k has %d heads; expected a positive divisor of q's %d heads", p->kv_heads,
                        p->heads);
     if (p->qk_width > MAX_WIDTH)
@@ -122,30 +160,63 @@ static rapt_status read_options(const rapt_attention_args *a, Problem *p) {
     if (!(a->dropout >= 0 && a->dropout <= 1))
         return INVALID("dropout is %g; expected 0 to 1", a->dropout);
     p->seed = a->seed;
-    p->first_skipped = p->last_skipped = 0;
+
     p->dropout_threshold = (uint32_t)(a->dropout * 0x1p31);
     p->kept_scale = a->dropout < 1 ? (float)(1 / (1 - a->dropout)) : 0;
     return RAPT_OK;
 }
 
-static void read_views(const rapt_attention_args *a, Problem *p) {
-    p->q = rapt_view_of(&a->q, 4);
-    p->k = rapt_view_of(&a->k, 4);
-    p->v = rapt_view_of(&a->v, 4);
-    p->out = rapt_view_of(&a->out, 4);
-    p->lse = rapt_view_of(&a->lse, 3);
-    p->lse_rest = rapt_view_of(&a->lse_rest, 3);
-    p->seed_offset = rapt_view_of(&a->seed_offset, 1);
-    p->mask = rapt_view_of(&a->mask, 4);
-    p->bias = rapt_view_of(&a->bias, 4);
-    p->alibi = rapt_view_of(&a->alibi, 2);
-    p->sinks = rapt_view_of(&a->sinks, 2);
-    p->q_offsets = rapt_view_of(&a->q_offsets, 1);
-    p->k_offsets = rapt_view_of(&a->k_offsets, 1);
-    p->k_lengths = rapt_view_of(&a->k_lengths, 1);
-    p->pages = rapt_view_of(&a->pages, 2);
-    if (p->k.stride[HEAD] == 0 && p->v.stride[HEAD] == 0) p->kv_heads = 1;
-    p->group = max_i32(p->heads / p->kv_heads, 1);
+static rapt_status check_gradient(const char *name, const rapt_tensor *gradient,
+                                  const rapt_tensor *of, uint32_t dtypes) {
+    if (!is_given(gradient)) return RAPT_OK;
+    if (!is_given(of)) return INVALID("%s is given; expected %s too", name, name + 2);
+    TRY(rapt_check_tensor(name, gradient, dtypes, of->rank));
+    return rapt_check_shape(name, gradient, of->shape, "that of the tensor that it belongs to");
+}
+
+static rapt_status check_gradients(const rapt_attention_args *a, const rapt_gradient_args *g) {
+    const uint32_t like_q = DTYPE_BIT(a->q.dtype), fp32 = DTYPE_BIT(RAPT_FLOAT32);
+    const uint32_t wide = fp32 | (like_q & DTYPE_BIT(RAPT_FLOAT64));
+    if (a->pages.dtype)
+        return INVALID("pages is given; expected keys that are not paged, for gradients");
+    if (!a->lse.dtype)
+        return INVALID("lse is absent; expected the one that the forward call wrote");
+    if (!is_given(&g->d_out)) return INVALID("d_out is absent; expected the gradient of out");
+    TRY(check_gradient("d_out", &g->d_out, &a->out, like_q));
+    TRY(check_gradient("d_lse", &g->d_lse, &a->lse, fp32));
+    TRY(check_gradient("d_q", &g->d_q, &a->q, like_q | fp32));
+    TRY(check_gradient("d_k", &g->d_k, &a->k, like_q | fp32));
+    TRY(check_gradient("d_v", &g->d_v, &a->v, like_q | fp32));
+    TRY(check_gradient("d_bias", &g->d_bias, &a->bias, wide));
+    return check_gradient("d_sinks", &g->d_sinks, &a->sinks, wide);
+}
+
+static uint32_t features_of(const Problem *p, const Gradients *g) {
+#define IF(condition, name) ((condition) ? FEATURE_##name : 0)
+    return IF(p->left != UNBOUNDED || p->right != UNBOUNDED, BOUNDS) | IF(p->mask.dtype, MASK) |
+           IF(p->sinks.dtype, SINKS) | IF(p->q_offsets.dtype || p->k_offsets.dtype, OFFSETS) |
+           IF(p->k_lengths.dtype || p->pages.dtype, CACHE) |
+           IF(p->k.dtype != p->q.dtype, NARROW_KV) | IF(p->bias.dtype, BIAS) |
+           IF(p->alibi.dtype, ALIBI) | IF(p->softcap != 0, SOFTCAP) |
+           IF(p->dropout_threshold, DROPOUT) |
+           IF(!(p->scale > 0x1p-60 && p->scale < 0x1p60), ANY_SCALE) |
+           IF(p->batch_invariant, BATCH_INVARIANT) | IF(p->precise, PRECISE) |
+           IF(p->lse_rest.dtype, LSE_REST) | IF(!p->k_len || !p->k_batch, NO_KEYS) |
+           IF(!p->qk_width, EMPTY_QK) | IF(!p->v_width, EMPTY_V) | IF(g->d_bias.dtype, D_BIAS) |
+           IF(g->deterministic, DETERMINISTIC);
+}
+
+static void read_views(const Call *call, Request *r) {
+    Problem *p = &r->problem;
+    for (int32_t i = 0; i < count_operands(call); i++)
+        if (tensor_of(call, i)->dtype)
+            *(View *)((char *)r + rapt_operands[i].view) =
+                rapt_view_of(tensor_of(call, i), rapt_operands[i].rank);
+    /* Expanded heads of K and V are shared heads, but each gets a gradient of its own. */
+    if (!call->gradients.size && !p->k.stride[HEAD] && !p->v.stride[HEAD]) p->kv_heads = 1;
+    p->group = max_i32(p->heads / max_i32(p->kv_heads, 1), 1);
+    r->gradients.deterministic = call->gradients.size && call->gradients.deterministic;
+    p->features = features_of(p, &r->gradients);
 }
 
 /* Broadcast dimensions let a small tensor claim more rows than any counter holds. */
@@ -156,17 +227,25 @@ static rapt_status check_size(const Problem *p) {
                    p->q_len);
 }
 
-rapt_status rapt_read_attention(const rapt_attention_args *given, rapt_attention_args *args,
-                                Problem *problem) {
-    TRY(rapt_read_struct("args", given, args, sizeof *args, END_OF(rapt_attention_args, pool)));
+rapt_status rapt_validate(const Call *call, Request *request) {
+    const rapt_attention_args *args = &call->args;
+    Problem *problem = &request->problem;
+    *request = (Request){.backend = args->backend, .has_workspace = true};
     TRY(check_tensors(args));
     TRY(read_heads_and_widths(args, problem));
     TRY(read_queries(args, problem));
     TRY(read_keys(args, problem));
     TRY(check_shapes(args, problem));
     TRY(read_options(args, problem));
-    read_views(args, problem);
-    return check_size(problem);
+    TRY(check_size(problem));
+    if (call->gradients.size) TRY(check_gradients(args, &call->gradients));
+    read_views(call, request);
+    if (args->threads < 0) return INVALID("threads is %d; expected 0 or more", args->threads);
+    TRY(rapt_open_device(args->device, args->device_index, &request->device,
+                         &(const Platform *){0}));
+    if (args->device == RAPT_CPU && args->threads) request->device.processors = args->threads;
+    if (rapt_backend_name(args->backend)) return RAPT_OK;
+    return INVALID("backend is %d; expected a rapt_backend", args->backend);
 }
 
 static rapt_status check_offsets(const char *name, const View *offsets, int32_t sequences,
@@ -199,7 +278,9 @@ static rapt_status check_cache(const Problem *p, int32_t index) {
             return INVALID("k_lengths[%d] is %" PRId64 "; expected 0 to the capacity, %d", index,
                            used, used > 0 ? s.k_len : p->k_len);
     }
-    for (int32_t i = 0; p->pages.dtype && i < ceil_div(s.k_len, p->k_rows); i++)
+    const Range keys = visible_keys(p, &s, 0, s.q_len - 1);
+    if (!p->pages.dtype || !s.q_len || keys.begin == keys.end) return RAPT_OK;
+    for (int32_t i = keys.begin / p->k_rows; i < ceil_div(keys.end, p->k_rows); i++)
         TRY(rapt_check_page(p, &s, i * p->k_rows));
     return RAPT_OK;
 }
@@ -212,37 +293,24 @@ rapt_status rapt_check_indices(const Problem *p) {
     return RAPT_OK;
 }
 
-rapt_status rapt_check_attention_memory(const rapt_attention_args *a, const Device *device,
-                                        uint64_t workspace_bytes, bool writes_results,
-                                        const Argument *more, int32_t count) {
-    enum { OWN = 16 };
+rapt_status rapt_check_call_memory(const Call *call, const Platform *platform, const Device *device,
+                                   uint64_t workspace_bytes, const Argument *more, int32_t count) {
+    const rapt_attention_args *a = &call->args;
     if (a->workspace_bytes < workspace_bytes)
         return INVALID("workspace_bytes is %" PRIu64 "; expected at least %" PRIu64
                        ", from the call's workspace function",
                        a->workspace_bytes, workspace_bytes);
     const rapt_tensor workspace = {a->workspace, RAPT_BOOL, 1, {(int64_t)workspace_bytes}, {1}};
-    Argument arguments[OWN + MOST_MORE_ARGUMENTS] = {
-        {"q", &a->q},
-        {"k", &a->k},
-        {"v", &a->v},
-        {"out", &a->out, writes_results},
-        {"lse", &a->lse, writes_results},
-        {"lse_rest", &a->lse_rest, writes_results},
-        {"seed_offset", &a->seed_offset},
-        {"mask", &a->mask},
-        {"bias", &a->bias},
-        {"alibi", &a->alibi},
-        {"sinks", &a->sinks},
-        {"q_offsets", &a->q_offsets},
-        {"k_offsets", &a->k_offsets},
-        {"k_lengths", &a->k_lengths},
-        {"pages", &a->pages},
-        {"workspace", &workspace, true},
-    };
+    Argument arguments[OPERANDS + 1 + MOST_MORE_ARGUMENTS], *next = arguments;
+    for (int32_t i = 0; i < count_operands(call); i++)
+        if (tensor_of(call, i)->dtype)
+            *next++ = (Argument){rapt_operands[i].name, tensor_of(call, i),
+                                 rapt_operands[i].use ==
+                                     (call->gradients.size ? WRITTEN_BACKWARD : WRITTEN_FORWARD)};
+    *next++ = (Argument){"workspace", &workspace, true};
     for (int32_t i = 0; i < count; i++)
-        arguments[OWN + i] = more[i];
-    return rapt_check_memory(rapt_platform_of(device->kind), device, a->stream, arguments,
-                             OWN + count);
+        *next++ = more[i];
+    return rapt_check_memory(platform, device, a->stream, arguments, (int32_t)(next - arguments));
 }
 
 Resources rapt_resources_of(const rapt_attention_args *a, uint64_t workspace_bytes) {

@@ -1,23 +1,51 @@
-/* From a caller's rapt_attention_args to a Problem, with every check on the way. */
+/* From a caller's structs to a Request, with every check on the way. */
 #ifndef RAPT_CORE_VALIDATE_H
 #define RAPT_CORE_VALIDATE_H
 
+#include "core/plan.h"
 #include "core/tensor.h"
 
-/* Copies `given` to `args`. Reads no tensor's data. */
-rapt_status rapt_read_attention(const rapt_attention_args *given, rapt_attention_args *args,
-                                Problem *problem);
+/* A caller's structs, at this release's sizes. A forward call's gradients have a size of 0. */
+typedef struct Call {
+    rapt_attention_args args;
+    rapt_gradient_args gradients;
+} Call;
 
-/* Checks offsets, lengths and pages, which must be in host memory. */
+/* A tensor of a Call, and its view in a Request. */
+typedef struct Operand {
+    const char *name;
+    size_t tensor, view;
+    int32_t rank;
+    enum { READ, WRITTEN_FORWARD, WRITTEN_BACKWARD } use;
+} Operand;
+
+enum { FORWARD_OPERANDS = 15, OPERANDS = 22 };
+extern const Operand rapt_operands[OPERANDS];
+
+static inline int32_t count_operands(const Call *call) {
+    return call->gradients.size ? OPERANDS : FORWARD_OPERANDS;
+}
+
+static inline const rapt_tensor *tensor_of(const Call *call, int32_t operand) {
+    return (const rapt_tensor *)((const char *)call + rapt_operands[operand].tensor);
+}
+
+/* `gradients` is NULL for a forward call. */
+rapt_status rapt_read_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                           Call *call);
+
+/* Also opens the device. Reads no tensor's data. */
+rapt_status rapt_validate(const Call *call, Request *request);
+
+/* Checks offsets, lengths and the pages that queries reach, which must be in host memory. */
 rapt_status rapt_check_indices(const Problem *problem);
 rapt_status rapt_check_page(const Problem *problem, const Sequence *sequence, int32_t key);
 
-enum { MOST_MORE_ARGUMENTS = 16 };
+enum { MOST_MORE_ARGUMENTS = 12 };
 
 /* rapt_check_memory for the call's tensors, its workspace and `count` more. */
-rapt_status rapt_check_attention_memory(const rapt_attention_args *args, const Device *device,
-                                        uint64_t workspace_bytes, bool writes_results,
-                                        const Argument *more, int32_t count);
+rapt_status rapt_check_call_memory(const Call *call, const Platform *platform, const Device *device,
+                                   uint64_t workspace_bytes, const Argument *more, int32_t count);
 
 Resources rapt_resources_of(const rapt_attention_args *args, uint64_t workspace_bytes);
 

@@ -1,5 +1,5 @@
 /* Plans and runs the cpu backend. */
-#include "core/arena.h"
+
 #include "cpu/platform.h"
 #include "cpu/pool.h"
 #include <stdlib.h>
@@ -11,9 +11,14 @@ enum {
     LEAST_SPLIT_KEYS = 384,
 };
 
-static const char *refusal(const Problem *p, const Device *device) {
-    return p->q.dtype == RAPT_FLOAT64 ? "q is float64" : NULL;
-}
+const Variant rapt_cpu_variants[] = {
+    {DTYPE_BIT(RAPT_FLOAT16) | DTYPE_BIT(RAPT_BFLOAT16) | DTYPE_BIT(RAPT_FLOAT32),
+     FEATURE_BOUNDS | FEATURE_MASK | FEATURE_SINKS | FEATURE_OFFSETS | FEATURE_CACHE |
+         FEATURE_NARROW_KV | SCORE_MOD_FEATURES | FEATURE_PRECISE | FEATURE_LSE_REST |
+         FEATURE_NO_KEYS | FEATURE_EMPTY_QK | FEATURE_EMPTY_V | FEATURE_D_BIAS |
+         FEATURE_DETERMINISTIC,
+     MAX_WIDTH, MAX_WIDTH, "cpu"},
+    {0}};
 
 static int64_t rows_per_kv_head(const Problem *p) { return (int64_t)p->q_len * p->group; }
 
@@ -61,61 +66,67 @@ static int64_t partial_bytes(const Problem *p, int64_t rows) {
     return rows * partial_floats(p) * (int64_t)sizeof(float);
 }
 
-static uint64_t lay_out(Job *job, const CpuKernels *kernels, int32_t workers, void *workspace) {
-    const Tiling *tiling = &job->tiling;
-    const int32_t tile_rows = tiling->positions * tiling->pack;
-    Arena arena = {workspace, 0};
-    job->scratch_bytes =
-        kernels->scratch_bytes(job->problem, rows_held(tiling, kernels->panel_rows));
-    job->scratch = arena_take(&arena, workers * job->scratch_bytes);
-    if (tiling->splits > 1)
-        job->partials = arena_take(
-            &arena, partial_bytes(job->problem, tiling->tiles * tiling->splits * tile_rows));
-    return arena.used;
-}
-
 int32_t rapt_cpu_workers(const Problem *p, const Device *device, int64_t items) {
     const double work = (double)p->batch * p->kv_heads * fmax((double)rows_per_kv_head(p), 8) *
                         (p->k_len + 16.0) * (p->qk_width + p->v_width + 16);
     return rapt_threads_for(work, items, device);
 }
 
-static void plan(const Problem *p, const Device *device, Plan *chosen) {
-    const CpuKernels *kernels = kernels_for(p, device);
-    Job job = {p, choose_items(p, device)};
-    *chosen = (Plan){.kernel = kernels->name,
-                     .tile_rows = job.tiling.positions * job.tiling.pack,
-                     .tile_keys = kernels->tile_keys,
-                     .key_splits = job.tiling.splits,
-                     .workers = rapt_cpu_workers(p, device, job.tiling.tiles * job.tiling.splits)};
-    chosen->workspace_bytes = lay_out(&job, kernels, chosen->workers, NULL);
-}
+typedef struct Params {
+    Problem problem;
+    Job job;
+} Params;
 
-static uint64_t workspace_bound(const Problem *p, const Device *device) {
-    const int64_t scratch =
-        max_i64(rapt_cpu_kernels(device, false)->scratch_bytes(p, MAX_TILE_ROWS),
-                kernels_for(p, device)->scratch_bytes(p, MAX_TILE_ROWS));
-    const int64_t split_rows = SPLIT_ITEMS * min_i64(rows_per_kv_head(p), MAX_SPLIT_ROWS);
-    return device->processors * scratch +
-           round_up(partial_bytes(p, split_rows), WORKSPACE_ALIGNMENT);
-}
-
-static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
-    rapt_append(text, "tiles: %d rows by %d keys, on %d threads\nkey splits: %d\n", plan->tile_rows,
-                plan->tile_keys, plan->workers, plan->key_splits);
-}
-
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
-                       const Resources *resources) {
-    const CpuKernels *kernels = kernels_for(p, device);
-
-    Job job = {p, choose_items(p, device)};
-    lay_out(&job, kernels, plan->workers, resources->workspace);
-    rapt_run_tasks(resources, plan->workers, kernels->attend, &job);
-    if (!job.partials) return RAPT_OK;
-    job.next_item = 0;
-    rapt_run_tasks(resources, plan->workers, kernels->merge, &job);
+static rapt_status attend(void *argument, const Launch *launch, const Run *run) {
+    Params *params = argument;
+    Job *job = &params->job;
+    rapt_bind_problem(run, &params->problem);
+    job->problem = &params->problem;
+    BIND(run, job->scratch);
+    BIND(run, job->partials);
+    const CpuKernels *kernels = kernels_for(job->problem, run->device);
+    rapt_run_tasks(&run->resources, launch->blocks, kernels->attend, job);
+    job->next_item = 0;
+    if (job->partials) rapt_run_tasks(&run->resources, launch->blocks, kernels->merge, job);
     return RAPT_OK;
 }
 
-const Backend rapt_cpu_backend = {RAPT_BACKEND_CPU, refusal, plan, workspace_bound, describe, run};
+static int32_t offer(const Request *r, const Variant *variant, Candidate *offers) {
+    offers->splits = choose_tiling(&r->problem, &r->device).splits;
+    return 1;
+}
+
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    const Problem *p = &r->problem;
+    const CpuKernels *kernels = kernels_for(p, &r->device);
+    const Tiling tiling = choose_items(p, &r->device);
+    const int64_t items = tiling.tiles * tiling.splits;
+    const int32_t workers = rapt_cpu_workers(p, &r->device, items);
+    Params params = {*p, {NULL, tiling}};
+    params.job.scratch_bytes = kernels->scratch_bytes(p, rows_held(&tiling, kernels->panel_rows));
+    params.job.scratch = arena_take(&plan->arena, workers * params.job.scratch_bytes);
+    if (tiling.splits > 1)
+        params.job.partials =
+            arena_take(&plan->arena, partial_bytes(p, items * tiling.positions * tiling.pack));
+    rapt_add_launch(plan,
+                    (Launch){kernels->name, attend, .blocks = workers, .variant = chosen->variant},
+                    &params, sizeof params);
+}
+
+static uint64_t workspace_bound(const Request *r, const Variant *variant, uint64_t unsplit_bytes) {
+    const Problem *p = &r->problem;
+    const Device *device = &r->device;
+    const int32_t rows = (int32_t)min_i64(
+        MAX_TILE_ROWS,
+        max_i64(rows_per_kv_head(p), MOST_TOGETHER * kernels_for(p, device)->panel_rows));
+    const int64_t scratch = max_i64(rapt_cpu_kernels(device, false)->scratch_bytes(p, rows),
+                                    kernels_for(p, device)->scratch_bytes(p, rows));
+    const int64_t split_rows = p->k_len < 2 * LEAST_SPLIT_KEYS
+                                   ? 0
+                                   : SPLIT_ITEMS * min_i64(rows_per_kv_head(p), MAX_SPLIT_ROWS);
+    return rapt_cpu_workers(p, device, INT32_MAX) * scratch +
+           round_up(partial_bytes(p, split_rows), WORKSPACE_ALIGNMENT);
+}
+
+const Family rapt_cpu_forward = {RAPT_BACKEND_CPU, .variants = rapt_cpu_variants, .offer = offer,
+                                 lay_out, workspace_bound};

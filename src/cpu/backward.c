@@ -1,14 +1,10 @@
 /* Plans and runs the cpu backend's backward pass. */
-#include "core/arena.h"
+
 #include "cpu/platform.h"
 #include "cpu/pool.h"
 #include "reference/reference.h"
 
 enum { WANTED_ITEMS = 64 };
-
-static const char *refusal(const Backward *call) {
-    return call->problem.q.dtype == RAPT_FLOAT64 ? "q is float64" : NULL;
-}
 
 /* Heads and sequences that add to the same part of d_bias go to one worker. */
 static void divide_work(GradientJob *job, const GradientKernels *kernels) {
@@ -27,29 +23,47 @@ static void divide_work(GradientJob *job, const GradientKernels *kernels) {
     job->items = runs * job->parts;
 }
 
-static uint64_t lay_out(const Backward *call, void *workspace, GradientJob *job) {
-    const GradientKernels *kernels = rapt_cpu_kernels(&call->device, false)->gradients;
-    const Problem *p = job->problem = &call->problem;
-    job->gradients = &call->gradients;
-    divide_work(job, kernels);
-    job->workers = rapt_cpu_workers(p, &call->device, job->items);
-    Arena arena = {workspace, 0};
-    job->scratch_bytes = kernels->scratch_bytes(p);
-    job->scratch = arena_take(&arena, job->workers * job->scratch_bytes);
-    if (job->parts > 1)
-        job->joined_sums = arena_take(&arena, job->items / job->parts * kernels->key_sum_bytes(p));
-    return arena.used;
-}
+typedef struct Params {
+    Request request;
+    GradientJob job;
+} Params;
 
-static uint64_t workspace(const Backward *call) { return lay_out(call, NULL, &(GradientJob){0}); }
-
-static rapt_status run(const Backward *call) {
+static rapt_status differentiate(void *argument, const Launch *launch, const Run *run) {
+    Params *params = argument;
+    GradientJob *job = &params->job;
     _Atomic int32_t joined_parts[WANTED_ITEMS] = {0};
-    GradientJob job = {.joined_parts = joined_parts};
-    lay_out(call, call->resources.workspace, &job);
-    rapt_run_tasks(&call->resources, job.workers,
-                   rapt_cpu_kernels(&call->device, false)->gradients->differentiate, &job);
-    return rapt_reference_sink_gradient(call);
+    rapt_bind_problem(run, &params->request.problem);
+    rapt_bind_gradients(run, &params->request.gradients);
+    job->problem = &params->request.problem;
+    job->gradients = &params->request.gradients;
+    job->joined_parts = joined_parts;
+    BIND(run, job->scratch);
+    BIND(run, job->joined_sums);
+    rapt_run_tasks(&run->resources, job->workers,
+                   rapt_cpu_kernels(run->device, false)->gradients->differentiate, job);
+    job->joined_parts = NULL;
+    return RAPT_OK;
 }
 
-const BackwardBackend rapt_cpu_backward = {RAPT_BACKEND_CPU, refusal, workspace, run};
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    const CpuKernels *set = rapt_cpu_kernels(&r->device, false);
+    const GradientKernels *kernels = set->gradients;
+    const Problem *p = &r->problem;
+    Params params = {*r, {p, &r->gradients}};
+    GradientJob *job = &params.job;
+    divide_work(job, kernels);
+    job->workers = rapt_cpu_workers(p, &r->device, job->items);
+    job->scratch_bytes = kernels->scratch_bytes(p);
+    job->scratch = arena_take(&plan->arena, job->workers * job->scratch_bytes);
+    if (job->parts > 1)
+        job->joined_sums =
+            arena_take(&plan->arena, job->items / job->parts * kernels->key_sum_bytes(p));
+    rapt_add_launch(
+        plan,
+        (Launch){set->name, differentiate, .blocks = job->workers, .variant = chosen->variant},
+        &params, sizeof params);
+    rapt_add_sink_gradient(plan, r);
+}
+
+const Family rapt_cpu_backward = {RAPT_BACKEND_CPU, true, .variants = rapt_cpu_variants,
+                                  .lay_out = lay_out};

@@ -96,9 +96,8 @@ static rapt_status run_task(const Device *device, void *stream, const Task *task
     return RAPT_OK;
 }
 
-static const Backend *const backends[] = {&rapt_cpu_backend, &rapt_host_reference, NULL};
-static const BackwardBackend *const backward_backends[] = {&rapt_cpu_backward,
-                                                           &rapt_reference_backward, NULL};
+static const Family *const families[] = {&rapt_cpu_forward, &rapt_host_reference,
+                                         &rapt_cpu_backward, &rapt_reference_backward, NULL};
 
-const Platform rapt_cpu_platform = {backends, backward_backends, &rapt_cpu_layers, run_task,
-                                    open_cpu, prepare,           describe};
+const Platform rapt_cpu_platform = {families, &rapt_cpu_layers, run_task,
+                                    open_cpu, prepare,          describe};

@@ -1,10 +1,11 @@
 #ifndef RAPT_CPU_PLATFORM_H
 #define RAPT_CPU_PLATFORM_H
 
+#include "core/plan.h"
 #include "cpu/job.h"
 
-extern const Backend rapt_cpu_backend;
-extern const BackwardBackend rapt_cpu_backward;
+extern const Variant rapt_cpu_variants[];
+extern const Family rapt_cpu_forward, rapt_cpu_backward;
 extern const LayerBackend rapt_cpu_layers;
 
 /* How many threads a problem that is cut into `items` is worth. */

@@ -9,20 +9,21 @@ option(RAPT_HOPPER_ONLY "Build for sm_90 alone, in two thirds of the time" OFF)
 option(RAPT_BARRIER_TIMEOUT "Make a stuck barrier fault instead of hanging the GPU" OFF)
 
 set(flags -fatbin -std=c++17 -O3 -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include
-          -I${PROJECT_SOURCE_DIR}/src -include cuda/common/ptx.h)
+          -I${PROJECT_SOURCE_DIR}/src)
 if(RAPT_WERROR)
   list(APPEND flags -Werror=all-warnings -diag-suppress=128) # a variant's constants leave code unreached
 endif()
 if(RAPT_BARRIER_TIMEOUT)
   list(APPEND flags -DRAPT_BARRIER_TIMEOUT)
 endif()
-set(hopper_only -gencode=arch=compute_90a,code=sm_90a)
+set(sm90 -gencode=arch=compute_90a,code=sm_90a)
 # The driver compiles the PTX for GPUs newer than Hopper.
-set(every_gpu -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=sm_90
-              -gencode=arch=compute_90,code=compute_90)
+set(sm80 -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_90,code=[sm_90,compute_90])
 if(RAPT_HOPPER_ONLY)
-  set(every_gpu ${hopper_only})
+  set(sm80 ${sm90})
 endif()
+list(APPEND sm80 -include cuda/common/ptx.h)
+list(APPEND sm90 -include cuda/sm90/ptx.h)
 
 # The emulator builds the same kernels from the global properties that are set here.
 function(add_kernel name source targets)
@@ -33,6 +34,8 @@ function(add_kernel name source targets)
   set_property(GLOBAL PROPERTY RAPT_KERNEL_${name}_DEFINES ${defines})
   set(image ${RAPT_KERNEL_FOLDER}/${name}.fatbin)
   set(images ${images} ${image} PARENT_SCOPE)
+  string(COMPARE EQUAL ${targets} sm90 needs_hopper)
+  set(kernel_list "${kernel_list}EACH_KERNEL(${name}, ${needs_hopper})\n" PARENT_SCOPE)
   if(RAPT_COMPILE_KERNELS)
     list(TRANSFORM defines PREPEND -D)
     set(command ${RAPT_NVCC} ${flags} ${${targets}} ${defines} -MD -MF ${image}.d -MT ${image}
@@ -44,47 +47,50 @@ function(add_kernel name source targets)
   endif()
 endfunction()
 
+# Takes a line of a variants.h, which common/variants.h explains.
 set(halves f16 bf16)
-set(bfloats bf16)
 set(floats f32)
-macro(add_variant family elements qk_width v_width rows keys scores key_warps)
-  string(TOLOWER ${family} name)
-  string(REGEX REPLACE "^hopper" sm90/prefill source ${name})
-  string(REGEX REPLACE "^mma" sm80/prefill source ${source})
-  string(REGEX REPLACE "^decode" sm80/decode source ${source})
-  string(REGEX REPLACE "prefill_dq?(kv)?$" backward source ${source})
-  string(COMPARE EQUAL "${CMAKE_MATCH_1}" kv transposed)
-  string(COMPARE EQUAL ${name} hopper_dqkv fused)
-  set(targets every_gpu)
-  if(source MATCHES "^sm90")
-    set(targets hopper_only)
-  endif()
-  foreach(element IN LISTS ${elements})
-    add_kernel(${name}_${element}_d${qk_width}v${v_width}_${rows}x${keys}_${scores} ${source}/kernel
-               ${targets} ELEMENT=${element} QK_WIDTH=${qk_width} V_WIDTH=${v_width}
-               TILE_ROWS=${rows} TILE_KEYS=${keys} SCORES=${scores} KEY_WARPS=${key_warps}
-               TRANSPOSED=${transposed} FUSED=${fused})
+set(bf16x3 bf16x3)
+macro(add_variant family _ kernel input qk_width v_width rows keys key_warps scores weights)
+  string(COMPARE EQUAL ${input} bf16x3 in_parts)
+  string(COMPARE EQUAL ${scores} score_mods score_mods)
+  string(COMPARE EQUAL ${weights} precise precise)
+  string(REGEX MATCH "(q?)(kv)?$" _ ${kernel})
+  string(COMPARE EQUAL "${CMAKE_MATCH_2}" kv transposed)
+  string(COMPARE EQUAL "${CMAKE_MATCH_0}" qkv fused)
+  string(SUBSTRING ${family} 0 4 targets)
+  foreach(format IN LISTS ${input})
+    string(REPLACE x3 "" element ${format})
+    add_kernel(${kernel}_${format}_d${qk_width}v${v_width}_${rows}x${keys}_${scores}_${weights}
+               ${family}/kernel ${targets} ELEMENT=${element} BF16X3=${in_parts} QK_WIDTH=${qk_width}
+               V_WIDTH=${v_width} TILE_ROWS=${rows} TILE_KEYS=${keys} KEY_WARPS=${key_warps}
+               SCORE_MODS=${score_mods} PRECISE=${precise} TRANSPOSED=${transposed} FUSED=${fused})
   endforeach()
 endmacro()
 
-file(MAKE_DIRECTORY ${RAPT_KERNEL_FOLDER})
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS kernel_list.h)
-file(STRINGS kernel_list.h lines REGEX "^[A-Z_]+\\(")
-foreach(line IN LISTS lines)
-  string(REGEX MATCHALL "[A-Za-z0-9_]+" words "${line}")
-  if(line MATCHES "^UTILITY\\((.*)\\)")
-    add_kernel(${CMAKE_MATCH_1} support/${CMAKE_MATCH_1} every_gpu)
-  else()
-    add_variant(${words})
-  endif()
+foreach(name backward_postprocess backward_preprocess block_mask combine reference repack
+             sink_gradient small_layer task)
+  add_kernel(${name} support/${name} sm80)
 endforeach()
+foreach(family sm80/backward sm80/decode sm80/prefill sm90/backward sm90/prefill)
+  target_sources(rapt_objects PRIVATE ${family}/plan.c)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${family}/variants.h)
+  file(STRINGS ${family}/variants.h lines REGEX "^VARIANT")
+  foreach(line IN LISTS lines)
+    string(REGEX MATCHALL "[A-Za-z0-9_]+" words "${line}")
+    add_variant(${family} ${words})
+  endforeach()
+endforeach()
+file(MAKE_DIRECTORY ${RAPT_KERNEL_FOLDER})
+file(CONFIGURE OUTPUT kernel_list.h CONTENT "${kernel_list}#undef EACH_KERNEL\n")
 
 add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
 target_sources(rapt_objects PRIVATE
-  platform.c runtime/blas.c runtime/driver.c runtime/launch.c runtime/tensor_map.c
-  support/backward.c support/layer.c support/reference.c support/repack.c support/tiling.c
-  sm80/decode/plan.c sm80/prefill/plan.c sm90/prefill/plan.c)
+  platform.c common/costs.c runtime/blas.c runtime/driver.c runtime/launch.c runtime/tensor_map.c
+  support/backward.c support/combine.c support/layer.c support/reference.c support/repack.c
+  support/tiling.c)
+target_include_directories(rapt_objects PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
 set_source_files_properties(runtime/launch.c TARGET_DIRECTORY rapt_objects PROPERTIES
   OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS KERNEL_FOLDER="${RAPT_KERNEL_FOLDER}")

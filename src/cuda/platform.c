@@ -1,8 +1,7 @@
 /* An NVIDIA GPU as a device. */
-#include "cuda/backends.h"
+#include "cuda/common/costs.h"
 #include "cuda/runtime/driver.h"
 #include "cuda/runtime/launch.h"
-#include "cuda/support/repack.h"
 #include "reference/reference.h"
 
 enum { OLDEST_ARCHITECTURE = 80 };
@@ -19,6 +18,7 @@ static rapt_status open_gpu(Device *device) {
     device->architecture = gpu->architecture;
     device->processors = gpu->multiprocessors;
     device->cache_bytes = gpu->cache_bytes;
+    device->costs = &rapt_hopper_costs; /* no other GPU has been measured */
     return RAPT_OK;
 }
 
@@ -45,13 +45,15 @@ static rapt_status check_pointer(const Device *device, void *stream, const char 
     return RAPT_OK;
 }
 
-static const Backend *const backends[] = {&rapt_decode_backend, &rapt_hopper_backend,
-                                          &rapt_mma_backend, &rapt_gpu_reference, NULL};
+extern const Family rapt_sm80_decode, rapt_sm90_prefill, rapt_sm80_prefill, rapt_gpu_reference;
+extern const Family rapt_sm90_backward, rapt_sm80_backward;
+extern const LayerBackend rapt_gpu_layers;
 
-static const BackwardBackend *const backward_backends[] = {
-    &rapt_hopper_backward, &rapt_mma_backward, &rapt_reference_backward, NULL};
+/* A batch-invariant call takes the first that serves it. */
+static const Family *const families[] = {
+    &rapt_sm80_decode,   &rapt_sm90_prefill,  &rapt_sm80_prefill,       &rapt_gpu_reference,
+    &rapt_sm90_backward, &rapt_sm80_backward, &rapt_reference_backward, NULL};
 
-const Platform rapt_cuda_platform = {
-    backends,       backward_backends,       &rapt_gpu_layers, rapt_launch_task,
-    open_gpu,       rapt_load_kernels,       describe,         rapt_enter_gpu,
-    rapt_leave_gpu, rapt_check_cache_layout, check_pointer};
+const Platform rapt_cuda_platform = {families,       &rapt_gpu_layers,  rapt_launch_task,
+                                     open_gpu,       rapt_load_kernels, describe,
+                                     rapt_enter_gpu, rapt_leave_gpu,    check_pointer};

@@ -2,8 +2,8 @@
 #ifndef RAPT_REFERENCE_GRADIENTS_H
 #define RAPT_REFERENCE_GRADIENTS_H
 
+#include "core/task.h"
 #include "reference/definition.h"
-#include "tasks/task.h"
 
 SHARED_INLINE QueryRow query_row(const Problem *p, int32_t sequence, int32_t head, int32_t query) {
     QueryRow row = {sequence_at(p, sequence), sequence, head, query};

@@ -2,17 +2,11 @@
 
 #include "reference/definition.h"
 
-const char *rapt_reference_refusal(const Problem *problem, const Device *device) { return NULL; }
+const Variant rapt_reference_variants[] = {{~0U, ~0U, MAX_WIDTH, MAX_WIDTH, "reference"}, {0}};
 
-void rapt_reference_plan(const Problem *problem, const Device *device, Plan *plan) {
-    plan->kernel = "reference";
-}
-
-uint64_t rapt_reference_workspace_bound(const Problem *problem, const Device *device) { return 0; }
-
-void rapt_reference_describe(const Problem *problem, const Device *device, const Plan *plan,
-                             Text *text) {
-    rapt_append(text, "method: plain loops in double, far slower than any other backend\n");
+int32_t rapt_offer_reference(const Request *request, const Variant *variant, Candidate *offers) {
+    offers->time = INFINITY;
+    return 1;
 }
 
 static void attend_row(const Problem *p, const QueryRow *row) {
@@ -33,14 +27,18 @@ static void attend_row(const Problem *p, const QueryRow *row) {
     store_lse(p, row, total);
 }
 
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
-                       const Resources *resources) {
+static rapt_status attend(void *params, const Launch *launch, const Run *run) {
+    rapt_bind_problem(run, params);
     QueryRow row;
-    for (int64_t number = 0; number < row_numbers(p); number++)
-        if (find_row(p, number, &row)) attend_row(p, &row);
+    for (int64_t number = 0; number < row_numbers(params); number++)
+        if (find_row(params, number, &row)) attend_row(params, &row);
     return RAPT_OK;
 }
 
-const Backend rapt_host_reference = {RAPT_BACKEND_REFERENCE,  rapt_reference_refusal,
-                                     rapt_reference_plan,     rapt_reference_workspace_bound,
-                                     rapt_reference_describe, run};
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    rapt_add_launch(plan, (Launch){"reference", attend, .variant = chosen->variant, REFERENCE_NOTE},
+                    &r->problem, sizeof r->problem);
+}
+
+const Family rapt_host_reference = {RAPT_BACKEND_REFERENCE, .variants = rapt_reference_variants,
+                                    .offer = rapt_offer_reference, lay_out};

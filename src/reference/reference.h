@@ -2,18 +2,17 @@
 #ifndef RAPT_REFERENCE_REFERENCE_H
 #define RAPT_REFERENCE_REFERENCE_H
 
-#include "core/backend.h"
+#include "core/plan.h"
 
-extern const Backend rapt_host_reference;
-extern const BackwardBackend rapt_reference_backward; /* for either device */
+extern const Family rapt_host_reference;
+extern const Family rapt_reference_backward; /* for either device */
+
+/* One, which serves everything, as a last resort. */
+extern const Variant rapt_reference_variants[];
+int32_t rapt_offer_reference(const Request *request, const Variant *variant, Candidate *offers);
+#define REFERENCE_NOTE "plain loops in double, far slower than any other backend"
 
 /* Computes d_sinks, if it is wanted. */
-rapt_status rapt_reference_sink_gradient(const Backward *call);
-
-const char *rapt_reference_refusal(const Problem *problem, const Device *device);
-void rapt_reference_plan(const Problem *problem, const Device *device, Plan *plan);
-uint64_t rapt_reference_workspace_bound(const Problem *problem, const Device *device);
-void rapt_reference_describe(const Problem *problem, const Device *device, const Plan *plan,
-                             Text *text);
+void rapt_add_sink_gradient(Plan *plan, const Request *request);
 
 #endif

@@ -3,7 +3,7 @@
 #ifndef RAPT_TASKS_APPEND_H
 #define RAPT_TASKS_APPEND_H
 
-#include "tasks/task.h"
+#include "core/task.h"
 
 SHARED_INLINE int64_t held_keys(const Problem *p, int32_t sequence) {
     return load_integer(&p->k_lengths, sequence * p->k_lengths.stride[0]);

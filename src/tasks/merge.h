@@ -2,7 +2,7 @@
 #ifndef RAPT_TASKS_MERGE_H
 #define RAPT_TASKS_MERGE_H
 
-#include "tasks/task.h"
+#include "core/task.h"
 
 SHARED_INLINE void merge_row(const Merge *m, int64_t number, int32_t lane) {
     const RowPlace at = place_of_row(number, m->extent[HEAD], m->extent[ROW]);

@@ -161,6 +161,7 @@ void run_grid(const char *name, const EmulatedKernel *kernel, int32_t blocks, in
     running_kernel = kernel;
     kernel_params = params;
     void *shared = NULL;
+    bool has_waited = false;
     REQUIRE(!posix_memalign(&shared, 1024, shared_bytes + !shared_bytes), "out of memory");
     for (int32_t index = blocks - 1; index >= 0; index--) {
         memset(&block, 0, offsetof(Block, transfers));
@@ -173,7 +174,10 @@ void run_grid(const char *name, const EmulatedKernel *kernel, int32_t blocks, in
             start_thread(&block.threads[i], i);
         running_block = &block;
         run_block(&block);
+        has_waited |= block.has_waited;
     }
+    /* Otherwise the kernel after it could overtake the one before it. */
+    REQUIRE(has_waited, "no block waited for the previous kernel");
     running_block = NULL;
     free(shared);
 }

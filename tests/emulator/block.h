@@ -64,6 +64,7 @@ enum { MAX_THREADS = 1024, MAX_TRANSFERS = 8192 };
 typedef struct Block {
     int32_t index, count, thread_count, shared_bytes;
     char *shared;
+    bool has_waited; /* for the previous kernel */
     Rendezvous named_barriers[16];
     Warp warps[MAX_THREADS / WARP];
     int32_t transfer_count;

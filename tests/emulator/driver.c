@@ -1,5 +1,5 @@
 /* A stand-in for libcuda with one GPU, whose kernels run on the calling thread before the launch
- * returns. EMULATED_SM, EMULATED_PROCESSORS and EMULATED_DRIVER change what it claims to be. */
+ * returns. The EMULATED_ variables below change what it claims to be. */
 #include "block.h"
 #include <dlfcn.h>
 #include <stdio.h>
@@ -51,6 +51,7 @@ SIMPLE(cuDeviceGetName, (char *name, int size, CUdevice device), snprintf(name, 
 SIMPLE(cuDevicePrimaryCtxRetain, (CUcontext * context, CUdevice device), *context = THE_CONTEXT)
 SIMPLE(cuCtxGetCurrent, (CUcontext * context), *context = context_depth ? THE_CONTEXT : NULL)
 SIMPLE(cuStreamSynchronize, (CUstream stream), 0)
+SIMPLE(cuCtxGetId, (CUcontext context, unsigned long long *id), *id = 1)
 SIMPLE(cuCtxGetDevice, (CUdevice * device), *device = 0)
 SIMPLE(cuCtxPushCurrent, (CUcontext context), context_depth++)
 SIMPLE(cuCtxPopCurrent, (CUcontext * context), context_depth--)
@@ -75,7 +76,12 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice dev
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
         *value = setting("EMULATED_PROCESSORS", 3);
         break;
-    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 1 << 19; break;
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE:
+        *value = setting("EMULATED_CACHE_BYTES", 1 << 19);
+        break;
+    case CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS:
+        *value = setting("EMULATED_HOST_ACCESS", 0);
+        break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = shared_limit(); break;
     default: *value = 0;
     }

@@ -36,7 +36,7 @@ DEVICE int32_t atomic_add(int32_t *counter, int32_t x) { return (*counter += x) 
 DEVICE void atomic_add_float(float *sum, float x) { *sum += x; }
 DEVICE float widen_f16(uint16_t bits) { return float_from_f16(bits); }
 DEVICE void atomic_or(uint32_t *word, uint32_t x) { *word |= x; }
-DEVICE void pdl_wait(void) {}
+DEVICE void pdl_wait(void) { running_block->has_waited = true; }
 DEVICE void pdl_launch_dependents(void) {}
 
 DEVICE void *shared_memory(void) { return running_block->shared; }

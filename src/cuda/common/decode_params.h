@@ -1,8 +1,8 @@
-/* How decoding is cut into decode tiles, and the arguments of its two kernels.
+/* How decoding is cut into work, and the argument of the decode and combine kernels.
  *
- * The rows of a K/V head are its (position, head in the group) pairs, heads innermost. A decode
- * tile is one split of the keys of one tile of those rows, and is one block's work. A sequence's
- * decode tiles are in the order (split, K/V head, tile). */
+ * The rows of a K/V head are its (position, head in the group) pairs, heads innermost. A DecodeTile
+ * is one KV split of one tile of those rows, and is one block's work. A sequence's are in the order
+ * (split, K/V head, tile of rows). */
 #ifndef RAPT_CUDA_COMMON_DECODE_PARAMS_H
 #define RAPT_CUDA_COMMON_DECODE_PARAMS_H
 
@@ -20,13 +20,13 @@ typedef struct DecodeTile {
     Sequence sequence;
     int32_t sequence_index, kv_head, first_row, rows;
     int32_t split, splits; /* there are no splits if the block is spare */
-    int32_t split_stride;  /* between the numbers of a tile's decode tiles */
+    int32_t split_stride;  /* between the blocks that have the same rows */
     Range keys;
 } DecodeTile;
 
 /* For each decode tile that is one of several splits. */
 typedef struct Partials {
-    DecodeTile *tiles; /* unless the join can work them out */
+    DecodeTile *tiles; /* unless the combine kernel can work them out */
     FloatPair *totals; /* (decode tiles, tile_rows): the maximum and the sum */
     FloatQuad *values; /* (decode tiles, tile_rows, ceil(v_width / 4)) */
 } Partials;
@@ -35,35 +35,29 @@ typedef struct DecodeParams {
     Problem problem;
     Scaling scaling;
     int32_t tile_rows, processors;
-    bool out_takes_quads;
-    int32_t split_blocks; /* the most key blocks of keys in a decode tile; 0 if the device must work
-                             it out */
+    bool out_takes_quads, gathers_cache;
+    int32_t split_blocks; /* the most key blocks in a split; 0 if the device must work it out */
     Partials partials;
 } DecodeParams;
 
-SHARED_INLINE bool is_ragged(const Problem *p) {
-    return p->q_offsets.dtype || p->k_offsets.dtype || p->k_lengths.dtype;
-}
-
 typedef struct Demand {
-    int32_t tiles;                   /* of each K/V head */
-    int32_t first_block, key_blocks; /* of keys */
+    int32_t tiles; /* of each K/V head */
+    int32_t first_block, key_blocks;
     int32_t end;
 } Demand;
 
-SHARED_INLINE Demand demand_of(const DecodeParams *params, const Sequence *s) {
-    const Range keys = visible_keys(&params->problem, s, 0, s->q_len - 1);
-    const uint32_t rows = s->q_len * params->problem.group,
-                   first = (uint32_t)keys.begin / KEY_BLOCK;
-    const Demand demand = {
-        (int32_t)((rows + params->tile_rows - 1) / params->tile_rows), (int32_t)first,
-        (int32_t)(((uint32_t)keys.end + KEY_BLOCK - 1) / KEY_BLOCK - first), keys.end};
+SHARED_INLINE Demand demand_of(const Problem *p, const Sequence *s, int32_t tile_rows) {
+    const Range keys = visible_keys(p, s, 0, s->q_len - 1);
+    const uint32_t rows = s->q_len * p->group, first = (uint32_t)keys.begin / KEY_BLOCK;
+    const Demand demand = {(int32_t)((rows + tile_rows - 1) / tile_rows), (int32_t)first,
+                           (int32_t)(((uint32_t)keys.end + KEY_BLOCK - 1) / KEY_BLOCK - first),
+                           keys.end};
     return demand;
 }
 
 /* One decode tile for each multiprocessor is enough to fill the memory bus. Long calls take more,
- * so that a ragged batch has no long tail. `total` counts the key blocks of all tiles. Units may
- * grow to `short_unit` before there are more of them. */
+ * so that a ragged batch has no long tail. `total` counts the key blocks of all tiles. Splits may
+ * grow to `short_split` before there are more of them. */
 SHARED_INLINE int32_t choose_split_blocks(float total, int32_t processors, float short_split) {
     const float even = total / (float)processors;
     return (int32_t)fminf(fmaxf(fminf(even, short_split), even / MOST_SPLITS_PER_PROCESSOR),

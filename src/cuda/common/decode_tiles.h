@@ -12,7 +12,7 @@ DEVICE DecodeTile tile_of_sequence(const DecodeParams *params, int32_t index, ui
     DecodeTile work;
     work.sequence = sequence_at(p, index);
     work.sequence_index = index;
-    const Demand demand = demand_of(params, &work.sequence);
+    const Demand demand = demand_of(p, &work.sequence, params->tile_rows);
     work.splits = count_splits(demand, split_blocks);
     work.split_stride = demand.tiles * p->kv_heads;
     work.split = (int32_t)(number / work.split_stride);
@@ -29,8 +29,7 @@ DEVICE DecodeTile tile_of_sequence(const DecodeParams *params, int32_t index, ui
 }
 
 /* Every sequence has as many decode tiles as one of full length. Reads no memory if there are no
- * lengths.
- */
+ * lengths. */
 DEVICE DecodeTile find_even_tile(const DecodeParams *params) {
     const uint32_t each = (uint32_t)block_count() / params->problem.sequences;
     DecodeTile work = tile_of_sequence(params, (int32_t)(block_index() / each),
@@ -43,7 +42,7 @@ DEVICE Demand lane_demand(const DecodeParams *params, int32_t first, int32_t end
     const Demand none = {0, 0, 0, 0};
     if (first + lane_index() >= end) return none;
     const Sequence s = sequence_at(&params->problem, first + lane_index());
-    return demand_of(params, &s);
+    return demand_of(&params->problem, &s, params->tile_rows);
 }
 
 /* Offsets that do not rise can ask for more decode tiles than there are blocks. Those are dropped.
@@ -60,15 +59,15 @@ DEVICE DecodeTile find_ragged_tile(const DecodeParams *params) {
     const Problem *p = &params->problem;
     const int32_t begin = p->q_offsets.dtype ? -1 : 0, end = p->sequences - begin;
     float total = 0;
-    for (int32_t first = begin; first < end; first += WARP) {
+    for (int32_t first = begin; !params->split_blocks && first < end; first += WARP) {
         const Demand demand = lane_demand(params, first, end);
         total += (float)demand.tiles * (float)demand.key_blocks;
     }
     UNROLL
     for (int32_t mask = 1; mask < WARP; mask *= 2)
         total += shuffle_xor_float(total, mask);
-    const int32_t split_blocks = p->batch_invariant
-                                     ? INVARIANT_SPLIT_BLOCKS
+    const int32_t split_blocks = params->split_blocks
+                                     ? params->split_blocks
                                      : choose_split_blocks(total * (float)p->kv_heads,
                                                            params->processors, SHORT_SPLIT_BLOCKS);
 
@@ -76,12 +75,7 @@ DEVICE DecodeTile find_ragged_tile(const DecodeParams *params) {
     for (int32_t first = begin; first < end; first += WARP) {
         const Demand demand = lane_demand(params, first, end);
         const uint32_t own = demand.tiles * p->kv_heads * count_splits(demand, split_blocks);
-        uint32_t through = own;
-        UNROLL
-        for (int32_t distance = 1; distance < WARP; distance *= 2) {
-            const uint32_t earlier = shuffle(through, lane_index() - distance);
-            if (lane_index() >= distance) through += earlier;
-        }
+        const uint32_t through = warp_prefix_sum(own);
         const uint32_t holder = warp_ballot(number - (through - own) < own);
         if (holder) {
             const int32_t lane = highest_bit(holder);

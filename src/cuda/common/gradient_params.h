@@ -14,7 +14,7 @@
 #define RAPT_CUDA_COMMON_GRADIENT_PARAMS_H
 
 #include "core/gradients.h"
-#include "cuda/common/tiled_params.h"
+#include "cuda/common/params.h"
 
 /* A query's weights are 2^((logit - excess) * log2 e - offset). The excess is 0 unless the LSE is
  * too large to fold into the offset. */
@@ -39,7 +39,8 @@ typedef struct PreprocessParams {
     Gradients gradients;
     RowStats *stats; /* (batch, heads, q_len) */
     DqAccum dq_accum;
-    bool in_vectors; /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
+    int32_t *counters; /* one for each pass, to clear */
+    bool in_vectors;   /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
     bool d_q_in_vectors;
 } PreprocessParams;
 
@@ -57,8 +58,5 @@ typedef struct GradientParams {
     int32_t column_slices; /* a work tile's columns are cut into column slices of V_WIDTH */
     int32_t first_work;    /* of this launch */
 } GradientParams;
-
-#define MMA_GRADIENT_SHARED_BYTES(element_bytes, width, rows, keys) \
-    (2 * (element_bytes) * (width) * ((rows) + (keys)) + 16 * (keys) + 48)
 
 #endif

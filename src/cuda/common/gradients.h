@@ -4,7 +4,7 @@
 
 #include "cuda/common/epilogue.h"
 #include "cuda/common/gradient_params.h"
-#include "cuda/common/schedule.h"
+#include "cuda/common/mask.h"
 
 enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 2 };
 
@@ -132,15 +132,10 @@ DEVICE void remove_excess(float *x, const GradientStep *g) {
 DEVICE void weigh(float *x, float *y, const GradientStep *g) {
     const TiledParams *tiled = &g->params->tiled;
     if (SCORE_MODS) {
-        const float factor = cap_scores(x, &tiled->scaling);
-        if (tiled->scaling.softcap != 0) {
-            UNROLL
-            for (int32_t i = 0; i < SCORE_COUNT; i++)
-                y[i] *= fmaf(-x[i], x[i], 1);
-        }
-        scale_and_bias(x, factor, &tiled->problem, g->work, g->step, g->first_row);
+        const ScoreTile tile = score_tile_of(g->work, g->step, g->first_row);
+        apply_score_mods(x, y, &tiled->problem, &tiled->scaling, &tile);
     }
-    finish_scores(x, tiled, g->work, g->step.flags, g->first_row, g->step.first_key);
+    mask_scores(x, tiled, g->work, g->step, g->first_row);
     if (g->has_excess) remove_excess(x, g);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)

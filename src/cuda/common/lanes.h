@@ -11,4 +11,14 @@ DEVICE float shuffle_xor_float(float x, int32_t mask) {
     return float_from_bits(shuffle_xor(bits_of_float(x), mask));
 }
 
+/* Of this lane's number and those of the lanes before it. */
+DEVICE uint32_t warp_prefix_sum(uint32_t x) {
+    UNROLL
+    for (int32_t distance = 1; distance < WARP; distance *= 2) {
+        const uint32_t earlier = shuffle(x, lane_index() - distance);
+        if (lane_index() >= distance) x += earlier;
+    }
+    return x;
+}
+
 #endif

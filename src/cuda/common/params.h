@@ -1,11 +1,9 @@
-/* Arguments that several kernels share, and those of the utility kernels. */
-#ifndef RAPT_CUDA_COMMON_PARAMS_H
-#define RAPT_CUDA_COMMON_PARAMS_H
+/* Arguments that the attention kernels share. */
+#ifndef RAPT_CUDA_COMMON_TILED_PARAMS_H
+#define RAPT_CUDA_COMMON_TILED_PARAMS_H
 
 #include "core/problem.h"
 #include "cuda/runtime/types.h"
-
-enum { REFERENCE_THREADS = 128, REPACK_THREADS = 256, BLOCK_MASK_THREADS = 256 };
 
 /* Scores become weights as 2^((score - maximum) * log2_unit). Plain kernels leave them unscaled. */
 typedef struct Scaling {
@@ -14,40 +12,29 @@ typedef struct Scaling {
     float softcap;
 } Scaling;
 
-typedef enum CopyFormat { AS_HALVES, AS_FLOATS, AS_PARTS } CopyFormat;
+/* Divides numbers below 2^31 by a product and a shift, in a tenth of the time. */
+typedef struct Divisor {
+    uint32_t value, multiplier, shift;
+} Divisor;
 
-/* Copies a tensor into dense rows, padded with zeros to `row_vectors`. AS_PARTS, each row is
- * FLOAT_PARTS such runs. */
-typedef struct RepackParams {
-    View source;
-    Vector *destination;
-    int32_t extent[4], row_vectors;
-    CopyFormat format;
-} RepackParams;
+SHARED_INLINE uint32_t quotient(uint32_t n, Divisor divisor) {
+    return (uint32_t)((uint64_t)n * divisor.multiplier >> divisor.shift);
+}
 
-/* A matrix that the small layer's kernel reads into shared memory, as floats. An absent one is 0.
- */
-typedef struct Staged {
-    View view;
-    int32_t rows, columns;
-    int32_t offset; /* rows are `columns | 1` floats apart */
-} Staged;
-
-enum {
-    STAGED_INPUTS = 0,
-    STAGED_WEIGHTS = 3,
-    STAGED_BIASES = 7,
-    STAGED_COUNT = 11,
-    SMALL_LAYER_THREADS = 384
-};
-
-typedef struct SmallLayerParams {
-    Staged staged[STAGED_COUNT];
-    View out, mask, bias;
-    int32_t heads, width, left, right, shift;
-    int32_t projected[3], scores; /* offsets in shared memory; the attention's output replaces Q */
-    float scale;
-} SmallLayerParams;
+/* A work tile is one query slot of one (batch, head) pair. Pairs come in L2 groups, whose keys fit
+ * the L2 cache together. Within an L2 group the last slots, the longest under a causal mask, go
+ * first; in a transposed problem, the first do. */
+typedef struct Schedule {
+    int32_t work_tiles, slots;
+    Divisor l2_group_tiles, l2_group_pairs;
+    Divisor first_pairs;   /* the first L2 group may have fewer, so that the last one is full */
+    Divisor minors, group; /* the batch or the heads, whichever varies faster; the problem's */
+    bool batch_minor;      /* neighbouring pairs share a head, and so a broadcast bias */
+    /* Work tiles from `first_split` on are KV splits, `splits` to a tile, each with a share of its
+     * keys. */
+    int32_t first_split, splits;
+    int32_t *counter; /* hands out work tiles if not NULL; else blocks take them in turns */
+} Schedule;
 
 /* What a cell, the part of a mask or bias that one tile covers, may hold. */
 enum { CELL_VISIBLE = 1, CELL_HIDDEN = 2, CELL_BIASED = 4 };
@@ -62,12 +49,30 @@ typedef struct BlockMask {
     int32_t row_cells, key_cells, words;
 } BlockMask;
 
-typedef struct BlockMaskParams {
-    View source;
-    BlockMask summary;
-    int32_t tile_rows, tile_keys;
-    bool all_bits;    /* for packed sequences, whose tiles straddle cells */
-    int32_t *counter; /* set to 0, if not NULL */
-} BlockMaskParams;
+/* A bit for each key of each K/V head, clear if the mask, the bias and the bounds together hide it
+ * from every query. Such a key is padding: its rows of K and V may hold NaN. Each sequence starts
+ * on a word of its own. Strides count words, and are 0 where the bits would repeat. */
+typedef struct SeenKeys {
+    uint32_t *bits; /* NULL without a mask or bias */
+    int64_t head_stride, words;
+    int32_t sequence_stride;
+} SeenKeys;
+
+/* Packed keys have the numbers of their query slots, for tiles of 32. */
+SHARED_INLINE const uint32_t *seen_words(const SeenKeys *seen, int32_t kv_head, int32_t sequence,
+                                         int32_t k_start) {
+    return seen->bits + kv_head * seen->head_stride + (int64_t)sequence * seen->sequence_stride +
+           k_start / 32 + 1;
+}
+
+/* For the kernels that give each block tiles of one head's queries. */
+typedef struct TiledParams {
+    Problem problem;
+    Scaling scaling;
+    Schedule schedule;
+    BlockMask mask, bias;
+    SeenKeys seen;
+    bool gathers_cache; /* element by element, as its rows are not aligned vectors of q's dtype */
+} TiledParams;
 
 #endif

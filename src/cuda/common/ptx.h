@@ -192,8 +192,4 @@ DEVICE void mma_16x8x16(float *sums, const uint32_t *a, const uint32_t *b) {
 }
 #endif
 
-#if __CUDA_ARCH__ >= 900
-#include "cuda/sm90/ptx.h"
-#endif
-
 #endif

@@ -6,10 +6,6 @@
 #include "core/dropout.h"
 #include "cuda/common/lanes.h"
 
-#define SCORE_MODS (JOIN(SCORES_, SCORES) >= SCORES_score_mods)
-#define PRECISE (JOIN(SCORES_, SCORES) == SCORES_precise)
-#define BF16X3 (JOIN(SCORES_, SCORES) == SCORES_bf16x3)
-
 enum { SCORE_COUNT = TILE_KEYS / 2, VALUE_COUNT = V_WIDTH / 2 };
 
 /* Accumulator i belongs to this one of the thread's rows, and to this column past quad_column. */
@@ -42,6 +38,17 @@ typedef float Element;
 DEVICE float float_from_element(Element x) { return x; }
 DEVICE Element element_from_float(float x) { return x; }
 #endif
+
+/* TMA stores a tile as slabs of 64 columns. In each 128-byte row of a slab, vector c lies at
+ * c ^ (row % 8). */
+enum { SLAB_COLUMNS = 64, ROW_VECTORS = 8, ROW_BYTES = 128 };
+
+/* The lane's vector, for load_matrices and store_matrices, of a 16 x 16 block of a tile. */
+DEVICE uint32_t matrix_index(uint32_t slab_rows, uint32_t first_row, uint32_t block) {
+    const uint32_t lane = lane_index();
+    return (block / 4 * slab_rows + first_row + lane % 16) * ROW_VECTORS +
+           ((block % 4 * 2 + lane / 16) ^ lane % 8);
+}
 
 /* A row that is not `real` lies past the sequence's end, and repeats its last position. */
 typedef struct Row {

@@ -1,10 +1,18 @@
-/* What happens to a thread's scores between Q K^T and the softmax. `first_key` is that of the
- * tile, counted within the sequence. */
+/* What happens to a thread's scores between Q K^T and the softmax. */
 #ifndef RAPT_CUDA_COMMON_SCORES_H
 #define RAPT_CUDA_COMMON_SCORES_H
 
 #include "cuda/common/params.h"
 #include "cuda/common/rows.h"
+
+/* Where a thread's scores lie. */
+typedef struct ScoreTile {
+    const Sequence *sequence;
+    int32_t sequence_index, first_key; /* the key counts within the sequence */
+    Row rows[2];
+    bool biased;
+    const Vector *staged_bias; /* the warp's rows, if TMA has brought the bias to shared memory */
+} ScoreTile;
 
 /* The batch index of the mask and the bias, which is that of the queries. */
 DEVICE int32_t overlay_batch(const Sequence *s) { return TRANSPOSED ? s->k_batch : s->q_batch; }
@@ -90,39 +98,72 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
 #undef ADD_EACH
 }
 
-/* Applies any softcap, and returns what the scores are still to be multiplied by. */
-DEVICE float cap_scores(float *scores, const Scaling *scaling) {
-    if (scaling->softcap == 0) return scaling->scale;
-    squash_scores(scores, scaling->scale);
-    return scaling->softcap;
-}
-
-DEVICE void drop_weights(float *weights, int32_t row, const Problem *p, const Sequence *sequence,
-                         Row query, int32_t first_key) {
-    const uint32_t stream =
-        dropout_stream(p, sequence->q_batch, query.head, sequence->q_start + query.position);
-    const uint32_t first = (uint32_t)sequence->k_start + first_key + quad_column();
+DEVICE void add_staged_bias(float *scores, float factor, const Vector *rows) {
+#if ELEMENT_BYTES == 2
     UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++)
-        if (row_of(i) == row && is_dropped(p, stream, first + column_of(i))) weights[i] = 0;
+    for (int32_t block = 0; block < TILE_KEYS / 16; block++) {
+        uint32_t pairs[4];
+        load_matrices(pairs, rows + matrix_index(TILE_ROWS, 0, block));
+        UNROLL
+        for (int32_t i = 0; i < 8; i++)
+            scores[8 * block + i] =
+                fmaf(scores[8 * block + i], factor, unpack_element(pairs[i / 2], i % 2));
+    }
+#endif
 }
 
-DEVICE void scale_scores(float *scores, float factor) {
-    UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++)
-        scores[i] = rounded_product(scores[i], factor);
-}
-
-DEVICE void add_alibi(float *scores, int32_t row, const Problem *p, int32_t sequence_index,
-                      const Sequence *sequence, Row query, int32_t first_key) {
+DEVICE void add_alibi(float *scores, int32_t row, const Problem *p, const ScoreTile *tile) {
+    const Row query = tile->rows[row];
     const float slope =
-        load_float(&p->alibi, view_index(&p->alibi, sequence_index, query.head, 0, 0));
+        load_float(&p->alibi, view_index(&p->alibi, tile->sequence_index, query.head, 0, 0));
     const float distance =
-        (float)((int64_t)query.position + sequence->shift - first_key - quad_column());
+        (float)((int64_t)query.position + tile->sequence->shift - tile->first_key - quad_column());
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
         if (row_of(i) == row)
             scores[i] = fmaf(-slope, fabsf(distance - (float)column_of(i)), scores[i]);
+}
+
+/* Turns products into logits: the scale, the softcap, the bias and ALiBi, in that order. The
+ * softcap's slope goes into `gradients`, unless that is NULL. */
+DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
+                             const Scaling *scaling, const ScoreTile *tile) {
+    float factor = scaling->scale;
+    if (scaling->softcap != 0) {
+        squash_scores(scores, factor);
+        factor = scaling->softcap;
+        UNROLL
+        for (int32_t i = 0; gradients && i < SCORE_COUNT; i++)
+            gradients[i] *= fmaf(-scores[i], scores[i], 1);
+    }
+    if (tile->staged_bias) {
+        add_staged_bias(scores, factor, tile->staged_bias);
+    } else if (tile->biased) {
+        UNROLL
+        for (int32_t row = 0; row < 2; row++)
+            add_bias(scores, row, factor, p, tile->sequence, tile->rows[row], tile->first_key);
+    } else {
+        UNROLL
+        for (int32_t i = 0; i < SCORE_COUNT; i++)
+            scores[i] = rounded_product(scores[i], factor);
+    }
+    if (!p->alibi.dtype || tile->first_key >= tile->sequence->k_len) return;
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        add_alibi(scores, row, p, tile);
+}
+
+DEVICE void apply_dropout(float *weights, const Problem *p, const ScoreTile *tile) {
+    const Sequence *s = tile->sequence;
+    const uint32_t first = (uint32_t)s->k_start + tile->first_key + quad_column();
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const uint32_t stream = dropout_stream(p, s->q_batch, tile->rows[row].head,
+                                               s->q_start + tile->rows[row].position);
+        UNROLL
+        for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1)
+            if (is_dropped(p, stream, first + column_of(i))) weights[i] = 0;
+    }
 }
 
 #endif

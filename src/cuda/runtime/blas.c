@@ -1,14 +1,23 @@
 #include "cuda/runtime/blas.h"
 
-#include "cuda/backends.h"
 #include "cuda/runtime/driver.h"
+#include "cuda/runtime/launch.h"
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stdlib.h>
 
 /* The few declarations that are needed, so that building needs no cuBLAS. */
 enum { AS_STORED, TRANSPOSE };
 enum { TYPE_FLOAT32 = 0, TYPE_FLOAT16 = 2, TYPE_BFLOAT16 = 14 };
 enum { SUM_IN_FLOAT32 = 68, ANY_ALGORITHM = -1, NO_NARROW_SUMS = 16 };
+
+/* A handle belongs to the context that made it. Unlike its address, a context's id is never reused.
+ */
+typedef struct Handle {
+    unsigned long long context;
+    void *blas;
+    struct Handle *next;
+} Handle;
 
 static struct {
     int (*create)(void **handle);
@@ -19,7 +28,7 @@ static struct {
                     const void *a, int a_type, int a_pitch, int64_t a_step, const void *b,
                     int b_type, int b_pitch, int64_t b_step, const float *beta, void *c, int c_type,
                     int c_pitch, int64_t c_step, int count, int sums, int algorithm);
-    void *handles[MAX_GPUS];
+    Handle *handles;
 } blas;
 
 static rapt_status check(int status, const char *what) {
@@ -27,7 +36,7 @@ static rapt_status check(int status, const char *what) {
                   : RAPT_OK;
 }
 
-static rapt_status open_handle(int32_t index, void **handle) {
+static rapt_status open_handle(void **handle) {
     if (!blas.multiply) {
         void *library = dlopen("libcublas.so.13", RTLD_NOW);
         if (!library) library = dlopen("libcublas.so.12", RTLD_NOW);
@@ -40,11 +49,16 @@ static rapt_status open_handle(int32_t index, void **handle) {
         blas.set_workspace = dlsym(library, "cublasSetWorkspace_v2");
         blas.multiply = dlsym(library, "cublasGemmStridedBatchedEx");
     }
-    if (!blas.handles[index]) {
-        TRY(check(blas.create(&blas.handles[index]), "start"));
-        TRY(check(blas.set_math(blas.handles[index], NO_NARROW_SUMS), "start"));
-    }
-    *handle = blas.handles[index];
+    Handle own = {.next = blas.handles};
+    TRY(DRIVER_CALL(cuCtxGetId, NULL, &own.context));
+    for (const Handle *known = blas.handles; known; known = known->next)
+        if (known->context == own.context) return *handle = known->blas, RAPT_OK;
+    TRY(check(blas.create(&own.blas), "start"));
+    TRY(check(blas.set_math(own.blas, NO_NARROW_SUMS), "start"));
+    Handle *kept = malloc(sizeof *kept);
+    if (!kept) return FAIL(RAPT_OUT_OF_MEMORY, "there is no memory for a cuBLAS handle");
+    blas.handles = memcpy(kept, &own, sizeof own);
+    *handle = own.blas;
     return RAPT_OK;
 }
 
@@ -74,7 +88,7 @@ static rapt_status multiply_locked(const Projection *p, const Device *device,
         return FAIL(RAPT_UNSUPPORTED, "a large layer on a GPU needs features of stride 1, and "
                                       "weights with a dense dimension");
     void *handle;
-    TRY(open_handle(device->index, &handle));
+    TRY(open_handle(&handle));
     TRY(check(blas.set_stream(handle, resources->stream), "take the stream"));
     TRY(check(blas.set_workspace(handle, resources->workspace, BLAS_WORKSPACE_BYTES),
               "take the workspace"));

@@ -15,6 +15,7 @@
     X(cuDevicePrimaryCtxRetain) \
     X(cuCtxGetCurrent)          \
     X(cuCtxGetDevice)           \
+    X(cuCtxGetId)               \
     X(cuCtxPushCurrent)         \
     X(cuCtxPopCurrent)          \
     X(cuPointerGetAttributes)   \

@@ -5,26 +5,24 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#define EACH_KERNEL(name, architecture)                                              \
+#define EACH_KERNEL(name, needs_hopper)                                              \
     extern const char JOIN(image_of_, name)[] __attribute__((visibility("hidden"))); \
     __asm__(".pushsection .rodata\n.balign 16\nimage_of_" STRING(                    \
         name) ":\n"                                                                  \
               ".incbin \"" KERNEL_FOLDER "/" STRING(name) ".fatbin\"\n.popsection");
-#include "cuda/each_kernel.h"
+#include "kernel_list.h"
 
 typedef struct Kernel {
     const char *name, *image;
-    int32_t architecture;
+    bool needs_hopper;
     CUkernel handle;
     _Atomic uint64_t ready; /* a bit for each GPU; publishes the handle */
 } Kernel;
 
 static Kernel kernels[] = {
-#define EACH_KERNEL(name, architecture) {STRING(name), JOIN(image_of_, name), architecture},
-#include "cuda/each_kernel.h"
+#define EACH_KERNEL(name, needs_hopper) {STRING(name), JOIN(image_of_, name), needs_hopper},
+#include "kernel_list.h"
 };
-
-const char *rapt_kernel_name(KernelId kernel) { return kernels[kernel].name; }
 
 static rapt_status load_locked(Kernel *kernel, int32_t index) {
     const Gpu *gpu = &rapt_driver.gpus[index];
@@ -52,12 +50,12 @@ static rapt_status load(Kernel *kernel, int32_t index) {
 
 rapt_status rapt_load_kernels(const Device *device) {
     for (Kernel *kernel = kernels; kernel < kernels + KERNEL_COUNT; kernel++)
-        if (!kernel->architecture || kernel->architecture == device->architecture)
-            TRY(load(kernel, device->index));
+        if (!kernel->needs_hopper || device->architecture == 90) TRY(load(kernel, device->index));
     return RAPT_OK;
 }
 
-rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch) {
+rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch,
+                        const void *params) {
     Kernel *kernel = &kernels[launch->kernel];
     TRY(load(kernel, device->index));
     /* Every kernel calls pdl_wait before it reads or writes global memory. */
@@ -66,6 +64,11 @@ rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch
     const CUlaunchConfig config = {
         launch->blocks,       1,      1,      launch->threads,           1, 1,
         launch->shared_bytes, stream, &early, device->architecture >= 90};
-    void *arguments[] = {(void *)launch->params};
+    void *arguments[] = {(void *)params};
     return DRIVER_CALL(cuLaunchKernelEx, &config, (CUfunction)kernel->handle, arguments, NULL);
+}
+
+rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task) {
+    return rapt_launch(device, stream,
+                       &LAUNCH(task, NULL, count_row_blocks(device, task->rows), WARPGROUP), task);
 }

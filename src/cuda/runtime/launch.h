@@ -1,34 +1,36 @@
-/* The embedded kernels, each loaded when it is first needed. */
+/* The embedded kernels, each loaded when it is first needed. The build writes their list. */
 #ifndef RAPT_CUDA_RUNTIME_LAUNCH_H
 #define RAPT_CUDA_RUNTIME_LAUNCH_H
 
-#include "core/backend.h"
+#include "core/plan.h"
+#include "cuda/runtime/types.h"
 
-#define VARIANT_NAME(family, element, qk_width, v_width, rows, keys, scores, key_warps) \
-    family##_##element##_d##qk_width##v##v_width##_##rows##x##keys##_##scores
-#define EACH_OF_halves(X, family, ...) X(family, f16, __VA_ARGS__) X(family, bf16, __VA_ARGS__)
-#define EACH_OF_bfloats(X, family, ...) X(family, bf16, __VA_ARGS__)
-#define EACH_OF_floats(X, family, ...) X(family, f32, __VA_ARGS__)
-#define KERNEL_ID_(name) KERNEL_##name
-#define KERNEL_ID(name) KERNEL_ID_(name)
-
-typedef enum KernelId {
-#define EACH_KERNEL(name, architecture) KERNEL_ID(name),
-#include "cuda/each_kernel.h"
+enum {
+#define EACH_KERNEL(name, needs_hopper) KERNEL_##name,
+#include "kernel_list.h"
     KERNEL_COUNT
-} KernelId;
+};
 
-typedef struct Launch {
-    KernelId kernel;
-    int32_t blocks, threads, shared_bytes;
-    const void *params;
-} Launch;
-
-const char *rapt_kernel_name(KernelId kernel);
+/* For a supporting kernel: its `run` function, blocks, threads and any shared bytes follow. */
+#define LAUNCH(name, run, blocks, ...) \
+    ((Launch){#name, run, KERNEL_##name, (int32_t)(blocks), __VA_ARGS__})
 
 /* Loads every kernel that can run on the device. */
 rapt_status rapt_load_kernels(const Device *device);
 
-rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch);
+rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch,
+                        const void *params);
+
+/* The last step of a launch's `run` function. */
+static inline rapt_status launch_bound(const Launch *launch, const Run *run, const void *params) {
+    return rapt_launch(run->device, run->resources.stream, launch, params);
+}
+
+/* For a kernel that gives a warp to each row, in blocks of a warpgroup. */
+static inline int64_t count_row_blocks(const Device *device, int64_t rows) {
+    return min_i64(ceil_div(rows, WARPGROUP / WARP), 16L * device->processors);
+}
+
+rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task);
 
 #endif

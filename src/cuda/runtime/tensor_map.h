@@ -5,12 +5,16 @@
 #include "core/backend.h"
 #include "cuda/runtime/types.h"
 
-/* The bytes of a row that the L2 cache reads at once. */
-typedef enum RowReads { PLAIN_READS = 128, WIDE_READS = 256 } RowReads;
+/* Whether TMA and cp.async can read the view, which has `rows` rows of `width` elements. */
+bool rapt_is_addressable(const View *view, int32_t rows, int32_t width);
 
-/* The view is addressable and not empty. Boxes have 64 columns, under the 128-byte swizzle. */
+/* Whether it also has 16-bit elements, and rows that end on a vector. */
+bool rapt_is_in_vectors(const View *view, int32_t rows, int32_t width);
+
+/* The view is addressable and not empty. Boxes have 64 columns, under the 128-byte swizzle. With
+ * `wide_reads` the L2 cache reads 256 bytes of a row at once, rather than 128. */
 rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32_t extent[4],
-                                   int32_t box_rows, RowReads reads);
+                                   int32_t box_rows, bool wide_reads);
 
 /* For a warp's stores, if the view allows them. */
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],

@@ -20,9 +20,8 @@
 #define ELEMENT_BYTES JOIN(BYTES_OF_, ELEMENT)
 #define ELEMENT_DTYPE JOIN(DTYPE_OF_, ELEMENT)
 
-/* What a kernel can do to scores. Each kind does all that those before it do. The last takes each
- * float as the sum of FLOAT_PARTS bfloat16 numbers, from the largest to the smallest. */
-enum { SCORES_plain, SCORES_score_mods, SCORES_precise, SCORES_bf16x3 };
+/* Under BF16X3, a float is the sum of so many bfloat16 numbers, from the largest to the smallest.
+ */
 enum { FLOAT_PARTS = 3 };
 
 #define LOG2_E 1.44269504F
@@ -32,7 +31,7 @@ enum { FLOAT_PARTS = 3 };
  * 2^-15. */
 #define LARGEST_FOLDED_OFFSET 512.0F
 
-enum { WARP = 32, WARPGROUP = 128 };
+enum { WARP = 32, WARPGROUP = 128, WARP_ROWS = 16, HOPPER_SHARED_BYTES = 227 * 1024 };
 
 /* What one thread moves in one access. */
 typedef struct Vector {

@@ -3,6 +3,7 @@
 #ifndef RAPT_CUDA_SM80_TILE_COPIES_H
 #define RAPT_CUDA_SM80_TILE_COPIES_H
 
+#include "cuda/common/gather.h"
 #include "cuda/sm80/fragments.h"
 
 typedef struct TileCopy {
@@ -54,8 +55,28 @@ DEVICE int32_t placed_row(int32_t rows) {
     return warp_index() * warp_rows + lane_index() % warp_rows;
 }
 
-DEVICE void copy_placed_rows(TileCopy copy, KeyPlace place) {
+/* Through registers, for rows that cp.async cannot read. */
+DEVICE void gather_placed_rows(const TileCopy *copy, KeyPlace place) {
+    const int32_t warp_rows = copy->rows / (THREADS / WARP);
+    NO_UNROLL
+    for (int32_t i = lane_index(); i < warp_rows * copy->pitch; i += WARP) {
+        const int32_t row = i / copy->pitch,
+                      column = copy->first_column + i % copy->pitch * VECTOR_ELEMENTS;
+        const int32_t batch = (int32_t)shuffle(place.batch, row);
+        const int64_t first =
+            view_index(copy->view, batch, copy->head, (int32_t)shuffle(place.row, row), column);
+        copy->tile[swizzled(copy->pitch, warp_index() * warp_rows + row, i % copy->pitch)] =
+            gather_vector(copy->view, first, batch < 0 ? 0 : copy->width - column,
+                          ELEMENT_BYTES == 4);
+    }
+}
+
+DEVICE void copy_placed_rows(TileCopy copy, KeyPlace place, bool gathers) {
     const int32_t warp_rows = copy.rows / (THREADS / WARP);
+    if (gathers) {
+        gather_placed_rows(&copy, place);
+        return;
+    }
     const int64_t own =
         place.batch < 0 ? INT64_MIN : view_index(copy.view, place.batch, 0, place.row, 0);
     UNROLL

@@ -2,7 +2,8 @@
 #ifndef RAPT_CUDA_SM80_TILES_H
 #define RAPT_CUDA_SM80_TILES_H
 
-#include "cuda/common/schedule.h"
+#include "cuda/common/mask.h"
+#include "cuda/sm80/params.h"
 
 enum { THREADS = MMA_THREADS };
 #include "cuda/sm80/tile_copies.h"
@@ -33,18 +34,18 @@ DEVICE void copy_queries(TileCopy copy, const WorkTile *work) {
 }
 
 DEVICE void copy_keys(TileCopy copy, const TiledParams *params, const WorkTile *work, Step step,
-                      bool zero_padding) {
+                      bool zero_padding, bool gathers) {
     const Sequence *s = &work->sequence;
-    if (!params->problem.pages.dtype && !(zero_padding && step.flags & STEP_PADDING)) {
+    if (!params->problem.pages.dtype && !gathers && !(zero_padding && step.flags & STEP_PADDING)) {
         copy_even_rows(copy, s->k_batch, (int64_t)s->k_start + step.first_key,
                        s->k_len - step.first_key);
         return;
     }
     const int32_t row = placed_row(TILE_KEYS);
     KeyPlace place = {-1, 0};
-    if (!is_padding(params, work, step.flags, step.first_key, row))
+    if (!is_padding(params, work, step, row))
         place = locate_key(&params->problem, s, step.first_key + row);
-    copy_placed_rows(copy, place);
+    copy_placed_rows(copy, place, gathers);
 }
 
 #endif

@@ -4,11 +4,7 @@
 #ifndef RAPT_CUDA_SM90_PIPELINE_H
 #define RAPT_CUDA_SM90_PIPELINE_H
 
-#include "cuda/common/schedule.h"
-
-/* A tile is stored as slabs of 64 columns. In each 128-byte row of a slab, vector c lies at
- * c ^ (row % 8). */
-enum { SLAB_COLUMNS = 64, ROW_VECTORS = 8, ROW_BYTES = 128 };
+#include "cuda/common/mask.h"
 
 enum { CONSUMERS = TILE_ROWS / 64 * KEY_WARPS, CONSUMER_WARPS = CONSUMERS * 4, RING = 8 };
 static_assert(KEY_WARPS == 1 || (KEY_WARPS == 2 && TILE_ROWS == 64), "");
@@ -37,13 +33,6 @@ DEVICE void take_turn(int32_t consumer) {
 DEVICE void give_turn(int32_t consumer) {
     named_barrier_arrive(consumer == CONSUMERS - 1 ? BARRIER_TURN : BARRIER_TURN + 1 + consumer,
                          2 * WARPGROUP);
-}
-
-/* The lane's vector, for load_matrices and store_matrices, of a 16 x 16 block of a tile. */
-DEVICE uint32_t matrix_index(uint32_t slab_rows, uint32_t first_row, uint32_t block) {
-    const uint32_t lane = lane_index();
-    return (block / 4 * slab_rows + first_row + lane % 16) * ROW_VECTORS +
-           ((block % 4 * 2 + lane / 16) ^ lane % 8);
 }
 
 /* A stage is `full` once its bytes have landed, and `empty` once each warp that reads it is done.
@@ -98,13 +87,13 @@ DEVICE void prefetch_slabs(int32_t slabs, const TensorMap *map, const View *view
                      view->stride[BATCH] ? batch : 0);
 }
 
-/* Without a counter, odd rounds deal work tiles backwards, which evens out a falling load. */
+/* Without a counter, odd rounds deal work tiles backwards, which evens out a falling load. With
+ * one, a block that had to wait for a multiprocessor finds nothing left. */
 DEVICE int32_t next_work(const Schedule *schedule, int32_t round) {
     if (!schedule->counter)
         return round * block_count() +
                (round % 2 ? block_count() - 1 - block_index() : block_index());
-    const int32_t ticket = lane_index() == 0 ? atomic_add(schedule->counter, 1) : 0;
-    return block_count() + (int32_t)shuffle(ticket, 0);
+    return (int32_t)shuffle(lane_index() == 0 ? atomic_add(schedule->counter, 1) : 0, 0);
 }
 
 DEVICE void zero_padding(const TiledParams *params, const WorkTile *work, Step step, Vector *tile,
@@ -112,7 +101,7 @@ DEVICE void zero_padding(const TiledParams *params, const WorkTile *work, Step s
     const Vector zeros = {{0}};
     NO_UNROLL
     for (int32_t row = lane_index(); row < TILE_KEYS; row += WARP) {
-        if (!is_padding(params, work, step.flags, step.first_key, row)) continue;
+        if (!is_padding(params, work, step, row)) continue;
         UNROLL
         for (int32_t i = 0; i < slabs * ROW_VECTORS; i++)
             tile[(i / ROW_VECTORS * TILE_KEYS + row) * ROW_VECTORS + (i + row) % ROW_VECTORS] =

@@ -2,6 +2,8 @@
 #ifndef RAPT_CUDA_SM90_PTX_H
 #define RAPT_CUDA_SM90_PTX_H
 
+#include "cuda/common/ptx.h"
+
 /* A whole warpgroup gives up or claims registers. Immediate operands need macros. */
 #define release_registers(count) \
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"((int)(count)))

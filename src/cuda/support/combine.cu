@@ -1,4 +1,4 @@
-/* Joins the splits of the decode kernel, on the same grid. Each of a tile's blocks takes an equal
+/* Combines KV splits, with a block for each DecodeTile. Each of a tile's blocks takes an equal
  * share of its columns, so all read as much, however many splits there are. */
 #include "cuda/common/decode_tiles.h"
 
@@ -63,7 +63,10 @@ KERNEL(KERNEL_NAME, DecodeParams, COMBINE_THREADS, 1) {
     if (params.partials.tiles) pdl_wait();
     const DecodeTile work =
         params.partials.tiles ? params.partials.tiles[block_index()] : find_even_tile(&params);
-    if (work.splits <= 1) return; /* only after the wait above */
+    if (work.splits <= 1) {
+        pdl_wait(); /* or the grid could end before the one that it follows */
+        return;
+    }
     const int32_t quads = quads_in_row(p),
                   share = (work.rows * quads + work.splits - 1) / work.splits;
     const int32_t end = min_i32((work.split + 1) * share, work.rows * quads);

@@ -1,8 +1,8 @@
 /* The layer on a GPU. */
-#include "cuda/backends.h"
-#include "cuda/common/params.h"
+
 #include "cuda/runtime/blas.h"
 #include "cuda/runtime/launch.h"
+#include "cuda/support/params.h"
 
 /* Beyond this many multiply-adds for a batch entry, one block takes longer than five launches. */
 enum { MOST_SMALL_WORK = 1 << 18, MOST_SMALL_FLOATS = 24 << 10 };
@@ -45,10 +45,9 @@ static int64_t lay_out(const Layer *layer, SmallLayerParams *params) {
 
 static bool is_small(const Layer *layer) {
     const Problem *p = &layer->problem;
-    if (p->q.dtype == RAPT_FLOAT64 || p->lse.dtype || p->lse_rest.dtype || p->alibi.dtype ||
-        p->sinks.dtype || p->softcap != 0 || p->dropout_threshold || p->q_offsets.dtype ||
-        p->k_offsets.dtype || p->k_lengths.dtype || p->pages.dtype || p->batch_invariant)
-        return false;
+    const uint32_t served =
+        FEATURE_BOUNDS | FEATURE_MASK | FEATURE_BIAS | FEATURE_ANY_SCALE | FEATURE_PRECISE;
+    if (p->q.dtype == RAPT_FLOAT64 || p->lse.dtype || p->features & ~served) return false;
     double work = 2.0 * p->q_len * p->k_len * p->heads * p->qk_width;
     for (const Projection *linear = layer->projections; linear < layer->projections + PROJECTIONS;
          linear++) {
@@ -62,9 +61,9 @@ static bool is_small(const Layer *layer) {
 static rapt_status run_whole(const Layer *layer, const Device *device, void *stream) {
     SmallLayerParams params;
     const int32_t bytes = (int32_t)(lay_out(layer, &params) * sizeof(float));
-    return rapt_launch(
-        device, stream,
-        &(Launch){KERNEL_small_layer, layer->problem.batch, SMALL_LAYER_THREADS, bytes, &params});
+    return rapt_launch(device, stream,
+                       &LAUNCH(small_layer, NULL, layer->problem.batch, SMALL_LAYER_THREADS, bytes),
+                       &params);
 }
 
 static uint64_t workspace(const Device *device) { return BLAS_WORKSPACE_BYTES; }

@@ -1,27 +1,18 @@
-/* Launches the kernels that give a warp to each row: the reference backend and tasks. */
+/* The reference backend on a GPU. */
 #include "reference/reference.h"
-#include "cuda/backends.h"
-#include "cuda/common/params.h"
 #include "cuda/runtime/launch.h"
 #include "reference/definition.h"
 
-static rapt_status launch_rows(const Device *device, void *stream, KernelId kernel, int64_t rows,
-                               const void *params) {
-    const int64_t blocks =
-        min_i64(ceil_div(rows, REFERENCE_THREADS / WARP), 16L * device->processors);
-    return rapt_launch(device, stream,
-                       &(Launch){kernel, (int32_t)blocks, REFERENCE_THREADS, 0, params});
+static rapt_status attend(void *params, const Launch *launch, const Run *run) {
+    rapt_bind_problem(run, params);
+    return launch_bound(launch, run, params);
 }
 
-rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task) {
-    return launch_rows(device, stream, KERNEL_task, task->rows, task);
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    const int64_t blocks = count_row_blocks(&r->device, row_numbers(&r->problem));
+    rapt_add_launch(plan, LAUNCH(reference, attend, blocks, WARPGROUP, .note = REFERENCE_NOTE),
+                    &r->problem, sizeof r->problem);
 }
 
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
-                       const Resources *resources) {
-    return launch_rows(device, resources->stream, KERNEL_reference, row_numbers(p), p);
-}
-
-const Backend rapt_gpu_reference = {RAPT_BACKEND_REFERENCE,  rapt_reference_refusal,
-                                    rapt_reference_plan,     rapt_reference_workspace_bound,
-                                    rapt_reference_describe, run};
+const Family rapt_gpu_reference = {RAPT_BACKEND_REFERENCE, .variants = rapt_reference_variants,
+                                   .offer = rapt_offer_reference, lay_out};

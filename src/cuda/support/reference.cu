@@ -1,6 +1,6 @@
 /* The reference backend on a GPU. A warp takes one query row: its lanes score 32 keys at a time,
  * then each sums every 32nd column of V. */
-#include "cuda/common/params.h"
+#include "cuda/runtime/types.h"
 #include "reference/definition.h"
 
 DEVICE double shuffle_double(double x, int32_t lane) {
@@ -34,8 +34,8 @@ DEVICE void attend_row(const Problem *p, const QueryRow *row, int32_t lane) {
     if (lane == 0) store_lse(p, row, total);
 }
 
-KERNEL(KERNEL_NAME, Problem, REFERENCE_THREADS, 1) {
-    const int32_t warps = REFERENCE_THREADS / WARP;
+KERNEL(KERNEL_NAME, Problem, WARPGROUP, 1) {
+    const int32_t warps = WARPGROUP / WARP;
     pdl_wait();
     QueryRow row;
     for (int64_t number = (int64_t)block_index() * warps + thread_index() / WARP;

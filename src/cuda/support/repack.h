@@ -1,32 +1,23 @@
-/* Brings q, k and v into a layout that moves in aligned 16-byte vectors. */
+/* Brings inputs into a layout that moves in aligned 16-byte vectors. */
 #ifndef RAPT_CUDA_SUPPORT_REPACK_H
 #define RAPT_CUDA_SUPPORT_REPACK_H
 
-#include "core/arena.h"
-
-/* Whether TMA and cp.async can read the view, which has `rows` rows of `width` elements. */
-bool rapt_is_addressable(const View *view, int32_t rows, int32_t width);
-
-/* Whether it also has 16-bit elements, and rows that end on a vector. */
-bool rapt_is_in_vectors(const View *view, int32_t rows, int32_t width);
+#include "core/plan.h"
 
 /* What a kernel asks of its inputs. With WHOLE_VECTORS, rows must also end on a vector. With
  * BF16X3_ROWS, floats become bfloat16 parts, each rapt_part_width wide. */
-enum { ALIGNED_ROWS, WHOLE_VECTORS, BF16X3_ROWS };
+typedef enum RowNeeds { ALIGNED_ROWS, WHOLE_VECTORS, BF16X3_ROWS } RowNeeds;
 
 int32_t rapt_part_width(const Problem *problem);
 
-/* Points each input that the kernel cannot read at a copy in the arena, in q's dtype or in parts.
- * Broadcast batches and heads stay so. */
-void rapt_place_copies(Problem *problem, uint32_t needs, Arena *arena);
+enum { INPUT_Q, INPUT_K, INPUT_V, INPUT_D_OUT };
 
-/* A copy of a whole cache for each token would be a slow path, so it is an error instead. */
-rapt_status rapt_check_cache_layout(const Problem *problem);
+/* Returns a view that the kernel can read: the input's own, or that of a copy in q's dtype or in
+ * parts, whose launch is added. Broadcast batches and heads stay so. */
+View rapt_make_readable(Plan *plan, const Request *request, int32_t input, RowNeeds needs);
 
-/* Fills the copies that rapt_place_copies made `placed` point at. */
-rapt_status rapt_fill_copies(const Problem *given, const Problem *placed, const Device *device,
-                             void *stream);
-
-void rapt_describe_copies(const Problem *problem, uint32_t needs, Text *text);
+/* The same for q, k and v, for a kernel that can also gather a cache element by element, which
+ * takes no workspace. Returns whether it must. */
+bool rapt_make_readable_or_gather(Plan *plan, const Request *request, Problem *problem);
 
 #endif

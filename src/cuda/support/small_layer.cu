@@ -1,8 +1,8 @@
 /* A whole multi-head layer in shared memory, in fp32, with a block for each batch entry. Its time
  * is latency, so a warp reads each input, all at once, and a thread makes each result. */
 #include "cuda/common/lanes.h"
-#include "cuda/common/params.h"
 #include "cuda/common/row_total.h"
+#include "cuda/support/params.h"
 
 enum { IN_FLIGHT = 8 };
 

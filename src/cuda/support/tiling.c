@@ -1,77 +1,25 @@
 #include "cuda/support/tiling.h"
 
-#include "cuda/runtime/launch.h"
+#include "cuda/support/params.h"
 
-Scaling rapt_scaling(const Problem *p, bool score_mods) {
-    if (!score_mods) return (Scaling){(float)p->scale, (float)(p->scale * M_LOG2E)};
-    return (Scaling){1, LOG2_E, (float)(p->softcap != 0 ? p->scale / p->softcap : p->scale),
-                     (float)p->softcap};
+const char *rapt_size_refusal(const Request *r) {
+    return count_work_tiles(&r->problem, 16) > INT32_MAX / 16
+               ? "there are more than 2^27 query tiles"
+               : NULL;
 }
 
-const char *rapt_size_refusal(const Problem *p) {
-    return rapt_count_work_tiles(p, 16) > INT32_MAX / 16 ? "there are more than 2^27 query tiles"
-                                                         : NULL;
-}
-
-int64_t rapt_count_work_tiles(const Problem *p, int32_t tile_rows) {
-    return (int64_t)p->batch * p->heads * query_slots(p, tile_rows);
-}
-
-/* Samples a few tiles of a sequence of the mean length. */
-Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) {
-    const int32_t sequences = max_i32(p->sequences, 1);
-    Sequence s = {.q_len = max_i32(p->q_len / (p->q_offsets.dtype ? sequences : 1), 1),
-                  .k_len = p->k_len / (p->k_offsets.dtype ? sequences : 1)};
-    if (p->bottom_right) s.shift = s.k_len - s.q_len;
-    const int32_t tiles = (int32_t)ceil_div(s.q_len, tile_rows);
-    const int32_t samples = p->left == UNBOUNDED && p->right == UNBOUNDED ? 1 : min_i32(tiles, 5);
-    Load load = {0, 0};
-    for (int32_t i = 0; i < samples; i++) {
-        const int32_t first = (int32_t)((tiles - 1L) * i / max_i32(samples - 1, 1)) * tile_rows;
-        const Range keys =
-            visible_keys(p, &s, first, first + min_i32(tile_rows, s.q_len - first) - 1);
-        const int64_t steps = max_i64(ceil_div(keys.end, tile_keys) - keys.begin / tile_keys, 1);
-        if ((double)steps > load.most) load.most = (double)steps;
-        load.mean += (double)steps / samples;
-    }
-    return load;
-}
-
-static bool is_uniform(const Problem *p) {
-    return p->left == UNBOUNDED && p->right == UNBOUNDED && !p->q_offsets.dtype &&
-           !p->k_offsets.dtype && !p->k_lengths.dtype && !p->mask.stride[BATCH] &&
-           !p->mask.stride[HEAD] && !p->mask.stride[ROW] && !p->bias.dtype;
+bool rapt_is_uniform(const Problem *p) {
+    return !(p->features & (FEATURE_BOUNDS | FEATURE_BIAS)) && !is_ragged(p) &&
+           !p->mask.stride[BATCH] && !p->mask.stride[HEAD] && !p->mask.stride[ROW];
 }
 
 /* Half of the L2 is what one of its two partitions keeps close. */
 static int32_t l2_group_pairs(const Problem *p, const Device *device, bool batch_minor) {
     const int64_t pairs = (int64_t)p->batch * p->heads;
-    const int64_t head_bytes = 2L * max_i32(p->k_len, 1) * (p->qk_width + p->v_width);
+    const int64_t head_bytes = max_i64(2L * p->k_len * (p->qk_width + p->v_width), 1);
     const int64_t fitting = max_i64(device->cache_bytes / 2 / head_bytes, 1);
     if (batch_minor) return (int32_t)min_i64(max_i64(fitting / p->batch, 1) * p->batch, pairs);
-    if (is_uniform(p)) return p->group;
-    return (int32_t)min_i64(fitting * p->group, pairs);
-}
-
-static BlockMask lay_out_block_mask(const Problem *p, Overlays overlays, const View *source,
-                                    const Plan *plan, Arena *arena) {
-    if (!source->dtype || !p->k_len) return (BlockMask){0};
-    const int64_t *stride = source->stride;
-    BlockMask s = {.extent = {stride[BATCH] ? overlays.batch : 1, stride[HEAD] ? overlays.heads : 1,
-                              stride[ROW] ? p->q_len : 1, stride[COLUMN] ? p->k_len : 32}};
-    const int64_t matrices = (int64_t)s.extent[BATCH] * s.extent[HEAD];
-    s.row_cells = (int32_t)ceil_div(s.extent[ROW], plan->tile_rows);
-    s.key_cells = (int32_t)ceil_div(s.extent[COLUMN], plan->tile_keys);
-    s.words = (int32_t)ceil_div(s.extent[COLUMN], 32);
-    s.cells = arena_take(arena, matrices * s.row_cells * s.key_cells);
-    s.bits = arena_take(arena, matrices * s.extent[ROW] * s.words * (int64_t)sizeof *s.bits);
-    return s;
-}
-
-/* A counter balances uneven work tiles better than turns do, but clearing it takes a launch. */
-static bool wants_counter(const Problem *p, int32_t work_tiles, int32_t workers) {
-    const bool launches_anyway = p->mask.dtype || p->bias.dtype;
-    return !is_uniform(p) && work_tiles > (launches_anyway ? 1 : 3) * workers;
+    return rapt_is_uniform(p) ? p->group : (int32_t)min_i64(fitting * p->group, pairs);
 }
 
 static Divisor divisor_of(int32_t value) {
@@ -87,57 +35,85 @@ void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs) {
         divisor_of((params->problem.batch * params->problem.heads - 1) % pairs + 1);
 }
 
-void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device,
-                        const Plan *plan, bool persistent, Arena *arena) {
+void rapt_schedule(TiledParams *params, const Request *r, const Variant *variant) {
     const Problem *p = &params->problem;
     Schedule *schedule = &params->schedule;
-    *schedule = (Schedule){.work_tiles = (int32_t)rapt_count_work_tiles(p, plan->tile_rows),
-                           .slots = (int32_t)query_slots(p, plan->tile_rows)};
+    *schedule = (Schedule){.work_tiles = (int32_t)count_work_tiles(p, variant->rows),
+                           .slots = (int32_t)query_slots(p, variant->rows)};
     schedule->batch_minor =
         p->batch > 1 && !p->bias.stride[BATCH] && p->bias.stride[HEAD] && p->bias.stride[ROW];
+
     schedule->minors = divisor_of(schedule->batch_minor ? p->batch : p->heads);
     schedule->group = divisor_of(p->group);
-    rapt_cut_into_l2_groups(params, l2_group_pairs(p, device, schedule->batch_minor));
-    if (persistent && !plan->forgoes_counter &&
-        wants_counter(p, schedule->work_tiles, plan->workers))
-        schedule->counter = arena_take(arena, sizeof *schedule->counter);
-    params->mask = lay_out_block_mask(p, overlays, &p->mask, plan, arena);
-    params->bias = lay_out_block_mask(p, overlays, &p->bias, plan, arena);
+    rapt_cut_into_l2_groups(params, l2_group_pairs(p, &r->device, schedule->batch_minor));
 }
 
-rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,
-                               void *stream) {
+/* `p` may be transposed, but the batch and heads of a mask are always the request's. */
+static BlockMask take_block_mask(Arena *arena, const Request *r, const Problem *p,
+                                 const View *source, const Variant *variant) {
+    if (!source->dtype || !p->k_len) return (BlockMask){0};
+    const int64_t *stride = source->stride;
+    BlockMask s = {.extent = {stride[BATCH] ? r->problem.batch : 1,
+                              stride[HEAD] ? r->problem.heads : 1, stride[ROW] ? p->q_len : 1,
+                              stride[COLUMN] ? p->k_len : 32}};
+    const int64_t matrices = (int64_t)s.extent[BATCH] * s.extent[HEAD];
+    s.row_cells = (int32_t)ceil_div(s.extent[ROW], variant->rows);
+    s.key_cells = (int32_t)ceil_div(s.extent[COLUMN], variant->keys);
+    s.words = (int32_t)ceil_div(s.extent[COLUMN], 32);
+    s.cells = arena_take(arena, matrices * s.row_cells * s.key_cells);
+    s.bits = arena_take(arena, matrices * s.extent[ROW] * s.words * (int64_t)sizeof *s.bits);
+    return s;
+}
+
+/* A tile may read so many words past its sequence's. */
+enum { SPARE_SEEN_WORDS = 8 };
+
+static SeenKeys take_seen_keys(Arena *arena, const Problem *p) {
+    const bool by_head = p->mask.stride[HEAD] || p->bias.stride[HEAD];
+    const bool by_sequence = p->mask.stride[BATCH] || p->bias.stride[BATCH] || is_ragged(p);
+    const int32_t own = (int32_t)ceil_div(p->k_len, 32);
+    SeenKeys seen = {.sequence_stride = p->k_offsets.dtype ? 1 : by_sequence ? own : 0};
+    const int64_t head_words =
+        1 + own + (p->sequences - (p->k_offsets.dtype ? 0L : 1L)) * seen.sequence_stride;
+    seen.head_stride = by_head ? head_words : 0;
+    seen.words = head_words * (by_head ? p->kv_heads : 1);
+    seen.bits = arena_take(arena, (seen.words + SPARE_SEEN_WORDS) * (int64_t)sizeof *seen.bits);
+    return seen;
+}
+
+void rapt_bind_tiled(const Run *run, TiledParams *params) {
+    rapt_bind_problem(run, &params->problem);
+    BIND(run, params->schedule.counter);
+    BIND(run, params->mask.cells);
+    BIND(run, params->mask.bits);
+    BIND(run, params->bias.cells);
+    BIND(run, params->bias.bits);
+    BIND(run, params->seen.bits);
+}
+
+static rapt_status fill_block_masks(void *argument, const Launch *launch, const Run *run) {
+    BlockMaskParams *params = argument;
+    rapt_bind_tiled(run, &params->tiled);
+    rapt_bind_problem(run, &params->forward);
+    return launch_bound(launch, run, params);
+}
+
+void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *r,
+                          const Variant *variant) {
     const Problem *p = &params->problem;
-    const View *sources[] = {&p->mask, &p->bias};
-    const BlockMask *block_masks[] = {&params->mask, &params->bias};
-    int32_t *counter = params->schedule.counter;
-    for (int32_t i = 0; i < 2; i++) {
-        const BlockMask *s = block_masks[i];
-        if (!s->cells && !(counter && i == 1)) continue;
-        const BlockMaskParams block_mask = {*sources[i],
-                                            *s,
-                                            plan->tile_rows,
-                                            plan->tile_keys,
-                                            p->q_offsets.dtype || p->k_offsets.dtype,
-                                            counter};
-        const int64_t cells =
-            (int64_t)s->extent[BATCH] * s->extent[HEAD] * s->row_cells * s->key_cells;
-        const Launch launch = {KERNEL_block_mask, clamp_to_i32(cells, 1, 8 * device->processors),
-                               BLOCK_MASK_THREADS, sizeof(uint32_t), &block_mask};
-        TRY(rapt_launch(device, stream, &launch));
-        counter = NULL;
-    }
-    return RAPT_OK;
-}
-
-void rapt_take_partials(Partials *partials, int64_t rows, int32_t width, Arena *arena) {
-    partials->totals = arena_take(arena, rows * (int64_t)sizeof(FloatPair));
-    partials->values = arena_take(arena, rows * ceil_div(width, 4) * (int64_t)sizeof(FloatQuad));
-}
-
-void rapt_describe_tiles(const Problem *p, const Plan *plan, Text *text) {
-    rapt_append(text, "tiles: %d queries by %d keys, on %d blocks\n", plan->tile_rows,
-                plan->tile_keys, plan->workers);
-    if (p->mask.dtype || p->bias.dtype)
-        rapt_append(text, "mask: summarised on the device; hidden tiles are skipped\n");
+    params->mask = take_block_mask(&plan->arena, r, p, &p->mask, variant);
+    params->bias = take_block_mask(&plan->arena, r, p, &p->bias, variant);
+    const int64_t cells = count_cells(&params->mask) + count_cells(&params->bias);
+    if (!cells && !params->schedule.counter) return;
+    const bool finds_seen_keys = cells && !params->seen.bits && r->problem.sequences;
+    if (finds_seen_keys) params->seen = take_seen_keys(&plan->arena, &r->problem);
+    const int32_t most = 4 * r->device.processors;
+    const BlockMaskParams fill = {*params, r->problem, variant->rows, variant->keys,
+                                  finds_seen_keys ? clamp_to_i32(params->seen.words, 1, most) : 0};
+    rapt_add_launch(plan,
+                    LAUNCH(block_mask, fill_block_masks,
+                           fill.seen_blocks + clamp_to_i32(cells, 1, 2 * most), BLOCK_MASK_THREADS,
+                           sizeof(uint32_t),
+                           .note = cells ? "hidden tiles will be skipped" : "clears a counter"),
+                    &fill, sizeof fill);
 }

@@ -1,43 +1,30 @@
-/* Host work that the backends with query tiles share: schedules and mask block masks. */
+/* Host work that the families with query tiles share: schedules and block masks. */
 #ifndef RAPT_CUDA_SUPPORT_TILING_H
 #define RAPT_CUDA_SUPPORT_TILING_H
 
-#include "core/arena.h"
-#include "cuda/common/tiled_params.h"
+#include "cuda/common/variants.h"
 
-Scaling rapt_scaling(const Problem *problem, bool score_mods);
+static inline int64_t count_work_tiles(const Problem *p, int32_t tile_rows) {
+    return (int64_t)p->batch * p->heads * query_slots(p, tile_rows);
+}
 
 /* NULL if tiles can be counted in 32 bits. */
-const char *rapt_size_refusal(const Problem *problem);
+const char *rapt_size_refusal(const Request *request);
 
-int64_t rapt_count_work_tiles(const Problem *problem, int32_t tile_rows);
+/* Whether all work tiles take as long. */
+bool rapt_is_uniform(const Problem *problem);
 
-/* Estimates how many key tiles the work tiles take: the busiest, and on average. */
-typedef struct Load {
-    double most, mean;
-} Load;
+/* Sets the schedule, without a counter, from the problem. */
+void rapt_schedule(TiledParams *params, const Request *request, const Variant *variant);
 
-Load rapt_estimate_load(const Problem *problem, int32_t tile_rows, int32_t tile_keys);
-
-/* The batch and heads that a mask or bias may vary over. A transposed problem's own differ. */
-typedef struct Overlays {
-    int32_t batch, heads;
-} Overlays;
-
-/* Fills in all of `params` but its problem and scaling. With `persistent`, the plan's workers share
- * the work tiles out; without, there is a block for each. */
-void rapt_lay_out_tiles(TiledParams *params, Overlays overlays, const Device *device,
-                        const Plan *plan, bool persistent, Arena *arena);
-
-/* Replaces the size of an L2 group that rapt_lay_out_tiles chose. */
+/* Replaces the size of an L2 group that rapt_schedule chose. */
 void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs);
 
-/* Builds the block masks and clears the counter. */
-rapt_status rapt_prepare_tiles(const TiledParams *params, const Device *device, const Plan *plan,
-                               void *stream);
+/* Lays out the block masks, and the seen keys unless `params` has them, and adds the launch that
+ * fills them. That also clears the schedule's counter, if there is one yet. */
+void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *request,
+                          const Variant *variant);
 
-void rapt_take_partials(Partials *partials, int64_t rows, int32_t width, Arena *arena);
-
-void rapt_describe_tiles(const Problem *problem, const Plan *plan, Text *text);
+void rapt_bind_tiled(const Run *run, TiledParams *params);
 
 #endif

@@ -16,6 +16,14 @@ static_assert(sizeof(Shared) <=
 
 DEVICE int32_t thread_row(void) { return warp_index() * 16 + lane_index() / 4; }
 
+/* Of the lane's resident row in a transposed problem. */
+DEVICE KeyPlace place_of_key(const GradientParams *params, const WorkTile *work) {
+    const int32_t row = placed_row(TILE_ROWS);
+    const KeyPlace place = {is_padding_row(&params->tiled, work, row) ? -1 : work->sequence.q_batch,
+                            work->sequence.q_start + work->first_row + row};
+    return place;
+}
+
 DEVICE void load_tiles(const GradientParams *params, Shared *shared, Step step,
                        int32_t column_slice, bool with_residents) {
     const Problem *p = &params->tiled.problem;
@@ -30,8 +38,10 @@ DEVICE void load_tiles(const GradientParams *params, Shared *shared, Step step,
         const TileCopy tile = {
             shared->tiles[i],       TILE_KEYS, V_PITCH, i ? &p->v : &p->k, streamed_head(work),
             column_slice * V_WIDTH, width};
-        if (with_residents) copy_queries(resident, work);
-        copy_keys(tile, &params->tiled, work, step, true);
+        if (with_residents && TRANSPOSED)
+            copy_placed_rows(resident, place_of_key(params, work), false);
+        if (with_residents && !TRANSPOSED) copy_queries(resident, work);
+        copy_keys(tile, &params->tiled, work, step, true, false);
     }
     if (TRANSPOSED && thread_index() < TILE_KEYS)
         set_column(&shared->columns, thread_index(),
@@ -89,11 +99,11 @@ DEVICE void take_step(const GradientParams *params, Shared *shared, Step step, i
         add_bias_gradient(&g, uncapped);
     }
     apply_weights(y, x, &g);
-    add_weighted_rows(sums, VALUE_COUNT, y, 1, shared->tiles[0], V_PITCH, false);
+    add_weighted_rows(sums, VALUE_COUNT, y, 1, shared->tiles[0], V_PITCH, params->forward.precise);
     if (!TRANSPOSED) return;
     keep_weights(x, &g);
     add_weighted_rows(sums + (SUM_COUNT - 1) * VALUE_COUNT, VALUE_COUNT, x, 1, shared->tiles[1],
-                      V_PITCH, false);
+                      V_PITCH, params->forward.precise);
 }
 
 KERNEL(KERNEL_NAME, GradientParams, THREADS, 2) {

@@ -38,9 +38,39 @@ DEVICE Row tile_row(const Problem *p, const DecodeTile *work, int32_t row) {
     return query;
 }
 
-DEVICE bool has_key_padding(const Problem *p) {
-    return SCORE_MODS &&
-           ((p->mask.dtype && !p->mask.stride[ROW]) || (p->bias.dtype && !p->bias.stride[ROW]));
+/* Leaves out the key blocks that none of the tile's own rows can see. */
+DEVICE void skip_hidden_blocks(const Problem *p, DecodeTile *work) {
+    const Range seen = visible_keys(p, &work->sequence, position_of(p, work, 0),
+                                    position_of(p, work, work->rows - 1));
+    work->keys.begin = max_i32(work->keys.begin, seen.begin / KEY_BLOCK * KEY_BLOCK);
+    work->keys.end = max_i32(min_i32(work->keys.end, seen.end), work->keys.begin);
+}
+
+/* Whether the bounds, the mask and the bias together hide a key from the positions of the tile's
+ * rows, in all heads of the group. It is then padding, and may hold NaN. */
+DEVICE bool is_padding(const Problem *p, const DecodeTile *work, int32_t key) {
+    const View *mask = &p->mask, *bias = &p->bias;
+    const Sequence *s = &work->sequence;
+    const int64_t diagonal = (int64_t)key - s->shift;
+    int32_t last =
+        (int32_t)max_i64(min_i64(position_of(p, work, work->rows - 1), diagonal + p->left), -1);
+    const int32_t first =
+        (int32_t)min_i64(max_i64(position_of(p, work, 0), diagonal - p->right), INT32_MAX);
+    if (!mask->stride[ROW] && !bias->stride[ROW]) last = min_i32(last, first);
+    const int32_t heads = mask->stride[HEAD] || bias->stride[HEAD] ? p->group : 1,
+                  column = s->k_start + key;
+    NO_UNROLL
+    for (int32_t row = s->q_start + last; row - s->q_start >= first; row--) {
+        NO_UNROLL
+        for (int32_t head = work->kv_head * p->group; head < work->kv_head * p->group + heads;
+             head++)
+            if ((!mask->dtype ||
+                 load_bool(mask, view_index(mask, s->q_batch, head, row, column))) &&
+                (!bias->dtype ||
+                 load_float(bias, view_index(bias, s->q_batch, head, row, column)) != -INFINITY))
+                return false;
+    }
+    return true;
 }
 
 /* The page of the lane's row of a stage. It is fetched a step ahead, and only checked on use. */
@@ -63,8 +93,9 @@ DEVICE PageEntry fetch_page(const Problem *p, const DecodeTile *work, uint32_t s
     return entry;
 }
 
-DEVICE void copy_stage(const Problem *p, const DecodeTile *work, Shared *shared, uint32_t step,
-                       PageEntry page) {
+DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Shared *shared,
+                       uint32_t step, PageEntry page) {
+    const Problem *p = &params->problem;
     if (step * STAGE_KEYS >= (uint32_t)(work->keys.end - work->keys.begin)) return;
     const int32_t first_key = work->keys.begin + (int32_t)step * STAGE_KEYS;
     Stage *stage = &shared->stages[step % DECODE_STAGES];
@@ -72,7 +103,9 @@ DEVICE void copy_stage(const Problem *p, const DecodeTile *work, Shared *shared,
     const TileCopy k = {stage->k, STAGE_KEYS, PITCH, &p->k, work->kv_head, 0, p->qk_width, true};
     const TileCopy v = {stage->v, STAGE_KEYS, PITCH, &p->v, work->kv_head, 0, p->v_width, true};
     const int32_t present = work->keys.end - first_key;
-    if (!p->pages.dtype && !has_key_padding(p)) {
+    const int32_t first_seen = visible_keys(p, s, 0, 0).begin;
+    const bool is_masked = SCORE_MODS && (p->mask.dtype || p->bias.dtype);
+    if (!p->pages.dtype && !is_masked && !params->gathers_cache && first_key >= first_seen) {
         copy_even_rows(k, s->k_batch, s->k_start + first_key, present);
         copy_even_rows(v, s->k_batch, s->k_start + first_key, present);
         return;
@@ -83,11 +116,11 @@ DEVICE void copy_stage(const Problem *p, const DecodeTile *work, Shared *shared,
         place.batch = page.high || page.low >= (uint32_t)p->k_batch ? -1 : (int32_t)page.low;
         place.row = (int32_t)page.row;
     }
-    if (row >= present ||
-        (SCORE_MODS && hides_from_heads(p, s, work->kv_head * p->group, p->group, first_key + row)))
+    if (row >= present || first_key + row < first_seen ||
+        (is_masked && is_padding(p, work, first_key + row)))
         place.batch = -1;
-    copy_placed_rows(k, place);
-    copy_placed_rows(v, place);
+    copy_placed_rows(k, place, params->gathers_cache);
+    copy_placed_rows(v, place, params->gathers_cache);
 }
 
 /* Q goes from memory straight to registers. */
@@ -138,21 +171,15 @@ DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Seque
             scores[i] = -INFINITY;
 }
 
-DEVICE void shape_scores(float *scores, const DecodeParams *params, const DecodeTile *work,
-                         const Row *rows, int32_t first_key) {
+DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreTile *tile) {
     const Problem *p = &params->problem;
-    const Sequence *s = &work->sequence;
-    if (SCORE_MODS) {
-        const float factor = cap_scores(scores, &params->scaling);
-        if (!p->bias.dtype) scale_scores(scores, factor);
-        UNROLL
-        for (int32_t row = 0; row < 2; row++) {
-            if (p->bias.dtype) add_bias(scores, row, factor, p, s, rows[row], first_key);
-            if (p->alibi.dtype)
-                add_alibi(scores, row, p, work->sequence_index, s, rows[row], first_key);
-            if (p->mask.dtype) apply_mask(scores, row, p, s, rows[row], first_key);
-        }
-    }
+    const Sequence *s = tile->sequence;
+    const Row *rows = tile->rows;
+    const int32_t first_key = tile->first_key;
+    if (SCORE_MODS) apply_score_mods(scores, NULL, p, &params->scaling, tile);
+    UNROLL
+    for (int32_t row = 0; SCORE_MODS && p->mask.dtype && row < 2; row++)
+        apply_mask(scores, row, p, s, rows[row], first_key);
     const Range common = visible_keys(p, s, s->q_len - 1, 0);
     if (first_key >= common.begin && common.end - first_key >= TILE_KEYS) return;
     UNROLL
@@ -233,10 +260,11 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     const Problem *p = &params.problem;
     Shared *shared = (Shared *)shared_memory();
     if (is_ragged(p)) pdl_wait();
-    const DecodeTile work =
-        params.split_blocks ? find_even_tile(&params) : find_ragged_tile(&params);
+    DecodeTile work = params.split_blocks && !p->q_offsets.dtype ? find_even_tile(&params)
+                                                                 : find_ragged_tile(&params);
     if (params.partials.tiles && thread_index() == 0) params.partials.tiles[block_index()] = work;
     if (!work.splits) return;
+    if (p->features & FEATURE_BOUNDS) skip_hidden_blocks(p, &work);
     const Row rows[2] = {tile_row(p, &work, thread_row()), tile_row(p, &work, thread_row() + 8)};
     const uint32_t *const query_rows[2] = {query_words(p, &work, rows[0]),
                                            query_words(p, &work, rows[1])};
@@ -256,7 +284,7 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     load_queries(&queries, query_rows, p->qk_width);
     NO_UNROLL
     for (uint32_t step = 0; step < DECODE_STAGES - 1; step++, early_page = second_page) {
-        copy_stage(p, &work, shared, step, early_page);
+        copy_stage(&params, &work, shared, step, early_page);
         copy_async_commit();
     }
     OutputRow out = output_row(p, &work, thread_index() / ROW_THREADS);
@@ -269,22 +297,23 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                        offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
-        copy_stage(p, &work, shared, ahead, page);
+        copy_stage(&params, &work, shared, ahead, page);
         copy_async_commit();
         page = fetch_page(p, &work, ahead + 1);
         if (offset >= (uint32_t)keys) continue;
 
         const Stage *stage = &shared->stages[step % DECODE_STAGES];
-        const int32_t first_key = work.keys.begin + (int32_t)offset;
+        const ScoreTile tile = {&work.sequence,
+                                work.sequence_index,
+                                work.keys.begin + (int32_t)offset,
+                                {rows[0], rows[1]},
+                                p->bias.dtype != 0};
         float scores[SCORE_COUNT] = {0}, decay[2];
         score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
-        shape_scores(scores, &params, &work, rows, first_key);
+        shape_scores(scores, &params, &tile);
         if (weigh_scores(scores, &totals, params.scaling.log2_unit, decay))
             decay_values(values, decay);
-        UNROLL
-        for (int32_t row = 0; SCORE_MODS && row < 2; row++)
-            if (p->dropout_threshold)
-                drop_weights(scores, row, p, &work.sequence, rows[row], first_key);
+        if (SCORE_MODS && p->dropout_threshold) apply_dropout(scores, p, &tile);
         add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
                           PITCH, p->precise);
     }

@@ -1,217 +1,177 @@
-/* Plans and launches the decode backend. */
-#include "cuda/backends.h"
-#include "cuda/common/decode_params.h"
+/* Plans the decode backend. */
+#include "cuda/common/costs.h"
+#include "cuda/support/combine.h"
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
-#include "cuda/variants.h"
 
+#define SERVED(scores) (FEATURE_EMPTY_QK | (FEATURES_OF_##scores ? FEATURE_MASK : 0))
+#define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
-#define DECODE(...) VARIANT_ENTRIES(decode, __VA_ARGS__)
-#include "cuda/kernel_list.h"
-};
+#include "cuda/sm80/decode/variants.h"
+    {0}};
 
-enum {
-    MOST_QUERIES = 16,
-    MOST_ROWS = 64,
-    MOST_RAGGED_SEQUENCES = 1024, /* every block reads all their lengths */
-};
+/* Where the device deals out the work, every block reads all the lengths. */
+enum { MOST_RAGGED_SEQUENCES = 1024, UNSPLIT_BLOCKS = INT32_MAX / KEY_BLOCK + 1 };
 
-static int64_t mean_queries(const Problem *p) {
-    return p->q_offsets.dtype ? ceil_div(p->q_len, max_i32(p->sequences, 1)) : p->q_len;
+/* If every sequence had as many queries as a short one can. */
+static int64_t count_short_tiles(const Problem *p, int32_t tile_rows) {
+    return p->kv_heads * (p->sequences + (p->q_offsets.dtype ? 2L : 0)) *
+           ceil_div((int64_t)min_i32(p->q_len, MOST_SHORT_QUERIES) * p->group, tile_rows);
 }
 
-/* Two small tiles, the second served by the L2 cache, beat one large one that is half empty. */
-static const Variant *choose_variant(const Problem *p) {
-    const bool many_rows = mean_queries(p) * p->group > 32 && !p->batch_invariant;
-    const Variant *chosen = NULL;
-    for (size_t i = 0; i < sizeof variants / sizeof *variants; i++)
-        if (can_serve(&variants[i], p) && (variants[i].scores != SCORES_plain || !p->mask.dtype) &&
-            (!chosen || (many_rows && variants[i].rows > chosen->rows)))
-            chosen = &variants[i];
-    return chosen;
+/* Of rows. For packed sequences, the most that there can be. */
+static int64_t count_tiles(const Problem *p, int32_t tile_rows) {
+    const int64_t rows = (int64_t)p->q_len * p->group;
+    const int64_t tiles = p->kv_heads * (p->q_offsets.dtype ? rows / tile_rows + p->sequences + 2
+                                                            : p->batch * ceil_div(rows, tile_rows));
+    return p->first_skipped ? min_i64(tiles, count_short_tiles(p, tile_rows)) : tiles;
+}
+
+/* Long sequences are split only while their tiles leave the GPU idle, which bounds the workspace.
+ */
+static int64_t most_tiles_to_split(const Request *r, int32_t tile_rows) {
+    return max_i64(count_short_tiles(&r->problem, tile_rows),
+                   (int64_t)MOST_SPLITS_PER_PROCESSOR * r->device.processors);
+}
+
+/* No tile's last split counts towards those that choose_split_blocks aims for. */
+static int64_t most_splits(const Request *r, int64_t tiles) {
+    const double each = (double)ceil_div(r->problem.k_len, KEY_BLOCK),
+                 processors = r->device.processors;
+    const double aimed = fmin(fmax(processors, (double)tiles * each / SHORT_SPLIT_BLOCKS),
+                              MOST_SPLITS_PER_PROCESSOR * processors);
+    return tiles + (int64_t)fmin(aimed + 1, (double)tiles * (each - 1));
 }
 
 /* A batch-invariant call has splits of one size, and the smallest tiles. */
-static int64_t invariant_units(const Problem *p) {
+static int64_t count_invariant_splits(const Problem *p) {
     const int64_t splits = max_i64(ceil_div(p->k_len, INVARIANT_SPLIT_BLOCKS * KEY_BLOCK), 1);
     const int64_t tiles =
-        p->kv_heads * ceil_div((int64_t)min_i32(p->q_len, MOST_QUERIES) * p->group, 16);
+        p->kv_heads *
+        ceil_div((int64_t)min_i32(p->q_len, MOST_SHORT_QUERIES) * p->group, WARP_ROWS);
     if (!p->q_offsets.dtype) return tiles * p->sequences * splits;
     return tiles * (p->k_offsets.dtype ? splits + p->sequences + 2 : splits * p->sequences + 2);
 }
 
-/* It leaves its longer packed sequences to the backend that would take them alone. */
-static const Backend *backend_for_the_rest(const Problem *p, const Device *device) {
-    if (!p->batch_invariant || !p->q_offsets.dtype || p->q_len <= MOST_QUERIES) return NULL;
-    return rapt_hopper_backend.refusal(p, device) ? &rapt_mma_backend : &rapt_hopper_backend;
-}
-
-/* Whether tiles of one head's queries would be of some use, and keep the GPU busy. */
-static bool is_prefill(const Problem *p, const Device *device) {
-    const bool idles = p->k_len >= 2048 && 4 * rapt_count_work_tiles(p, 128) <= device->processors;
-    return mean_queries(p) > MOST_QUERIES && !idles;
-}
-
-static const char *refusal(const Problem *p, const Device *device) {
-    if (!choose_variant(p)) return "it takes widths up to 256 in 16 bits, and up to 128 in float32";
-    if (!p->v_width) return "v has width 0";
+static const char *refusal(const Request *r) {
+    const Problem *p = &r->problem;
     if ((int64_t)p->q_len * p->group > INT32_MAX / 2) return "a K/V head has more than 2^30 rows";
-    if (p->batch_invariant && invariant_units(p) > INT32_MAX)
-        return "there are more than 2^31 splits";
-    if (p->batch_invariant)
-        return p->q_len <= MOST_QUERIES || p->q_offsets.dtype
-                   ? rapt_size_refusal(p)
-                   : "there are more than 16 queries to a sequence";
-    if (p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES)
-        return "more than 1,024 sequences are packed";
-    if (is_prefill(p, device) && mean_queries(p) * p->group > MOST_ROWS)
-        return "there are more than 16 queries to a sequence";
-    return rapt_size_refusal(p);
+    if (!p->batch_invariant)
+        return p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES
+                   ? "more than 1,024 sequences are packed"
+                   : rapt_size_refusal(r);
+    if (p->q_len > MOST_SHORT_QUERIES && !p->first_skipped)
+        return "batch_invariant is set, and a sequence has more than 16 queries";
+    return count_invariant_splits(p) > INT32_MAX ? "there are more than 2^31 splits"
+                                                 : rapt_size_refusal(r);
 }
 
-static const char *drawback(const Problem *p, const Device *device) {
-    const bool suits_hopper = dtype_bytes(p->q.dtype) == 2 && !p->batch_invariant &&
-                              is_prefill(p, device) && !rapt_hopper_backend.refusal(p, device);
-    return suits_hopper ? "it is slower with more than 16 queries to a sequence" : NULL;
+/* For sequences that are all like `s`. */
+static int32_t even_split_blocks(const Request *r, const Sequence *s, int64_t tiles,
+                                 int32_t *splits) {
+    const Problem *p = &r->problem;
+    const int32_t processors = r->device.processors;
+    const Demand demand = demand_of(p, s, WARP_ROWS);
+    int32_t blocks = choose_split_blocks((float)tiles * (float)demand.key_blocks, processors,
+                                         2 * SHORT_SPLIT_BLOCKS);
+    /* Two splits fit a multiprocessor. If they nearly fill the GPU, a few more would only make a
+     * tail that runs below the memory's speed. Rows that end inside a cache line are slower
+     * unsplit. */
+    const int64_t fitting = 2 * processors / tiles;
+    if (fitting >= (p->qk_width % 64 || p->v_width % 64 ? 2 : 1) &&
+        fitting * tiles >= 7 * processors / 4)
+        blocks = max_i32(blocks, (int32_t)ceil_div(demand.key_blocks, fitting));
+    *splits = count_splits(demand, blocks);
+    return blocks;
 }
 
-static int64_t most_tiles(const Problem *p, int32_t tile_rows) {
-    const int64_t rows = (int64_t)p->q_len * p->group;
-    return p->kv_heads * (p->q_offsets.dtype ? rows / tile_rows + p->sequences + 2
-                                             : p->batch * ceil_div(rows, tile_rows));
+static double estimate(const Request *r, const Variant *v, Load load, int32_t splits) {
+    const Costs *costs = r->device.costs;
+    const Load split = {load.tiles * splits, ceil(load.most / splits), ceil(load.mean / splits)};
+    return rapt_estimate_time(&costs->decode[r->problem.q.dtype == RAPT_FLOAT32], r, v, split) +
+           (splits > 1 ? costs->combine + costs->partial * split.tiles * v->rows * v->v_width : 0);
 }
 
-/* No tile's last split counts towards the decode tiles that choose_split_blocks aims for. */
-static int64_t most_units(const Problem *p, const Device *device, int32_t tile_rows) {
-    const int64_t tiles = most_tiles(p, tile_rows);
-    const double key_blocks = (double)tiles * (double)ceil_div(p->k_len, KEY_BLOCK);
-    const double aimed = fmin(fmax(device->processors, key_blocks / SHORT_SPLIT_BLOCKS),
-                              MOST_SPLITS_PER_PROCESSOR * device->processors);
-    return tiles + (int64_t)fmin(aimed + 1, key_blocks);
+/* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. */
+static bool fills_half(const Problem *p, const Variant *v) {
+    return v->rows == WARP_ROWS ||
+           ((int64_t)p->q_len * p->group > v->rows / 2 && !p->batch_invariant);
 }
 
-/* Sets the plan's workers and splits; 0 splits if only the device knows. */
-static uint64_t lay_out(const Problem *p, const Device *device, Plan *plan, void *workspace,
-                        DecodeParams *params) {
-    Arena arena = {workspace, 0};
-    *params = (DecodeParams){*p, rapt_scaling(p, variants[plan->variant].scores != SCORES_plain),
-                             plan->tile_rows, device->processors,
-                             takes_four_elements(&p->out, p->v_width)};
-    rapt_place_copies(&params->problem, WHOLE_VECTORS, &arena);
-    const int64_t tiles = most_tiles(p, plan->tile_rows);
-    if (p->batch_invariant) {
-        params->split_blocks = p->q_offsets.dtype ? 0 : INVARIANT_SPLIT_BLOCKS;
-        params->problem.first_skipped = MOST_QUERIES + 1;
-        params->problem.last_skipped = INT32_MAX;
-        plan->key_splits = is_ragged(p) ? 0 : (int32_t)(invariant_units(p) / tiles);
-    } else if (!is_ragged(p)) {
-        const Sequence first = sequence_at(p, 0);
-        const Demand demand = demand_of(params, &first);
-        params->split_blocks = choose_split_blocks((float)tiles * (float)demand.key_blocks,
-                                                   device->processors, 2 * SHORT_SPLIT_BLOCKS);
-        /* Two decode tiles fit a multiprocessor. If they nearly fill the GPU, a few more would only
-         * make a tail that runs below the memory's speed. Rows that end inside a cache line are
-         * slower unsplit. */
-        const int64_t fitting = 2 * device->processors / tiles;
-        const int32_t fewest = p->qk_width % 64 || p->v_width % 64 ? 2 : 1;
-        if (fitting >= fewest && fitting * tiles >= 7 * device->processors / 4)
-            params->split_blocks =
-                max_i32(params->split_blocks, (int32_t)ceil_div(demand.key_blocks, fitting));
-        plan->key_splits = count_splits(demand, params->split_blocks);
-    } else if (p->sequences > MOST_RAGGED_SEQUENCES ||
-               (p->k_len <= KEY_BLOCK && !p->q_offsets.dtype)) {
-        params->split_blocks = INT32_MAX / KEY_BLOCK + 1;
-    } else {
-        plan->key_splits = 0;
-    }
-    plan->workers = (int32_t)(plan->key_splits ? tiles * plan->key_splits
-                                               : most_units(p, device, plan->tile_rows));
-    if (p->batch_invariant) plan->workers = (int32_t)invariant_units(p);
-    if (!plan->key_splits)
-        params->partials.tiles = arena_take(&arena, plan->workers * (int64_t)sizeof(DecodeTile));
-    if (plan->key_splits != 1)
-        rapt_take_partials(&params->partials, (int64_t)plan->workers * plan->tile_rows, p->v_width,
-                           &arena);
-    return arena.used;
+static bool may_split(const Problem *p) {
+    return p->k_len > KEY_BLOCK && !(is_ragged(p) && p->sequences > MOST_RAGGED_SEQUENCES);
 }
 
-static void plan(const Problem *p, const Device *device, Plan *chosen) {
-    DecodeParams params;
-    *chosen = plan_for(variants, choose_variant(p));
-    chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
-    const Backend *other = backend_for_the_rest(p, device);
-    Plan rest = {0};
-    if (other) other->plan(p, device, &rest);
-    if (rest.workspace_bytes > chosen->workspace_bytes)
-        chosen->workspace_bytes = rest.workspace_bytes;
-}
-
-/* A smaller call has at most the decode tiles that MOST_QUERIES or an idle GPU allow. */
-static uint64_t workspace_bound(const Problem *p, const Device *device) {
-    if (!choose_variant(p)) return 0;
-    Problem largest = *p;
-    if (!p->q_offsets.dtype) largest.q_len = min_i32(p->q_len, 32 * device->processors);
-    uint64_t most = 0;
-    for (int32_t rows = 16; rows <= MOST_ROWS; rows *= 4) {
-        Arena arena = {0};
-        DecodeParams params = {*p, .tile_rows = rows};
-        int64_t units = most_units(&largest, device, rows);
-        if (!is_ragged(p))
-            units = min_i64(units, 2L * (MOST_SPLITS_PER_PROCESSOR * device->processors + 1));
-        if (p->batch_invariant) units = rows == 16 ? invariant_units(p) : 0;
-        rapt_place_copies(&params.problem, WHOLE_VECTORS, &arena);
-        arena_take(&arena, units * (int64_t)sizeof(DecodeTile));
-        rapt_take_partials(&params.partials, units * rows, p->v_width, &arena);
-        if (arena.used > most) most = arena.used;
-    }
-    const Backend *other = backend_for_the_rest(p, device);
-    return other ? (uint64_t)max_i64((int64_t)most, (int64_t)other->workspace_bound(p, device))
-                 : most;
-}
-
-static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
-    rapt_append(text, "tiles: %d rows of packed heads by %d keys, on %d blocks\n", plan->tile_rows,
-                plan->tile_keys * variants[plan->variant].key_warps, plan->workers);
-    if (plan->key_splits)
-        rapt_append(text, "key splits: %d\n", plan->key_splits);
-    else
-        rapt_append(text, "key splits: chosen on the device, from the lengths\n");
-    rapt_describe_copies(p, WHOLE_VECTORS, text);
-}
-
-static rapt_status run_the_rest(const Problem *p, const Device *device,
-                                const Resources *resources) {
-    const Backend *other = backend_for_the_rest(p, device);
-    if (!other) return RAPT_OK;
-    Problem rest = *p;
-    Plan plan;
-    rest.last_skipped = MOST_QUERIES;
-    other->plan(&rest, device, &plan);
-    return other->run(&rest, device, &plan, resources);
+static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
+    const Problem *p = &r->problem;
+    if (!fills_half(p, v)) return 0;
+    int32_t sequences, splits;
+    const Sequence s = rapt_typical_sequence(p, &sequences);
+    Load load = rapt_estimate_load(p, max_i32(v->rows / p->group, 1), v->keys * v->key_warps);
+    load.tiles =
+        (double)sequences * p->kv_heads * (double)ceil_div((int64_t)s.q_len * p->group, v->rows);
+    even_split_blocks(r, &s, (int64_t)load.tiles, &splits);
+    offers[0].time = estimate(r, v, load, 1);
+    if (!may_split(p) || count_tiles(p, v->rows) > most_tiles_to_split(r, v->rows) ||
+        (splits == 1 && !is_ragged(p)))
+        return 1;
+    offers[1].splits = is_ragged(p) ? SPLITS_ON_DEVICE : splits;
+    offers[1].time = estimate(r, v, load, splits);
+    if (is_ragged(p))
+        offers[0].time = 2 * fmax(offers[0].time, offers[1].time); /* it waits for the longest */
+    return 2;
 }
 
 /* Where one block fills a Hopper multiprocessor, the next call's starts just as it ends. */
-static int32_t shared_bytes(const Device *device, const Plan *plan) {
-    const bool alone = device->architecture == 90 && plan->workers <= device->processors;
+static int32_t shared_bytes(const Device *device, int64_t blocks) {
+    const bool alone = device->architecture == 90 && blocks <= device->processors;
     return alone ? HOPPER_SHARED_BYTES / 2 + 2048 : DECODE_STAGES * DECODE_STAGE_BYTES;
 }
 
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
-                       const Resources *resources) {
-    const Variant *variant = &variants[plan->variant];
-    DecodeParams params;
-    Plan same = *plan;
-    lay_out(p, device, &same, resources->workspace, &params);
-    TRY(run_the_rest(p, device, resources));
-    TRY(rapt_fill_copies(p, &params.problem, device, resources->stream));
-    const Launch decode = {variant->kernel, plan->workers,
-                           WARP * variant->key_warps * variant->rows / 16,
-                           shared_bytes(device, plan), &params};
-    TRY(rapt_launch(device, resources->stream, &decode));
-    if (plan->key_splits == 1) return RAPT_OK;
-    const Launch join = {KERNEL_combine, plan->workers, COMBINE_THREADS, 0, &params};
-    return rapt_launch(device, resources->stream, &join);
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    const Problem *p = &r->problem;
+    const Variant *v = chosen->variant;
+    DecodeParams params = {*p, scaling_of(p, has_score_mods(v)), v->rows, r->device.processors,
+                           takes_four_elements(&p->out, p->v_width)};
+    params.gathers_cache = rapt_make_readable_or_gather(plan, r, &params.problem);
+    const int64_t tiles = count_tiles(p, v->rows);
+    int64_t blocks = tiles * chosen->splits;
+    if (p->batch_invariant) {
+        params.split_blocks = INVARIANT_SPLIT_BLOCKS;
+        blocks = count_invariant_splits(p);
+    } else if (chosen->splits == SPLITS_ON_DEVICE) {
+        blocks = most_splits(r, tiles);
+    } else {
+        const Sequence whole = whole_sequence(p, 0);
+        params.split_blocks = chosen->splits == 1
+                                  ? UNSPLIT_BLOCKS
+                                  : even_split_blocks(r, &whole, tiles, &(int32_t){0});
+    }
+    const bool combines =
+        p->batch_invariant ? p->k_len > INVARIANT_SPLIT_BLOCKS * KEY_BLOCK : chosen->splits != 1;
+    if (combines)
+        params.partials =
+            rapt_take_partials(&plan->arena, blocks, v->rows, p->v_width, is_ragged(p));
+    Launch launch =
+        launch_of(v, rapt_run_decode_tiles, blocks, WARP * v->key_warps * v->rows / WARP_ROWS,
+                  shared_bytes(&r->device, blocks));
+    if (p->first_skipped) launch.note = "sequences of up to 16 queries";
+    rapt_add_launch(plan, launch, &params, sizeof params);
+    if (combines) rapt_add_combine(plan, &params, blocks);
 }
 
-const Backend rapt_decode_backend = {
-    RAPT_BACKEND_DECODE, refusal, plan, workspace_bound, describe, run, drawback};
+static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
+    const Problem *p = &r->problem;
+    if (!fills_half(p, v)) return 0;
+    if (p->batch_invariant || p->k_len <= KEY_BLOCK) return unsplit_bytes;
+    int64_t splits =
+        most_splits(r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(r, v->rows)));
+    if (!is_ragged(p))
+        splits = min_i64(splits, 2L * (MOST_SPLITS_PER_PROCESSOR * r->device.processors + 1));
+    Arena arena = {NULL, unsplit_bytes};
+    rapt_take_partials(&arena, splits, v->rows, p->v_width, is_ragged(p));
+    return arena.used;
+}
+
+const Family rapt_sm80_decode = {RAPT_BACKEND_DECODE, false, 0, variants, refusal, offer, lay_out,
+                                 workspace_bound};

@@ -25,7 +25,7 @@ DEVICE void copy_q_and_k(const TiledParams *params, Shared *shared, Step step, i
     const TileCopy q = {shared->q, TILE_ROWS, QK_PITCH, &p->q, work->head, column, p->qk_width};
     const TileCopy k = {shared->k, TILE_KEYS, QK_PITCH, &p->k, work->kv_head, column, p->qk_width};
     if (with_q) copy_queries(q, work);
-    copy_keys(k, params, work, step, false);
+    copy_keys(k, params, work, step, false, params->gathers_cache);
 }
 
 /* A head wider than the tiles goes through them in pieces. */
@@ -62,7 +62,7 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
         await_copies();
         const TileCopy v = {shared->v,     TILE_KEYS,    V_PITCH,   &p->v,
                             work->kv_head, first_column, p->v_width};
-        copy_keys(v, &params, work, step, true);
+        copy_keys(v, &params, work, step, true, params.gathers_cache);
         score_tile(scores, &params, shared, step);
         const Step next = next_step(&walk, &params, work);
         if (next.flags & STEP_LIVE)
@@ -70,12 +70,12 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
         UNROLL
         for (int32_t r = 0; r < ROW_BLOCKS; r++) {
             float *own = scores + r * SCORE_COUNT, decay[2];
-            if (SCORE_MODS)
-                scale_and_bias(own, cap_scores(own, &params.scaling), p, work, step, thread_row(r));
-            finish_scores(own, &params, work, step.flags, thread_row(r), step.first_key);
+            const ScoreTile tile = score_tile_of(work, step, thread_row(r));
+            if (SCORE_MODS) apply_score_mods(own, NULL, p, &params.scaling, &tile);
+            mask_scores(own, &params, work, step, thread_row(r));
             if (weigh_scores(own, &totals[r], params.scaling.log2_unit, decay))
                 decay_values(values + r * VALUE_COUNT, decay);
-            apply_dropout(own, p, work, step, thread_row(r));
+            if (SCORE_MODS && p->dropout_threshold) apply_dropout(own, p, &tile);
         }
         add_weighted_rows(values, VALUE_COUNT, scores, ROW_BLOCKS, shared->v, V_PITCH, p->precise);
         step = next;

@@ -1,78 +1,53 @@
-/* Plans and launches the mma backend. */
-#include "cuda/backends.h"
+/* Plans the mma backend. */
+#include "cuda/common/costs.h"
+#include "cuda/sm80/params.h"
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
-#include "cuda/variants.h"
 
+#define SERVED(scores) (FEATURE_MASK | FEATURE_EMPTY_QK | FEATURE_EMPTY_V)
+#define MOST_WIDTH(element, qk_width, width) \
+    (BYTES_OF_##element * (qk_width) == MMA_WIDEST_ROW_BYTES ? MAX_WIDTH : (width))
+#define MOST_WIDTHS(element, qk_width, v_width) \
+    MOST_WIDTH(element, qk_width, qk_width), MOST_WIDTH(element, qk_width, v_width)
 static const Variant variants[] = {
-#define MMA(...) VARIANT_ENTRIES(mma, __VA_ARGS__)
-#include "cuda/kernel_list.h"
-};
+#include "cuda/sm80/prefill/variants.h"
+    {0}};
 
-static const char *refusal(const Problem *p, const Device *device) {
-    return p->q.dtype == RAPT_FLOAT64 ? "q is float64" : rapt_size_refusal(p);
+static int64_t count_column_slices(const Problem *p, const Variant *v) {
+    return ceil_div(max_i32(p->v_width, 1), v->v_width);
 }
 
-/* The widest variant of each dtype comes last, and takes any width in pieces. Tiles of 128 rows
- * are for calls that fill the GPU with them. */
-static const Variant *choose_variant(const Problem *p, const Device *device) {
-    const bool fills = p->q_len > 64 && rapt_count_work_tiles(p, 128) >= 2L * device->processors &&
-                       !p->batch_invariant;
-    const Variant *widest = variants;
-    for (size_t i = 0; i < sizeof variants / sizeof *variants; i++) {
-        if (can_serve(&variants[i], p) && (variants[i].rows == 64 || fills)) return &variants[i];
-        if (variants[i].dtype == p->q.dtype) widest = &variants[i];
-    }
-    return widest;
+static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
+    const Problem *p = &r->problem;
+    if (p->batch_invariant && v->rows > 64) return 0;
+    const Load load = rapt_estimate_load(p, v->rows, v->keys);
+    const double passes = (double)ceil_div(max_i32(p->qk_width, 1), v->qk_width);
+    offers->time =
+        raggedness(p) * rapt_estimate_time(&r->device.costs->mma[p->q.dtype == RAPT_FLOAT32], r, v,
+                                           (Load){load.tiles * (double)count_column_slices(p, v),
+                                                  load.most * passes, load.mean * passes});
+    return 1;
 }
 
-static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan, void *workspace,
-                        TiledParams *params) {
-    Arena arena = {workspace, 0};
-    params->problem = *p;
-    rapt_place_copies(&params->problem, WHOLE_VECTORS, &arena);
-    params->scaling = rapt_scaling(p, variants[plan->variant].scores != SCORES_plain);
-    rapt_lay_out_tiles(params, (Overlays){p->batch, p->heads}, device, plan, false, &arena);
-    return arena.used;
+static rapt_status attend(void *params, const Launch *launch, const Run *run) {
+    rapt_bind_tiled(run, params);
+    return launch_bound(launch, run, params);
 }
 
-static void plan(const Problem *p, const Device *device, Plan *chosen) {
-    const Variant *variant = choose_variant(p, device);
-    TiledParams params;
-    *chosen = plan_for(variants, variant);
-    chosen->workers = (int32_t)(rapt_count_work_tiles(p, variant->rows) *
-                                ceil_div(max_i32(p->v_width, 1), variant->v_width));
-    chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    const Problem *p = &r->problem;
+    const Variant *v = chosen->variant;
+    TiledParams params = {*p, scaling_of(p, has_score_mods(v))};
+    params.gathers_cache = rapt_make_readable_or_gather(plan, r, &params.problem);
+    rapt_schedule(&params, r, v);
+    rapt_add_block_masks(plan, &params, r, v);
+    rapt_add_launch(plan,
+                    launch_of(v, attend, params.schedule.work_tiles * count_column_slices(p, v),
+                              MMA_THREADS,
+                              MMA_SHARED_BYTES(dtype_bytes(p->q.dtype), v->qk_width, v->v_width,
+                                               v->rows, v->keys)),
+                    &params, sizeof params);
 }
 
-static uint64_t workspace_bound(const Problem *p, const Device *device) {
-    uint64_t most = 0;
-    for (size_t i = 0; i < sizeof variants / sizeof *variants; i++) {
-        const Plan candidate = plan_for(variants, &variants[i]);
-        TiledParams params;
-        if (variants[i].dtype == p->q.dtype)
-            most = max_i64((int64_t)most, (int64_t)lay_out(p, device, &candidate, NULL, &params));
-    }
-    return most;
-}
-
-static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
-    rapt_describe_tiles(p, plan, text);
-    rapt_describe_copies(p, WHOLE_VECTORS, text);
-}
-
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
-                       const Resources *resources) {
-    const Variant *v = &variants[plan->variant];
-    TiledParams params;
-    lay_out(p, device, plan, resources->workspace, &params);
-    TRY(rapt_fill_copies(p, &params.problem, device, resources->stream));
-    TRY(rapt_prepare_tiles(&params, device, plan, resources->stream));
-    const Launch launch = {
-        v->kernel, plan->workers, MMA_THREADS,
-        MMA_SHARED_BYTES(dtype_bytes(v->dtype), v->qk_width, v->v_width, v->rows, v->keys),
-        &params};
-    return rapt_launch(device, resources->stream, &launch);
-}
-
-const Backend rapt_mma_backend = {RAPT_BACKEND_MMA, refusal, plan, workspace_bound, describe, run};
+const Family rapt_sm80_prefill = {RAPT_BACKEND_MMA,  false, 0,      variants,
+                                  rapt_size_refusal, offer, lay_out};

@@ -31,21 +31,6 @@ DEVICE FloatQuad *find_dq_accum(const GradientParams *params, const WorkTile *wo
     return step.flags & STEP_LIVE ? params->dq_accum.quads + tile * (DQ_TILE_SUMS / 4) : NULL;
 }
 
-/* Padding may hold NaN, which a d_logit of 0 would not cancel. */
-DEVICE void zero_padded_keys(const GradientParams *params, const WorkTile *work, Vector *keys) {
-    const Sequence forward = {work->sequence.k_batch, 0, 0, 0, work->sequence.q_start, 0, 0};
-    const int32_t row = warp_row() + lane_index() / 2;
-    const Row key = work_row(work, row);
-    const Vector zeros = {{0}};
-    if (key.real && !hides_from_heads(&params->forward, &forward, work->head, params->forward.group,
-                                      key.position))
-        return;
-    NO_UNROLL
-    for (int32_t i = lane_index() % 2; i < QK_WIDTH / 8; i += 2)
-        keys[i / ROW_VECTORS * SLAB_VECTORS + row * ROW_VECTORS + i % ROW_VECTORS] = zeros;
-    fence_async_proxy();
-}
-
 DEVICE void share_logits(Vector *tile, const uint32_t *packed) {
     UNROLL
     for (int32_t block = 0; block < TILE_KEYS / 16; block++)

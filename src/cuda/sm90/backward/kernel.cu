@@ -14,14 +14,25 @@ typedef struct Consumer {
     uint32_t work_number, step_number;
 } Consumer;
 
+/* Padding may hold NaN, which neither a weight nor a d_logit of 0 would cancel. */
+DEVICE void zero_padded_keys(const GradientParams *params, const WorkTile *work, Vector *k_and_v) {
+    const int32_t row = warp_row() + lane_index() / 2;
+    const Vector zeros = {{0}};
+    if (!is_padding_row(&params->tiled, work, row)) return;
+    NO_UNROLL
+    for (int32_t i = lane_index() % 2; i < 2 * SLABS * ROW_VECTORS; i += 2)
+        k_and_v[i / ROW_VECTORS * SLAB_VECTORS + row * ROW_VECTORS + i % ROW_VECTORS] = zeros;
+    fence_async_proxy();
+}
+
 DEVICE void start_work(Consumer *c, const GradientParams *params, Shared *shared,
                        const WorkTile *work) {
     UNROLL
     for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
         c->rows[row] = stats_of(params, work, work->first_row, thread_row() + 8 * row);
     await_full(&shared->resident, ++c->work_number, RESIDENTS);
-    if (!FUSED) return;
-    zero_padded_keys(params, work, shared->residents[c->work_number % RESIDENTS][0]);
+    if (!TRANSPOSED) return;
+    zero_padded_keys(params, work, (Vector *)shared->residents[c->work_number % RESIDENTS]);
     sync_warp();
 }
 

@@ -155,7 +155,7 @@ DEVICE void issue_work(const GradientParams *params, Shared *shared, Progress *p
 DEVICE void produce(const GradientParams *params, Shared *shared) {
     const Schedule *schedule = &params->tiled.schedule;
     Progress progress = {0, 0, 0, 0};
-    for (int32_t round = 0, number = block_index();
+    for (int32_t round = 0, number = next_work(schedule, 0);
          number < schedule->work_tiles * params->column_slices;
          number = next_work(schedule, ++round)) {
         const bool used =

@@ -77,34 +77,22 @@ DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
     pin_registers(c->values, VALUE_COUNT);
 }
 
-DEVICE void add_staged_bias(float *scores, float factor, const Vector *tile) {
-    UNROLL
-    for (int32_t block = 0; block < TILE_KEYS / 16; block++) {
-        uint32_t pairs[4];
-        load_matrices(pairs, tile + matrix_index(TILE_ROWS, warp_row(), block));
-        UNROLL
-        for (int32_t i = 0; i < 8; i++)
-            scores[8 * block + i] =
-                fmaf(scores[8 * block + i], factor, unpack_element(pairs[i / 2], i % 2));
-    }
-    sync_warp();
-}
-
 /* Turns finished products into logits. */
 DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     const WorkTile *work = &shared->work_tiles[c->work_number % RING];
     if (SCORE_MODS && params->scales_scores) {
-        const float factor = cap_scores(c->scores, &tiled->scaling);
+        ScoreTile tile = score_tile_of(work, c->step, thread_row());
+        if (has_staged_bias(params, c->step))
+            tile.staged_bias = shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector) +
+                               warp_row() * ROW_VECTORS;
+        apply_score_mods(c->scores, NULL, &tiled->problem, &tiled->scaling, &tile);
         if (has_staged_bias(params, c->step)) {
-            add_staged_bias(c->scores, factor,
-                            shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector));
+            sync_warp();
             release(&shared->k, c->step_number, STAGES);
-        } else {
-            scale_and_bias(c->scores, factor, &tiled->problem, work, c->step, thread_row());
         }
     }
-    finish_scores(c->scores, tiled, work, c->step.flags, thread_row(), c->step.first_key);
+    mask_scores(c->scores, tiled, work, c->step, thread_row());
 }
 
 /* All that only some steps need before their exponentials. */
@@ -132,9 +120,11 @@ DEVICE bool needs_preparing(const Consumer *c, const HopperParams *params) {
 DEVICE void weigh(Consumer *c, const TiledParams *tiled, const Shared *shared, bool drops) {
     float weights[SCORE_COUNT];
     take_weights(&c->softmax, weights, c->scores, tiled->scaling.log2_unit);
-    if (drops)
-        apply_dropout(weights, &tiled->problem, &shared->work_tiles[c->work_number % RING], c->step,
-                      thread_row());
+    if (drops) {
+        const ScoreTile tile =
+            score_tile_of(&shared->work_tiles[c->work_number % RING], c->step, thread_row());
+        apply_dropout(weights, &tiled->problem, &tile);
+    }
     pack_weights(c->weights, weights);
 }
 

@@ -1,216 +1,93 @@
-/* Plans and launches the Hopper backend. */
-#include "cuda/backends.h"
+/* Plans the hopper backend's forward pass. */
+#include "cuda/common/costs.h"
 #include "cuda/runtime/tensor_map.h"
+#include "cuda/sm90/prefill/params.h"
+#include "cuda/support/combine.h"
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
-#include "cuda/variants.h"
 
+#define SERVED(scores) FEATURE_MASK
+#define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
-#define HOPPER(...) VARIANT_ENTRIES(hopper, __VA_ARGS__)
-#include "cuda/kernel_list.h"
-};
+#include "cuda/sm90/prefill/variants.h"
+    {0}};
 
-enum { VARIANT_COUNT = sizeof variants / sizeof *variants };
+enum { MOST_SPLITS = 8, MOST_SPLITS_FOR_EACH_PROCESSOR = 2 };
 
 static bool is_bf16x3(const Problem *p) { return p->q.dtype == RAPT_FLOAT32; }
+static bool hides_keys(const Problem *p) { return p->features & (FEATURE_BOUNDS | FEATURE_MASK); }
 
-static uint32_t input_needs(const Problem *p) { return is_bf16x3(p) ? BF16X3_ROWS : ALIGNED_ROWS; }
+typedef struct Pace {
+    double step, tile;
+} Pace;
 
-static bool fits(const Variant *variant, const Problem *p) {
-    if (is_bf16x3(p))
-        return variant->scores == SCORES_bf16x3 && variant->qk_width == rapt_part_width(p);
-    return can_serve(variant, p) && variant->scores == scores_needed(p);
-}
-
-/* The backward pass rounds fp32 scores as mma does, and huge ones cancel only if they agree. */
-static const char *bf16x3_refusal(const Problem *p) {
-    if (rapt_part_width(p) > 128) return "a float32 head is wider than 128";
-    if (p->lse_rest.dtype) return "q is float32, and a backward pass is to follow";
-    if (p->k_lengths.dtype || p->pages.dtype) return "q is float32, and a cache is never copied";
-    if (p->batch_invariant) return "q is float32, with batch_invariant";
-    return p->k_rows && p->k_batch ? NULL : "q is float32, and there are no keys";
-}
-
-/* Cutting a row of q, k or v into parts costs what the faster products save on this many scores. */
-enum { BREAK_EVEN_SCORES = 96 };
-
-/* A work tile of one step is all latency, which mma hides behind its other blocks. At other widths
- * it would copy the inputs, or lack a small tile. */
-static bool suits_mma(const Problem *p) {
-    return p->q_len <= 64 && p->k_len <= 64 && max_i32(p->qk_width, p->v_width) <= 128 &&
-           p->qk_width % 8 == 0 && p->v_width % 8 == 0 && !p->batch_invariant;
-}
-
-static const char *drawback(const Problem *p, const Device *device) {
-    if (!is_bf16x3(p))
-        return suits_mma(p) ? "mma is faster with at most 64 queries and keys" : NULL;
-    if (!p->batch) return NULL;
-    const double rows = (double)p->q_len * p->group;
-    const double scores = rows * 64 * rapt_estimate_load(p, 128, 64).mean;
-    const bool pays = max_i32(p->qk_width, p->v_width) > 32 &&
-                      scores > BREAK_EVEN_SCORES * (rows + 2.0 * p->k_len);
-    return pays ? NULL : "q is float32, and the call is too small to pay for its copies";
-}
-
-static const char *refusal(const Problem *p, const Device *device) {
-    if (device->architecture != 90) return "the GPU is not a Hopper (sm_90)";
-    if (p->q.dtype == RAPT_FLOAT64) return "q is float64";
-    if (is_bf16x3(p) && bf16x3_refusal(p)) return bf16x3_refusal(p);
-    if (!p->qk_width || !p->v_width) return "a head has width 0";
-    if (max_i32(p->qk_width, p->v_width) > (p->precise ? 128 : 256))
-        return "a head is wider than 256, or than 128 with precise";
-    return rapt_size_refusal(p);
-}
-
-enum { MOST_SPLITS = 8, MOST_PIECES_PER_PROCESSOR = 2 };
-
-/* Strides must not decide, or the layout would change the bits. */
-static bool hides_keys(const Problem *p) {
-    return p->left != UNBOUNDED || p->right != UNBOUNDED || p->mask.dtype;
-}
-
-/* Where all work tiles are alike, those of the last round can be split to fill the GPU. */
-static int32_t splittable_work_tiles(const Problem *p, const Device *device, int32_t tile_rows) {
-    if (hides_keys(p) || p->batch_invariant || p->q_offsets.dtype) return 0;
-    return (int32_t)(rapt_count_work_tiles(p, tile_rows) % device->processors);
-}
-
-/* In microseconds, fitted on an H200. */
-typedef struct Costs {
-    double step, work, join, kv_split;
-} Costs;
-
-static double larger(double a, double b) { return a > b ? a : b; }
-
-/* A step is bound by its products, by its softmax or by the L2 cache. Two consumers cannot hide
- * all of each other's latency. */
-static Costs costs_of(const Variant *v, const Problem *p) {
+/* A step is bound by its products, its softmax, the L2 cache or latency. */
+static Pace pace_of(const PipelineCosts *c, const Problem *p, const Variant *v) {
     const double keys = v->keys * v->key_warps, scores = v->rows * keys,
                  widths = v->qk_width + v->v_width;
-    const double terms = v->scores == SCORES_bf16x3 ? 6 : 1;
-    const double products = 3.27e-7 * terms * scores * widths, loads = 4.32e-5 * keys * widths;
-    const double softmax = 0.27 + scores * (3.4e-5 + 1.38e-7 * v->v_width);
-    const double latency = v->rows * v->key_warps == 128 ? 0.6 + 0.6 * products : 0;
-    const double masking = hides_keys(p) ? 0.74 * v->rows / v->keys : 0;
-    const double dead_step = v->key_warps > 1 && p->k_len <= v->keys ? 1.2 : 0;
-    return (Costs){larger(larger(products, softmax), larger(loads, latency)),
-                   0.36 + v->rows * (2.1e-3 + 1.41e-4 * v->v_width) + masking + dead_step, 6.5,
-                   1e-6 * v->rows * v->v_width};
+    const double products = c->product * (is_bf16x3(p) ? 6 : 1) * scores * widths,
+                 loads = c->load * keys * widths;
+    const double softmax = c->softmax + scores * (c->score + c->score_value * v->v_width);
+    const double latency =
+        v->rows * v->key_warps == 128 ? c->latency + c->exposed_product * products : 0;
+    const double masking = hides_keys(p) ? c->masking * v->rows / v->keys : 0;
+    const double dead_step = v->key_warps > 1 && p->k_len <= v->keys ? c->dead_step : 0;
+    const double extras =
+        (has_score_mods(v) && !is_bf16x3(p)) + (v->features & FEATURE_PRECISE ? 1 : 0);
+    return (Pace){fmax(fmax(products, softmax), fmax(loads, latency)) *
+                      (1 + extras * c->score_mods),
+                  c->tile + v->rows * (c->row + c->value * v->v_width) + masking + dead_step};
 }
 
-typedef struct Choice {
-    double time;
-    int32_t variant, splits;
-} Choice;
+/* Where all work tiles are alike and long, those of the last round can be split to fill the GPU. */
+static int32_t most_splits(const Request *r, const Variant *v) {
+    const Problem *p = &r->problem;
+    if (hides_keys(p) || p->batch_invariant || p->q_offsets.dtype || p->q_len <= v->rows / 2)
+        return 1;
+    const PipelineCosts *costs = &r->device.costs->hopper;
+    const int64_t steps = ceil_div(p->k_len, (int64_t)v->keys * v->key_warps);
+    return (double)steps * pace_of(costs, p, v).step > costs->combine
+               ? (int32_t)min_i64(steps, MOST_SPLITS)
+               : 1;
+}
 
-static Choice estimate(int32_t index, const Problem *p, const Device *device) {
-    const Variant *variant = &variants[index];
-    const Costs costs = costs_of(variant, p);
-    const Load load = rapt_estimate_load(p, variant->rows, variant->keys * variant->key_warps);
-    const int64_t work_tiles = rapt_count_work_tiles(p, variant->rows),
-                  processors = device->processors;
-    const double longest = load.most * costs.step + costs.work;
-    const double rounds = load.mean == load.most ? (double)ceil_div(work_tiles, processors)
-                                                 : (double)work_tiles / (double)processors;
-    Choice best = {larger(rounds * (load.mean * costs.step + costs.work), longest), index, 1};
-    const double earlier_rounds = best.time - longest;
-    const int64_t last = longest > costs.join ? splittable_work_tiles(p, device, variant->rows) : 0;
-    for (int32_t splits = 2; last && splits <= MOST_SPLITS; splits++) {
-        const int64_t kv_splits = last * splits;
-        if (kv_splits > MOST_PIECES_PER_PROCESSOR * processors) break;
-        const double each = (double)ceil_div((int64_t)load.most, splits) * costs.step + costs.work;
-        const double time = earlier_rounds + (double)ceil_div(kv_splits, processors) * each +
-                            costs.join + (double)kv_splits * costs.kv_split;
-        if (time < 0.98 * best.time) best = (Choice){time, index, splits}; /* worth the memory */
+static int32_t count_split_tiles(const Request *r, const Variant *v) {
+    return (int32_t)(count_work_tiles(&r->problem, v->rows) % r->device.processors);
+}
+
+static double whole_time(const Request *r, double busy) {
+    const Problem *p = &r->problem;
+    const Costs *c = r->device.costs;
+    const double bytes = rapt_estimate_bytes(p);
+    const double time =
+        c->hopper.start + overlapped(busy, c->hopper.byte * bytes, c->hopper.overlap);
+    /* Such a cache is likely to be misaligned, and the other families need no copy of it. */
+    const bool may_copy_cache = p->features & FEATURE_CACHE && (p->qk_width % 8 || p->v_width % 8);
+    return (may_copy_cache ? 16 : raggedness(p)) *
+           (time + (is_bf16x3(p) ? 3 * c->hopper.start + c->part_byte * bytes : 0));
+}
+
+static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
+    const PipelineCosts *costs = &r->device.costs->hopper;
+    const int32_t processors = r->device.processors, most = most_splits(r, v),
+                  last = count_split_tiles(r, v);
+    const Pace pace = pace_of(costs, &r->problem, v);
+    const Load load = rapt_estimate_load(&r->problem, v->rows, v->keys * v->key_warps);
+    const double unsplit = makespan(load, pace.step, pace.tile, processors);
+    double best = INFINITY;
+    for (int32_t splits = 2;
+         last && splits <= most && last * splits <= MOST_SPLITS_FOR_EACH_PROCESSOR * processors;
+         splits++) {
+        const double steps = ceil(load.most / splits);
+        const double time =
+            makespan((Load){last * splits, steps, steps}, pace.step, pace.tile, processors) +
+            costs->combine + costs->partial * last * splits * v->rows * v->v_width;
+        if (time < 0.98 * best) best = time, offers[1].splits = splits; /* worth the memory */
     }
-    return best;
-}
-
-static Plan plan_variant(int32_t index, int32_t splits, const Problem *p, const Device *device) {
-    Plan plan = plan_for(variants, &variants[index]);
-    plan.key_splits = splits;
-    plan.workers =
-        (int32_t)min_i64(rapt_count_work_tiles(p, plan.tile_rows) * splits, device->processors);
-    return plan;
-}
-
-static void take_kv_splits(HopperParams *params, int64_t kv_splits, int32_t tile_rows,
-                           Arena *arena) {
-    params->partials.tiles =
-        arena_take(arena, kv_splits * tile_rows / WARP_ROWS * (int64_t)sizeof(DecodeTile));
-    rapt_take_partials(&params->partials, kv_splits * tile_rows, params->tiled.problem.v_width,
-                       arena);
-}
-
-static bool streams(const Problem *p, const Device *device, const Plan *plan) {
-    const double bytes = 2.0 * p->batch * p->heads * p->q_len * p->qk_width;
-    return p->k_len <= plan->tile_keys && bytes > (double)device->cache_bytes;
-}
-
-static uint64_t lay_out(const Problem *p, const Device *device, const Plan *plan, void *workspace,
-                        HopperParams *params) {
-    Arena arena = {workspace, 0};
-    TiledParams *tiled = &params->tiled;
-    tiled->problem = *p;
-    rapt_place_copies(&tiled->problem, input_needs(p), &arena);
-    params->scales_scores = needs_score_mods(p);
-    tiled->scaling = rapt_scaling(p, params->scales_scores);
-    rapt_lay_out_tiles(tiled, (Overlays){p->batch, p->heads}, device, plan, true, &arena);
-    params->streams = streams(p, device, plan);
-    /* The heads of a token tend to be neighbours in memory. */
-    if (params->streams && p->q_len > plan->tile_rows) rapt_cut_into_l2_groups(tiled, p->heads);
-    const int32_t split =
-        plan->key_splits > 1 ? splittable_work_tiles(p, device, plan->tile_rows) : 0;
-    tiled->schedule.first_split = tiled->schedule.work_tiles - split;
-    tiled->schedule.splits = plan->key_splits;
-    tiled->schedule.work_tiles += split * (plan->key_splits - 1);
-    take_kv_splits(params, (int64_t)split * plan->key_splits, plan->tile_rows, &arena);
-    return arena.used;
-}
-
-static void plan(const Problem *p, const Device *device, Plan *chosen) {
-    Choice best = {INFINITY};
-    for (int32_t i = 0; i < VARIANT_COUNT; i++) {
-        if (!fits(&variants[i], p)) continue;
-        if (best.time < INFINITY && variants[i].qk_width > variants[best.variant].qk_width + 32)
-            break; /* the rest are wider still */
-        const Choice choice = estimate(i, p, device);
-        if (choice.time < best.time) best = choice;
-    }
-    HopperParams params;
-    *chosen = plan_variant(best.variant, best.splits, p, device);
-    chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
-}
-
-static void economise(const Problem *p, const Device *device, Plan *chosen) {
-    HopperParams params;
-    *chosen = plan_variant(chosen->variant, 1, p, device);
-    chosen->forgoes_counter = true;
-    chosen->workspace_bytes = lay_out(p, device, chosen, NULL, &params);
-}
-
-/* A smaller problem may choose another variant, may want a counter, and may be split. */
-static uint64_t workspace_bound(const Problem *p, const Device *device) {
-    if (device->architecture != 90 || (is_bf16x3(p) && bf16x3_refusal(p))) return 0;
-    uint64_t most = 0;
-    for (int32_t i = 0; i < VARIANT_COUNT; i++) {
-        if (!fits(&variants[i], p)) continue;
-        const Plan candidate = plan_variant(i, 1, p, device);
-        HopperParams params;
-        Arena arena = {NULL, lay_out(p, device, &candidate, NULL, &params) + WORKSPACE_ALIGNMENT};
-        take_kv_splits(&params, (int64_t)MOST_PIECES_PER_PROCESSOR * device->processors,
-                       candidate.tile_rows, &arena);
-        if (arena.used > most) most = arena.used;
-    }
-    return most;
-}
-
-static void describe(const Problem *p, const Device *device, const Plan *plan, Text *text) {
-    rapt_describe_tiles(p, plan, text);
-    if (plan->key_splits > 1)
-        rapt_append(text, "key splits: %d, for the last %d tiles\n", plan->key_splits,
-                    splittable_work_tiles(p, device, plan->tile_rows));
-    rapt_describe_copies(p, input_needs(p), text);
+    offers[0].time = whole_time(r, unsplit);
+    if (best == INFINITY) return 1;
+    offers[1].time = whole_time(r, unsplit - (load.most * pace.step + pace.tile) + best) / 0.98;
+    return 2;
 }
 
 static int32_t greatest_common_divisor(int32_t a, int32_t b) {
@@ -222,65 +99,106 @@ static int32_t greatest_common_divisor(int32_t a, int32_t b) {
     return a;
 }
 
-static rapt_status encode_maps(HopperParams *params, const Plan *plan) {
+static rapt_status attend(void *argument, const Launch *launch, const Run *run) {
+    HopperParams *params = argument;
+    rapt_bind_tiled(run, &params->tiled);
+    rapt_bind_partials(run, &params->partials);
     const Problem *p = &params->tiled.problem;
-    const bool bf16x3 = variants[plan->variant].scores == SCORES_bf16x3;
-    const int32_t qk_width = bf16x3 ? FLOAT_PARTS * rapt_part_width(p) : p->qk_width;
-    const int32_t v_width = bf16x3 ? qk_width : p->v_width;
-    params->box_keys =
-        p->pages.dtype ? greatest_common_divisor(plan->tile_keys, p->k_rows) : plan->tile_keys;
+    const int32_t rows = launch->variant->rows, parts_width = FLOAT_PARTS * rapt_part_width(p);
+    const bool in_parts = launch->variant->dtypes == DTYPE_BIT(RAPT_FLOAT32);
+    const int32_t qk_width = in_parts ? parts_width : p->qk_width,
+                  v_width = in_parts ? parts_width : p->v_width;
     TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
-                               (int32_t[]){p->batch, p->heads, p->q_len, qk_width}, plan->tile_rows,
-                               params->streams && qk_width % 128 == 0 ? WIDE_READS : PLAIN_READS));
+                               (int32_t[]){p->batch, p->heads, p->q_len, qk_width}, rows,
+                               params->streams && qk_width % 128 == 0));
     TRY(rapt_encode_output_map(&params->out_map, &p->out,
                                (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
                                &params->has_out_map));
     /* Without keys, any valid map will do: what it loads is hidden. */
-    const bool keyless = !p->k_rows || !p->k_batch;
+    const bool keyless = p->features & FEATURE_NO_KEYS;
     const View first_query = {p->q.data};
     int32_t extent[] = {p->k_batch, p->kv_heads, p->k_rows, keyless ? 1 : qk_width};
     TRY(rapt_encode_tensor_map(&params->k_map, keyless ? &first_query : &p->k, extent,
-                               params->box_keys, PLAIN_READS));
+                               params->box_keys, false));
     if (!keyless) extent[COLUMN] = v_width;
     TRY(rapt_encode_tensor_map(&params->v_map, keyless ? &first_query : &p->v, extent,
-                               params->box_keys, PLAIN_READS));
+                               params->box_keys, false));
+    if (params->has_bias_map)
+        TRY(rapt_encode_tensor_map(&params->bias_map, &p->bias,
+                                   (int32_t[]){p->batch, p->heads, p->q_len, p->k_len}, rows,
+                                   false));
+    return launch_bound(launch, run, params);
+}
+
+/* A counter evens out uneven tiles, and lets time follow the multiprocessors that other streams
+ * leave free. But clearing it takes a launch, and each ticket a trip to the L2 cache. */
+static bool wants_counter(const Request *r, const Candidate *chosen) {
+    const Problem *p = &r->problem;
+    const Variant *v = chosen->variant;
+    const Load load = rapt_estimate_load(p, v->rows, v->keys * v->key_warps);
+    const double rounds = load.tiles / r->device.processors;
+    const bool launches_anyway = p->mask.dtype || p->bias.dtype;
+    if (!r->has_workspace || rounds <= 1) return false;
+    return (chosen->time > 100 && load.mean >= 4) ||
+           (!rapt_is_uniform(p) && (launches_anyway || rounds > 3));
+}
+
+static Partials take_partials(Arena *arena, const Problem *p, const Variant *v, int64_t splits) {
+    return rapt_take_partials(arena, splits * v->rows / WARP_ROWS, WARP_ROWS, p->v_width, true);
+}
+
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    const Problem *p = &r->problem;
+    const Variant *v = chosen->variant;
+    HopperParams params = {.tiled = {*p, scaling_of(p, needs_score_mods(p))},
+                           .scales_scores = needs_score_mods(p),
+                           .box_keys = p->pages.dtype ? greatest_common_divisor(v->keys, p->k_rows)
+                                                      : v->keys};
+    TiledParams *tiled = &params.tiled;
+    Schedule *schedule = &tiled->schedule;
+    View *const inputs[] = {&tiled->problem.q, &tiled->problem.k, &tiled->problem.v};
+    for (int32_t i = INPUT_Q; i <= INPUT_V; i++)
+        *inputs[i] = rapt_make_readable(plan, r, i, is_bf16x3(p) ? BF16X3_ROWS : ALIGNED_ROWS);
     /* A box must start on a vector, which a packed sequence's keys need not. */
-    params->has_bias_map = p->bias.dtype == p->q.dtype && p->k_len && !p->k_offsets.dtype &&
-                           rapt_is_addressable(&p->bias, p->q_len, p->k_len);
-    if (!params->has_bias_map) return RAPT_OK;
-    return rapt_encode_tensor_map(&params->bias_map, &p->bias,
-                                  (int32_t[]){p->batch, p->heads, p->q_len, p->k_len},
-                                  plan->tile_rows, PLAIN_READS);
+    params.has_bias_map = p->bias.dtype == p->q.dtype && !is_bf16x3(p) && p->k_len &&
+                          !p->k_offsets.dtype && rapt_is_addressable(&p->bias, p->q_len, p->k_len);
+    params.streams = p->k_len <= v->keys && 2.0 * p->batch * p->heads * p->q_len * p->qk_width >
+                                                (double)r->device.cache_bytes;
+    rapt_schedule(tiled, r, v);
+    /* The heads of a token tend to be neighbours in memory. */
+    if (params.streams && p->q_len > v->rows) rapt_cut_into_l2_groups(tiled, p->heads);
+    if (wants_counter(r, chosen))
+        schedule->counter = arena_take(&plan->arena, sizeof *schedule->counter);
+    rapt_add_block_masks(plan, tiled, r, v);
+
+    const int32_t split_tiles = chosen->splits > 1 ? count_split_tiles(r, v) : 0,
+                  splits = split_tiles * chosen->splits;
+    schedule->first_split = schedule->work_tiles - split_tiles;
+    schedule->splits = chosen->splits;
+    schedule->work_tiles = schedule->first_split + splits;
+    if (splits) params.partials = take_partials(&plan->arena, p, v, splits);
+    rapt_add_launch(plan,
+                    launch_of(v, attend, min_i32(schedule->work_tiles, r->device.processors),
+                              2 * v->rows * v->key_warps + WARPGROUP, HOPPER_SHARED_BYTES),
+                    &params, sizeof params);
+    if (!splits) return;
+    DecodeParams combine = {tiled->problem, tiled->scaling, WARP_ROWS,
+                            .out_takes_quads = takes_four_elements(&p->out, p->v_width),
+                            .partials = params.partials};
+    combine.problem.group = 1;
+    rapt_add_combine(plan, &combine, splits * v->rows / WARP_ROWS);
 }
 
-static rapt_status join_kv_splits(const HopperParams *params, const Device *device,
-                                  const Plan *plan, void *stream) {
-    const TiledParams *tiled = &params->tiled;
-    DecodeParams join = {tiled->problem, tiled->scaling, WARP_ROWS,
-                         .out_takes_quads =
-                             takes_four_elements(&tiled->problem.out, tiled->problem.v_width),
-                         .partials = params->partials};
-    join.problem.group = 1;
-    const int32_t kv_splits = tiled->schedule.work_tiles - tiled->schedule.first_split;
-    return rapt_launch(device, stream,
-                       &(Launch){KERNEL_combine, kv_splits * plan->tile_rows / WARP_ROWS,
-                                 COMBINE_THREADS, 0, &join});
+/* A smaller problem may want a counter, and may be split. */
+static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
+    const int64_t tiles = count_work_tiles(&r->problem, v->rows), processors = r->device.processors,
+                  each = most_splits(r, v);
+    Arena arena = {NULL, unsplit_bytes + (tiles > processors ? WORKSPACE_ALIGNMENT : 0)};
+    if (each > 1)
+        take_partials(&arena, &r->problem, v,
+                      min_i64(tiles * each, MOST_SPLITS_FOR_EACH_PROCESSOR * processors));
+    return arena.used;
 }
 
-static rapt_status run(const Problem *p, const Device *device, const Plan *plan,
-                       const Resources *resources) {
-    HopperParams params;
-    lay_out(p, device, plan, resources->workspace, &params);
-    TRY(encode_maps(&params, plan));
-    TRY(rapt_fill_copies(p, &params.tiled.problem, device, resources->stream));
-    TRY(rapt_prepare_tiles(&params.tiled, device, plan, resources->stream));
-    const Launch launch = {variants[plan->variant].kernel, plan->workers,
-                           2 * plan->tile_rows * variants[plan->variant].key_warps + WARPGROUP,
-                           HOPPER_SHARED_BYTES, &params};
-    TRY(rapt_launch(device, resources->stream, &launch));
-    return plan->key_splits > 1 ? join_kv_splits(&params, device, plan, resources->stream)
-                                : RAPT_OK;
-}
-
-const Backend rapt_hopper_backend = {
-    RAPT_BACKEND_HOPPER, refusal, plan, workspace_bound, describe, run, drawback, economise};
+const Family rapt_sm90_prefill = {RAPT_BACKEND_HOPPER, false, 90,      variants,
+                                  rapt_size_refusal,   offer, lay_out, workspace_bound};

@@ -4,6 +4,7 @@
 #ifndef RAPT_CUDA_SM90_PREFILL_PRODUCER_H
 #define RAPT_CUDA_SM90_PREFILL_PRODUCER_H
 
+#include "cuda/sm90/prefill/packed.h"
 #include "cuda/sm90/prefill/shared.h"
 
 /* Each lane loads one box at a time. A row out of bounds gives zeros for a missing page. */
@@ -83,12 +84,19 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *pro
                    work->head, work->sequence.q_batch, false);
 }
 
-DEVICE bool find_kv_split(const TiledParams *params, int32_t number, WorkTile *work) {
+/* `through` is the lane's count of packed tiles. */
+DEVICE void share_work(const TiledParams *params, uint32_t through, int32_t number,
+                       WorkTile *work) {
     const Schedule *schedule = &params->schedule;
-    work->kv_split = number - schedule->first_split;
-    if (work->kv_split >= 0)
-        number = schedule->first_split + (int32_t)((uint32_t)work->kv_split / schedule->splits);
-    return find_work(params, number, work);
+    const int32_t kv_split = number - schedule->first_split;
+    if (kv_split >= 0)
+        number = schedule->first_split + (int32_t)((uint32_t)kv_split / schedule->splits);
+    if (params->problem.q_offsets.dtype)
+        find_packed_work(params, through, number, work);
+    else if (lane_index() == 0)
+        find_work(params, number, work);
+    if (lane_index() == 0) work->kv_split = kv_split;
+    sync_warp();
 }
 
 DEVICE Walk walk_of(const TiledParams *params, const WorkTile *work) {
@@ -124,18 +132,21 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
     progress->work_tiles++;
 }
 
-/* Without lengths or block masks, finding the first step reads no memory. */
+/* Without lengths, block masks or a counter, finding the first step reads no memory. */
 DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
+    const Problem *p = &tiled->problem;
     Progress progress = {0, 0};
-    if (is_ragged(&tiled->problem) || tiled->mask.cells || tiled->bias.cells) pdl_wait();
-    for (int32_t round = 0, number = block_index(); number < tiled->schedule.work_tiles;
-         number = next_work(&tiled->schedule, ++round)) {
-        const bool used =
-            lane_index() == 0 &&
-            find_kv_split(tiled, number, &shared->work_tiles[progress.work_tiles % RING]);
-        sync_warp();
-        if (warp_any(used)) issue_work(params, shared, &progress);
+    if (is_ragged(p) || tiled->mask.cells || tiled->bias.cells || tiled->schedule.counter)
+        pdl_wait();
+    const uint32_t through = p->q_offsets.dtype ? count_packed_tiles(p) : 0;
+    for (;;) {
+        const int32_t number = next_work(&tiled->schedule, (int32_t)progress.work_tiles);
+        if (number >= (p->q_offsets.dtype ? (int32_t)all_packed_tiles(tiled, through) * p->heads
+                                          : tiled->schedule.work_tiles))
+            break;
+        share_work(tiled, through, number, &shared->work_tiles[progress.work_tiles % RING]);
+        issue_work(params, shared, &progress);
     }
     if (lane_index() == 0) shared->work_tiles[progress.work_tiles % RING].head = NO_HEAD;
     announce_work(shared, progress.work_tiles);

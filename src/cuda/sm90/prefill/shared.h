@@ -15,6 +15,7 @@
 #define RAPT_CUDA_SM90_PREFILL_SHARED_H
 
 #include "cuda/sm90/pipeline.h"
+#include "cuda/sm90/prefill/params.h"
 
 enum {
     PARTS = BF16X3 ? FLOAT_PARTS : 1, /* side by side in each row */

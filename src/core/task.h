@@ -1,7 +1,7 @@
 /* Simple jobs that are written once for both devices. A task is a number of independent rows, each
  * shared by TASK_LANES lanes: a warp on a GPU, and one thread on the host. */
-#ifndef RAPT_TASKS_TASK_H
-#define RAPT_TASKS_TASK_H
+#ifndef RAPT_CORE_TASK_H
+#define RAPT_CORE_TASK_H
 
 #include "core/gradients.h"
 

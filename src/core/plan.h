@@ -1,0 +1,136 @@
+/* A plan is a list of launches. It is a pure function of a Request, so running, sizing and
+ * explaining agree.
+ *
+ * It holds no pointers to a caller's memory. Each pointer in it is an address: the number of a
+ * buffer in the top byte, and an offset below. A run binds those to its own buffers. */
+#ifndef RAPT_CORE_PLAN_H
+#define RAPT_CORE_PLAN_H
+
+#include "core/arena.h"
+
+typedef struct Request {
+    Problem problem;
+    Gradients gradients; /* all absent for a forward call */
+    Device device;
+    int32_t backend; /* forced, or RAPT_BACKEND_AUTO */
+    bool has_workspace;
+} Request;
+
+/* ---- Running ---- */
+
+enum { NO_BUFFER, WORKSPACE_BUFFER, FIRST_TENSOR_BUFFER, BUFFERS = 24, BUFFER_SHIFT = 56 };
+
+static inline char *address_in(int32_t buffer, uintptr_t offset) {
+    return (char *)((uintptr_t)buffer << BUFFER_SHIFT | offset);
+}
+
+typedef struct Run {
+    const Device *device;
+    Resources resources;
+    uint64_t seed;
+    uintptr_t shifts[BUFFERS]; /* from each buffer's addresses to its memory */
+} Run;
+
+#define BIND(run, pointer) \
+    ((pointer) =           \
+         (void *)((uintptr_t)(pointer) + (run)->shifts[(uintptr_t)(pointer) >> BUFFER_SHIFT]))
+
+void rapt_bind_problem(const Run *run, Problem *problem);
+void rapt_bind_gradients(const Run *run, Gradients *gradients);
+
+/* ---- What a family of kernels declares ---- */
+
+typedef enum Pass { PASS_FORWARD, PASS_DQ, PASS_DKV, PASS_DQKV } Pass;
+
+/* One compiled kernel. It is given only what its first four fields declare. */
+typedef struct Variant {
+    uint32_t dtypes, features; /* of q, as DTYPE_BITs; of the call */
+    int32_t most_qk_width, most_v_width;
+    const char *name;
+    int32_t kernel;
+    Pass pass;
+    int32_t qk_width, v_width, rows, keys, key_warps; /* of its tiles */
+} Variant;
+
+typedef struct Launch Launch;
+struct Launch {
+    const char *name;
+    /* Gets a copy of the parameters, which it binds. */
+    rapt_status (*run)(void *params, const Launch *, const Run *);
+    int32_t kernel, blocks, threads, shared_bytes; /* on the CPU, a block is a thread */
+    const Variant *variant;                        /* NULL for a supporting kernel */
+    const char *note;                              /* optional, for people */
+    int32_t params_offset, params_bytes;
+};
+
+enum { MOST_LAUNCHES = 24, MOST_PARAMS_BYTES = 4096, MOST_CANDIDATES = 48 };
+
+typedef struct Plan {
+    int32_t backend, splits; /* of its longest part, like the next two */
+    const char *kernel;
+    double time;
+    uint64_t workspace_bytes;
+    Arena arena; /* of the part that is being laid out */
+    int32_t parts, launch_count, params_bytes;
+    Launch launches[MOST_LAUNCHES];
+    char params[8 * MOST_PARAMS_BYTES];
+} Plan;
+
+enum { SPLITS_ON_DEVICE = 0 };
+
+typedef struct Candidate {
+    const struct Family *family;
+    const Variant *variant;
+    int32_t splits; /* of the keys */
+    double time;    /* in microseconds; INFINITY for a last resort */
+} Candidate;
+
+/* Its functions read no tensor's data, and are only given problems with at least one query row. */
+typedef struct Family {
+    int32_t backend;
+    bool is_backward;
+    int32_t architecture;    /* the only one that it runs on, or 0 for all */
+    const Variant *variants; /* from the narrowest, ended by one without a name */
+    /* Optional. NULL, or a limit on size that the request exceeds, to follow "<backend>: ". */
+    const char *(*refusal)(const Request *);
+    /* Optional. Sets the splits and times of up to two ways to use a variant, and returns how many.
+     * Neither may depend on strides or alignment, or the layout would change the bits. */
+    int32_t (*offer)(const Request *, const Variant *, Candidate *);
+    void (*lay_out)(const Request *, const Candidate *, Plan *);
+    /* Optional, where a smaller problem may need more than this one's `unsplit_bytes`. */
+    uint64_t (*workspace_bound)(const Request *, const Variant *, uint64_t unsplit_bytes);
+} Family;
+
+static inline bool runs_on(const Family *family, const Device *device) {
+    return !family->architecture || family->architecture == device->architecture;
+}
+
+static inline bool serves(const Variant *variant, const Problem *p) {
+    return variant->dtypes & DTYPE_BIT(p->q.dtype) && !(p->features & ~variant->features) &&
+           p->qk_width <= variant->most_qk_width && p->v_width <= variant->most_v_width;
+}
+
+/* A packed call is cut in two parts: sequences of up to so many queries, and longer ones. */
+enum { MOST_SHORT_QUERIES = 16 };
+
+/* ---- Planning ---- */
+
+void rapt_add_launch(Plan *plan, Launch launch, const void *params, size_t bytes);
+void rapt_add_task(Plan *plan, const char *name, const Task *task);
+
+void rapt_start_plan(Plan *plan);
+
+/* Adds the cheapest launches that serve the request. */
+rapt_status rapt_choose(Plan *plan, const Request *request);
+
+/* The two halves of that, for one part. The first returns a count, up to MOST_CANDIDATES. */
+int32_t rapt_find_candidates(const Request *request, Candidate *candidates);
+void rapt_add_candidate(Plan *plan, const Request *request, const Candidate *candidate);
+
+/* Covers the request, and all that are smaller in batch, sequences or lengths. */
+uint64_t rapt_workspace_bound(const Request *request);
+
+/* Appends why the family cannot serve the request, and returns false, or else returns true. */
+bool rapt_explain_refusal(const Family *family, const Request *request, Text *text);
+
+#endif

@@ -1,0 +1,62 @@
+#include "cuda/common/costs.h"
+
+const Costs rapt_hopper_costs = {
+#include "cuda/common/hopper_costs.inc"
+};
+
+/* Lengths that divide evenly are taken to be even. Otherwise, over a cache, short sequences are
+ * taken to be single tokens, and long ones to be a few large chunks. */
+Sequence rapt_typical_sequence(const Problem *p, int32_t *count) {
+    const int32_t sequences = *count = max_i32(p->sequences, 1);
+    Sequence s = {.q_len = max_i32(p->q_len / (p->q_offsets.dtype ? sequences : 1), 1),
+                  .k_len = p->k_len / (p->k_offsets.dtype ? sequences : 1)};
+    const bool is_short = s.q_len <= MOST_SHORT_QUERIES, is_even = p->q_len % sequences == 0;
+    if (p->first_skipped && !(is_short && is_even)) s.q_len = 1;
+    if (p->last_skipped == MOST_SHORT_QUERIES && (is_short || !is_even)) {
+        *count = is_short ? 1 : clamp_to_i32(p->q_len / 256, 1, sequences);
+        s.q_len = max_i32((p->q_len - sequences) / *count + 1, MOST_SHORT_QUERIES + 1);
+    }
+    if (p->bottom_right) s.shift = s.k_len - s.q_len;
+    return s;
+}
+
+/* Samples a few of a typical sequence's tiles. */
+Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) {
+    int32_t sequences;
+    const Sequence s = rapt_typical_sequence(p, &sequences);
+    const int32_t tiles = (int32_t)ceil_div(s.q_len, tile_rows);
+    const int32_t samples = p->features & FEATURE_BOUNDS ? min_i32(tiles, 5) : 1;
+    Load load = {(double)sequences * p->heads * tiles, 0, 0};
+    for (int32_t i = 0; i < samples; i++) {
+        const int32_t first = (int32_t)((tiles - 1L) * i / max_i32(samples - 1, 1)) * tile_rows;
+        const Range keys =
+            visible_keys(p, &s, first, first + min_i32(tile_rows, s.q_len - first) - 1);
+        const int64_t steps = max_i64(ceil_div(keys.end, tile_keys) - keys.begin / tile_keys, 1);
+        load.most = fmax(load.most, (double)steps);
+        load.mean += (double)steps;
+    }
+    load.mean /= samples;
+    return load;
+}
+
+double rapt_estimate_bytes(const Problem *p) {
+    int32_t sequences;
+    const Sequence s = rapt_typical_sequence(p, &sequences);
+    const Range keys = visible_keys(p, &s, 0, s.q_len - 1);
+    const double rows = (double)p->heads * s.q_len + (double)p->kv_heads * (keys.end - keys.begin);
+    return rows * sequences * (p->qk_width + p->v_width) * dtype_bytes(p->q.dtype);
+}
+
+double rapt_estimate_time(const BlockCosts *c, const Request *r, const Variant *v, Load load) {
+    const double keys = v->keys * v->key_warps, scores = v->rows * keys,
+                 widths = v->qk_width + v->v_width;
+    const double step = c->step +
+                        scores * (c->product * widths + c->score +
+                                  (v->features & FEATURE_BIAS ? c->score_mod : 0)) +
+                        c->load * keys * widths;
+    const double tile = c->tile + c->value * v->rows * v->v_width;
+    const double busy = makespan(load, step, tile, r->device.processors);
+    const double lone = load.most * (c->latency + c->lone * step);
+    return c->start + overlapped(overlapped(busy, lone, c->overlap),
+                                 c->byte * rapt_estimate_bytes(&r->problem), c->overlap);
+}

@@ -1,0 +1,78 @@
+/* What the families estimate their times from, in microseconds. */
+#ifndef RAPT_CUDA_COMMON_COSTS_H
+#define RAPT_CUDA_COMMON_COSTS_H
+
+#include "core/plan.h"
+
+/* For a kernel whose blocks run steps. A block alone on a multiprocessor is bound by latency. */
+typedef struct BlockCosts {
+    double start;
+    double step, product, score,
+        load;             /* a step, and each of its multiply-adds, scores and loaded elements */
+    double score_mod;     /* more for each score, in a kernel that has them */
+    double tile, value;   /* a work tile, and each element that it stores */
+    double latency, lone; /* a lone step takes latency + lone * its time */
+    double byte;          /* of the call's tensors */
+    double overlap;       /* how much the shorter of two limits adds to the longer */
+} BlockCosts;
+
+/* For the Hopper forward kernel, whose step is bound by one of four things. */
+typedef struct PipelineCosts {
+    double start, product, load;
+    double softmax, score, score_value;
+    double latency, exposed_product; /* two consumers cannot hide all of each other's */
+    double score_mods;               /* a factor on the step */
+    double tile, row, value, masking, dead_step;
+    double combine, partial;
+    double byte, overlap;
+} PipelineCosts;
+
+typedef struct Costs {
+    PipelineCosts hopper;
+    BlockCosts decode[2], mma[2], mma_backward[2]; /* in 16 bits, and in fp32 */
+    BlockCosts hopper_backward[3];                 /* for each Pass, from PASS_DQ */
+    double combine, partial;                       /* after decoding */
+    double part_byte;                              /* of a copy in bfloat16 parts */
+    double dq_accum_byte, spilled_dq_accum_byte;   /* the second past half of the L2 cache */
+} Costs;
+
+extern const Costs rapt_hopper_costs;
+
+/* Only the device knows the lengths, so costs are those of `*count` sequences like this one. */
+Sequence rapt_typical_sequence(const Problem *problem, int32_t *count);
+
+/* The work tiles, and the key tiles that they visit: the busiest, and on average. */
+typedef struct Load {
+    double tiles, most, mean;
+} Load;
+
+Load rapt_estimate_load(const Problem *problem, int32_t tile_rows, int32_t tile_keys);
+
+/* Those of Q, of the output and of the keys that some query sees. */
+double rapt_estimate_bytes(const Problem *problem);
+
+/* A factor for kernels that cannot split a few queries' keys by their real, uneven lengths. */
+static inline double raggedness(const Problem *p) {
+    return is_ragged(p) &&
+                   p->q_len <=
+                       (int64_t)MOST_SHORT_QUERIES * (p->q_offsets.dtype ? p->sequences : 1) &&
+                   !p->last_skipped
+               ? 2
+               : 1;
+}
+
+/* When the last of a load's tiles ends. */
+static inline double makespan(Load load, double step, double tile, int32_t processors) {
+    const double rounds = load.tiles / processors;
+    return fmax((load.mean == load.most ? ceil(rounds) : rounds) * (load.mean * step + tile),
+                load.most * step + tile);
+}
+
+static inline double overlapped(double a, double b, double overlap) {
+    return fmax(a, b) + overlap * fmin(a, b);
+}
+
+double rapt_estimate_time(const BlockCosts *costs, const Request *request, const Variant *variant,
+                          Load load);
+
+#endif

@@ -1,0 +1,189 @@
+/* Which key tiles a work tile needs, which of their scores are hidden, and which of their keys are
+ * padding. */
+#ifndef RAPT_CUDA_COMMON_MASK_H
+#define RAPT_CUDA_COMMON_MASK_H
+
+#include "cuda/common/schedule.h"
+
+static_assert(TILE_ROWS * TILE_KEYS <= MAX_CELL_ELEMENTS, "block_mask.cu could not cover a cell");
+
+DEVICE int64_t block_mask_matrix(const BlockMask *s, const WorkTile *work) {
+    return (int64_t)min_i32(overlay_batch(&work->sequence), s->extent[BATCH] - 1) *
+               s->extent[HEAD] +
+           min_i32(work->head, s->extent[HEAD] - 1);
+}
+
+DEVICE const uint32_t *block_mask_bits(const BlockMask *s, const WorkTile *work, int32_t position) {
+    const int32_t row = min_i32(work->sequence.q_start + position, s->extent[ROW] - 1);
+    return s->bits + (block_mask_matrix(s, work) * s->extent[ROW] + row) * s->words;
+}
+
+/* The flags of all cells that a tile overlaps: one cell, unless sequences are packed. */
+DEVICE uint32_t block_mask_flags(const BlockMask *s, const WorkTile *work, int32_t first_key) {
+    const uint32_t row = work->sequence.q_start + work->first_row;
+    const uint32_t key = work->sequence.k_start + first_key;
+    const int64_t first_strip = block_mask_matrix(s, work) * s->row_cells;
+    uint32_t flags = 0;
+    NO_UNROLL
+    for (uint32_t corner = 0; corner < (row % TILE_ROWS || key % TILE_KEYS ? 4 : 1); corner++) {
+        const int32_t strip = (int32_t)((row + corner / 2 * (TILE_ROWS - 1)) / TILE_ROWS);
+        const int32_t cell = (int32_t)((key + corner % 2 * (TILE_KEYS - 1)) / TILE_KEYS);
+        flags |= s->cells[(first_strip + min_i32(strip, s->row_cells - 1)) * s->key_cells +
+                          min_i32(cell, s->key_cells - 1)];
+    }
+    return flags;
+}
+
+/* The sequence's words of SeenKeys, in a problem that is not transposed. */
+DEVICE const uint32_t *seen_bits(const TiledParams *params, const WorkTile *work) {
+    return seen_words(&params->seen, work->kv_head, work->sequence_index, work->sequence.k_start);
+}
+
+DEVICE bool has_unseen_keys(const TiledParams *params, const WorkTile *work, int32_t first_key) {
+    const uint32_t *words = seen_bits(params, work) + first_key / 32;
+    const int32_t last =
+        (first_key % 32 + min_i32(TILE_KEYS, work->sequence.k_len - first_key) - 1) / 32;
+    uint32_t all = ~0U;
+    UNROLL
+    for (int32_t i = 0; i < VISIBILITY_WORDS; i++)
+        all &= words[min_i32(i, last)];
+    return all != ~0U;
+}
+
+DEVICE Range keys_in_reach(const Problem *p, const Sequence *s) {
+    return visible_keys(p, s, 0, s->q_len - 1);
+}
+
+/* For a tile that overlaps the work tile's visible keys. Returns 0 if it can be skipped. */
+DEVICE uint32_t classify_tile(const TiledParams *params, const WorkTile *work, int32_t first_key) {
+    const Problem *p = &params->problem;
+    const Range common = visible_keys(p, &work->sequence, last_row_of(work), work->first_row);
+    uint32_t flags = STEP_LIVE;
+    if (first_key < common.begin || common.end - first_key < TILE_KEYS) flags |= STEP_EDGE;
+    if (FUSED && work->sequence.q_len - work->first_row < TILE_ROWS) flags |= STEP_EDGE;
+    const Range reach = keys_in_reach(p, &work->sequence);
+    if (first_key < reach.begin || (reach.end - first_key < TILE_KEYS && reach.end < p->k_len))
+        flags |= STEP_PADDING;
+    if (params->mask.cells) {
+        const uint32_t cell = block_mask_flags(&params->mask, work, first_key);
+        if (!(cell & CELL_VISIBLE)) return 0;
+        if (cell & CELL_HIDDEN) flags |= STEP_MASK_BITS;
+    }
+    if (SCORE_MODS && params->bias.cells) {
+        const uint32_t cell = block_mask_flags(&params->bias, work, first_key);
+        if (!(cell & CELL_VISIBLE)) return 0;
+        if (cell & CELL_HIDDEN) flags |= STEP_BIAS_BITS;
+        if (cell & CELL_BIASED) flags |= STEP_BIASED;
+    }
+    if (!TRANSPOSED && flags & (STEP_MASK_BITS | STEP_BIAS_BITS | STEP_BIASED) &&
+        has_unseen_keys(params, work, first_key))
+        flags |= STEP_PADDING | STEP_UNSEEN;
+    return flags;
+}
+
+/* A warp's walk over a work tile's live key tiles, from the last. It classifies 32 at a time. */
+typedef struct Walk {
+    int32_t base, lowest; /* lane l has classified tile base + l */
+    uint32_t flags, unvisited;
+} Walk;
+
+DEVICE Walk start_walk(const Problem *p, const WorkTile *work) {
+    const Range keys = visible_keys(p, &work->sequence, work->first_row, last_row_of(work));
+    const Walk walk = {keys.begin < keys.end ? (keys.end - 1) / TILE_KEYS + 1 : 0,
+                       keys.begin / TILE_KEYS, 0, 0};
+    return walk;
+}
+
+/* At the end it gives a step that is not live, and that lies past the last key. */
+DEVICE Step next_step(Walk *walk, const TiledParams *params, const WorkTile *work) {
+    while (!walk->unvisited) {
+        const Step dead = {work->sequence.k_len, STEP_EDGE};
+        if (walk->base <= walk->lowest) return dead;
+        walk->base -= WARP;
+        const int32_t own = walk->base + lane_index();
+        walk->flags = own >= walk->lowest ? classify_tile(params, work, own * TILE_KEYS) : 0;
+        walk->unvisited = warp_ballot(walk->flags);
+    }
+    const int32_t lane = highest_bit(walk->unvisited);
+    walk->unvisited ^= 1U << lane;
+    const Step step = {(walk->base + lane) * TILE_KEYS, shuffle(walk->flags, lane)};
+    return step;
+}
+
+DEVICE bool is_set(const uint32_t *words, int32_t bit) { return words[bit / 32] >> bit % 32 & 1; }
+
+/* Whether a row of a step's tiles must be taken as zeros. */
+DEVICE bool is_padding(const TiledParams *params, const WorkTile *work, Step step,
+                       int32_t key_in_tile) {
+    const Range reach = keys_in_reach(&params->problem, &work->sequence);
+    if (key_in_tile >= reach.end - step.first_key || step.first_key + key_in_tile < reach.begin)
+        return true;
+    return !TRANSPOSED && step.flags & STEP_UNSEEN &&
+           !is_set(seen_bits(params, work), step.first_key + key_in_tile);
+}
+
+/* The same for a row of the work tile in a transposed problem, where it is a key. */
+DEVICE bool is_padding_row(const TiledParams *params, const WorkTile *work, int32_t row_in_tile) {
+    const Row key = work_row(work, row_in_tile);
+    const Range queries =
+        visible_keys(&params->problem, &work->sequence, key.position, key.position);
+    return !key.real || queries.begin == queries.end ||
+           (params->seen.bits && !is_set(seen_words(&params->seen, work->kv_head,
+                                                    work->sequence_index, work->sequence.q_start),
+                                         key.position));
+}
+
+/* Clears the words' bits where those from `column` on, in a row of `count` words, are clear. */
+DEVICE void restrict_visibility(uint32_t *words, const uint32_t *bits, int32_t count,
+                                uint32_t column) {
+    column += quad_column();
+    const int32_t first = (int32_t)(column / 32);
+    uint32_t low = bits[min_i32(first, count - 1)];
+    UNROLL
+    for (int32_t i = 0; i < VISIBILITY_WORDS; i++) {
+        const uint32_t high = bits[min_i32(first + i + 1, count - 1)];
+        words[i] &= funnel_shift_right(low, high, column);
+        low = high;
+    }
+}
+
+DEVICE void restrict_rows(uint32_t (*words)[VISIBILITY_WORDS], const BlockMask *s,
+                          const WorkTile *work, const int32_t *positions, int32_t first_key) {
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        restrict_visibility(words[row], block_mask_bits(s, work, positions[row]), s->words,
+                            (uint32_t)work->sequence.k_start + first_key);
+}
+
+/* Hides scores by the bounds and the masks. `first_row` is the thread's. */
+DEVICE void mask_scores(float *scores, const TiledParams *params, const WorkTile *work, Step step,
+                        int32_t first_row) {
+    const Problem *p = &params->problem;
+    /* A bias of -inf hides a key by being added, unless that key holds NaN. */
+    const bool hides_unseen = SCORE_MODS && !TRANSPOSED && step.flags & STEP_UNSEEN;
+    if (!(step.flags & (STEP_EDGE | STEP_MASK_BITS | STEP_BIAS_BITS)) && !hides_unseen) return;
+    uint32_t words[2][VISIBILITY_WORDS];
+    int32_t positions[2];
+    const int64_t diagonal = (int64_t)work->first_row + work->sequence.shift - step.first_key;
+    const int32_t begin = clamp_to_i32(diagonal - p->left, -TILE_ROWS, TILE_KEYS);
+    const int32_t end = clamp_to_i32(diagonal + p->right + 1, -TILE_ROWS, TILE_KEYS);
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const Row own = work_row(work, first_row + 8 * row);
+        const int32_t slide = own.position - work->first_row;
+        positions[row] = own.position;
+        /* A fused kernel sums over its rows, so those that are not real must see nothing. */
+        const int32_t keys = FUSED && !own.real ? 0 : work->sequence.k_len - step.first_key;
+        set_visibility(words[row], begin + slide, min_i32(end + slide, keys));
+        if (hides_unseen)
+            restrict_visibility(words[row], seen_bits(params, work), INT32_MAX, step.first_key);
+    }
+    if (step.flags & STEP_MASK_BITS)
+        restrict_rows(words, &params->mask, work, positions, step.first_key);
+    if (SCORE_MODS && step.flags & STEP_BIAS_BITS)
+        restrict_rows(words, &params->bias, work, positions, step.first_key);
+    hide_scores(scores, 0, words[0]);
+    hide_scores(scores, 1, words[1]);
+}
+
+#endif

@@ -1,0 +1,60 @@
+/* Plans the backward pass of the mma backend. */
+#include "cuda/sm80/params.h"
+#include "cuda/support/backward.h"
+
+#define SERVED(scores) (BACKWARD_FEATURES | FEATURE_D_BIAS | FEATURE_EMPTY_QK | FEATURE_EMPTY_V)
+#define MOST_WIDTH(element, width) \
+    (BYTES_OF_##element * (width) == MMA_GRADIENT_WIDEST_ROW_BYTES ? MAX_WIDTH : (width))
+#define MOST_WIDTHS(element, qk_width, v_width) \
+    MOST_WIDTH(element, qk_width), MOST_WIDTH(element, qk_width)
+static const Variant variants[] = {
+#include "cuda/sm80/backward/variants.h"
+    {0}};
+
+static const BlockCosts *costs_of(const Request *r, const Variant *variant) {
+    return &r->device.costs->mma_backward[r->problem.q.dtype == RAPT_FLOAT32];
+}
+
+static rapt_status run_pass(void *argument, const Launch *launch, const Run *run) {
+    GradientParams *params = argument;
+    rapt_bind_pass(run, params);
+    for (; params->first_work < params->tiled.schedule.work_tiles;
+         params->first_work += launch->blocks / params->column_slices)
+        TRY(launch_bound(launch, run, params));
+    return RAPT_OK;
+}
+
+/* d_bias is deterministic if only one (batch, head) at a time adds to it. */
+static bool runs_pair_by_pair(const Request *r) {
+    const Gradients *g = &r->gradients;
+    return g->deterministic && g->d_bias.dtype &&
+           ((r->problem.sequences > 1 && !g->d_bias.stride[BATCH]) ||
+            (r->problem.kv_heads > 1 && !g->d_bias.stride[HEAD]));
+}
+
+static void add_pass(Plan *plan, const Request *r, const Variant *v, GradientParams *params,
+                     int32_t *counter) {
+    const Schedule *schedule = &params->tiled.schedule;
+    Launch launch = launch_of(
+        v, run_pass, (int64_t)schedule->work_tiles * params->column_slices, MMA_THREADS,
+        MMA_GRADIENT_SHARED_BYTES(dtype_bytes(r->problem.q.dtype), v->v_width, v->rows, v->keys));
+    if (v->pass == PASS_DKV && runs_pair_by_pair(r)) {
+        rapt_cut_into_l2_groups(&params->tiled, 1);
+        launch.blocks = schedule->slots * params->column_slices;
+        launch.note = "once for each batch entry and K/V head";
+    }
+    rapt_add_launch(plan, launch, params, sizeof *params);
+}
+
+static const BackwardFamily family = {variants, WHOLE_VECTORS, costs_of, add_pass};
+
+static int32_t offer(const Request *r, const Variant *variant, Candidate *offers) {
+    return rapt_offer_backward(&family, r, variant, offers);
+}
+
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
+    rapt_lay_out_backward(&family, r, chosen->variant, plan);
+}
+
+const Family rapt_sm80_backward = {RAPT_BACKEND_MMA,      true,  0,      variants,
+                                   rapt_backward_refusal, offer, lay_out};

@@ -1,0 +1,12 @@
+/* This family's kernels; common/variants.h explains the columns. */
+VARIANT(decode, halves, 64, 64, 16, 32, 4, plain, rounded)
+VARIANT(decode, halves, 64, 64, 16, 32, 4, score_mods, precise)
+VARIANT(decode, halves, 64, 64, 64, 64, 1, score_mods, precise)
+VARIANT(decode, halves, 128, 128, 16, 16, 4, plain, rounded)
+VARIANT(decode, halves, 128, 128, 16, 16, 4, score_mods, precise)
+VARIANT(decode, halves, 128, 128, 64, 64, 1, score_mods, precise)
+VARIANT(decode, halves, 256, 256, 16, 16, 2, plain, rounded)
+VARIANT(decode, halves, 256, 256, 16, 16, 2, score_mods, precise)
+VARIANT(decode, halves, 256, 256, 64, 32, 1, score_mods, precise)
+VARIANT(decode, floats, 64, 64, 16, 16, 4, score_mods, rounded)
+VARIANT(decode, floats, 128, 128, 16, 16, 2, score_mods, rounded)

@@ -1,0 +1,18 @@
+/* The argument of the Hopper forward kernel. */
+#ifndef RAPT_CUDA_SM90_PREFILL_PARAMS_H
+#define RAPT_CUDA_SM90_PREFILL_PARAMS_H
+
+#include "cuda/common/decode_params.h"
+
+/* A map has extent 1 where its view has stride 0. A box is 64 columns wide. */
+typedef struct HopperParams {
+    TensorMap q_map, k_map, v_map, bias_map, out_map;
+    TiledParams tiled;
+    int32_t box_keys; /* divides both the tile's keys and the page size */
+    bool has_bias_map, has_out_map;
+    bool streams;       /* the time goes to reading Q and writing the output, past the L2 cache */
+    bool scales_scores; /* else the softmax takes the scale, as in plain kernels */
+    Partials partials;  /* a DecodeTile for each consumer warp of each KV split */
+} HopperParams;
+
+#endif

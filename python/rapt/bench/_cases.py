@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import bfloat16, float16, float32
@@ -23,10 +23,21 @@ class Case:
     mask: str | None = None  # one of _inputs.MASKS
     memory: str = "blhd"  # or "bhld", or "packed" for views of one projection
     task: str = "forward"  # or "train", "layer" or "layer-no-grad"
-    clock: str = "graph"  # or "warm", "queued" or "synced"; see _timing
+    clock: str = "graph"  # or another of _timing's
     options: tuple[str, ...] = ()  # of rapt.options, to turn on
     lengths: tuple[int, ...] = ()  # of a cache whose capacity is `keys`
     page_size: int = 0
+    chunks: tuple[int, ...] = ()  # each sequence's queries, packed into a batch of 1
+    window: int = 0  # of keys up to a query's own; PyTorch gets it as a mask
+    q_times: float = 1  # the standard deviation of the scores
+    rise: float = 0  # of the scores, from the first key to the last
+    captured: tuple[torch.Tensor, ...] = field(default=(), compare=False)  # a sequence's q, k, v
+    peers: tuple[str, ...] | None = None  # to time, if not all
+    rounds: int = 9
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 CAUSAL_BLOCK = Case(
@@ -173,7 +184,7 @@ def cpu_cases() -> Iterator[Case]:
     for task, chosen in (("forward", shapes), ("train", shapes[:3])):
         for case in chosen:
             for dtype in (float32, bfloat16, float16):
-                name = f"{case.name}, {str(dtype).removeprefix('torch.')}"
+                name = f"{case.name}, {dtype_name(dtype)}"
                 yield replace(case, group=task, name=name, dtype=dtype, task=task, clock="synced")
     yield TINY_LAYER
     yield replace(TINY_LAYER, name="tiny-layer, no_grad", task="layer-no-grad")

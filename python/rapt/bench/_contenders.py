@@ -1,6 +1,5 @@
 """rapt and its peers, as functions whose outputs are (batch, heads, length, width)."""
 
-from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,17 +13,41 @@ from .. import attention, options
 from ..torch import scaled_dot_product_attention
 from ._cases import Case
 from ._inputs import Inputs
+from ._libraries import Contender, installed_libraries
 
-Contender = Callable[[Case, Inputs], Tensor]
+TWO_CALLS = "rapt-two-calls"
 
 
 def _rapt(case: Case, x: Inputs) -> Tensor:
     if x.lengths is not None:
-        out: Tensor = attention(x.q, x.k, x.v, k_lengths=x.lengths, pages=x.pages)
-        return out
-    return scaled_dot_product_attention(
-        x.q, x.k, x.v, x.mask, is_causal=case.causal, enable_gqa=True
-    )
+        step: dict[str, Any] = (
+            {"q_offsets": x.offsets, "causal": "bottom_right"} if case.chunks else {}
+        )
+        out: Tensor = attention(x.q, x.k, x.v, k_lengths=x.lengths, pages=x.pages, **step)
+    elif case.window:
+        out = attention(x.q, x.k, x.v, window=(case.window - 1, 0))
+    else:
+        out = scaled_dot_product_attention(
+            x.q, x.k, x.v, x.mask, is_causal=case.causal, enable_gqa=True
+        )
+    return out
+
+
+def _rapt_in_two_calls(case: Case, x: Inputs) -> Tensor:
+    """A serving step split by hand: its prefills packed, and its decodes as a plain batch."""
+    assert x.offsets is not None and x.lengths is not None and x.pages is not None
+    prefills = sum(new > 16 for new in case.chunks)
+    decodes, rows = len(case.chunks) - prefills, sum(case.chunks[:prefills])
+    out = torch.empty_like(x.q)
+    attend = partial(attention, k=x.k, v=x.v, causal="bottom_right")
+    if prefills:
+        q, part = (t[:, :, :rows] for t in (x.q, out))
+        lengths, pages = x.lengths[:prefills], x.pages[:prefills]
+        attend(q, q_offsets=x.offsets[: prefills + 1], k_lengths=lengths, pages=pages, out=part)
+    if decodes:
+        q, part = (t[0, :, rows:].unflatten(1, (decodes, -1)).transpose(0, 1) for t in (x.q, out))
+        attend(q, k_lengths=x.lengths[prefills:], pages=x.pages[prefills:], out=part)
+    return out
 
 
 def _rapt_with(chosen: dict[str, Any], case: Case, x: Inputs) -> Tensor:
@@ -43,40 +66,6 @@ def _torch(case: Case, x: Inputs) -> Tensor:
 def _torch_with(backend: SDPBackend, case: Case, x: Inputs) -> Tensor:
     with sdpa_kernel(backend):
         return _torch(case, x)
-
-
-def _token_major(x: Inputs) -> list[Tensor]:
-    if x.mask is not None or x.lengths is not None:
-        raise NotImplementedError("it is only timed without masks and lengths")
-    return [t.transpose(1, 2) for t in (x.q, x.k, x.v)]
-
-
-def _flash_attn(module: str, case: Case, x: Inputs) -> Tensor:
-    decodes = {"num_splits": 0} if module == "flash_attn_interface" and case.queries <= 16 else {}
-    out: Tensor = import_module(module).flash_attn_func(
-        *_token_major(x), causal=case.causal, **decodes
-    )
-    return out.transpose(1, 2)
-
-
-def _xformers(case: Case, x: Inputs) -> Tensor:
-    ops = import_module("xformers.ops")
-    q, k, v = (t.unflatten(2, (case.kv_heads, -1)) for t in _token_major(x))
-    k, v = (t.expand(-1, -1, -1, q.shape[3], -1) for t in (k, v))
-    bias = ops.LowerTriangularMask() if case.causal else None
-    out: Tensor = ops.memory_efficient_attention(q, k, v, bias)
-    return out.flatten(2, 3).transpose(1, 2)
-
-
-def _flashinfer(case: Case, x: Inputs) -> Tensor:
-    if case.batch != 1:
-        raise NotImplementedError("it is only timed on one sequence")
-    flashinfer, (q, k, v) = import_module("flashinfer"), (t[0] for t in _token_major(x))
-    if case.queries == 1:
-        out: Tensor = flashinfer.single_decode_with_kv_cache(q[0], k, v)[None]
-    else:
-        out = flashinfer.single_prefill_with_kv_cache(q, k, v, causal=case.causal)
-    return out[None].transpose(1, 2)
 
 
 @cache
@@ -117,6 +106,9 @@ def contenders_for(case: Case, device: str, variants: list[str]) -> dict[str, Co
         is_option = name in ("precise", "deterministic", "batch_invariant")
         setting = {name: True} if is_option else {"backend": name}
         found[f"rapt-{name}"] = partial(_rapt_with, {**chosen, **setting})
+    if case.chunks:
+        found[TWO_CALLS] = _rapt_in_two_calls
+        return found | (installed_libraries() if device == "cuda" else {})
     found["torch"] = found["torch-again"] = _torch
     if case.batch * case.heads * case.queries * case.keys <= 2**30:
         found["torch-math"] = partial(_torch_with, SDPBackend.MATH)
@@ -127,10 +119,4 @@ def contenders_for(case: Case, device: str, variants: list[str]) -> dict[str, Co
     found["torch-cudnn"] = partial(_torch_with, SDPBackend.CUDNN_ATTENTION)
     found["torch-flash"] = partial(_torch_with, SDPBackend.FLASH_ATTENTION)
     found["torch-efficient"] = partial(_torch_with, SDPBackend.EFFICIENT_ATTENTION)
-    optional: list[tuple[str, str, Contender]] = [
-        ("flash-attn", "flash_attn", partial(_flash_attn, "flash_attn")),
-        ("flash-attn-3", "flash_attn_interface", partial(_flash_attn, "flash_attn_interface")),
-        ("xformers", "xformers", _xformers),
-        ("flashinfer", "flashinfer", _flashinfer),
-    ]
-    return found | {name: contender for name, module, contender in optional if find_spec(module)}
+    return found | installed_libraries()

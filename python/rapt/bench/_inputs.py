@@ -1,13 +1,15 @@
 """Random inputs for a case, the work that they stand for, and the error of a result."""
 
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._cases import Case
 
-MASKS = ("tail", "padded", "documents", "window", "bias")
+MASKS = ("tail", "padded", "documents", "window", "bias", "keys")
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Inputs:
     gradient: Tensor | None
     lengths: Tensor | None
     pages: Tensor | None
+    offsets: Tensor | None
+    flashinfer_plan: Any = None
 
 
 def _mask(case: Case, device: str) -> Tensor | None:
@@ -36,18 +40,42 @@ def _mask(case: Case, device: str) -> Tensor | None:
         return (key <= query) & (key >= padding.view(-1, 1, 1, 1) * case.keys // 4096)
     if case.mask == "documents":
         return query * 4 // case.queries == key * 4 // case.keys
-    if case.mask == "window":
-        return (key <= query) & (query - key < 512)
+    if case.mask == "window" or case.window:
+        return (key <= query) & (query - key < (case.window or 512))
+    if case.mask == "keys":  # the last sequence is padded by a quarter, and the others by less
+        padding = torch.arange(1, case.batch + 1, device=device) * case.keys // (4 * case.batch)
+        return key < case.keys - padding.view(-1, 1, 1, 1)
     if case.mask == "bias":
         return torch.randn(1, case.heads, case.queries, case.keys, dtype=case.dtype, device=device)
     return None
+
+
+def _shuffled_pages(case: Case, device: str) -> Tensor:
+    """Entries past a sequence's length are 0."""
+    lengths = torch.tensor(case.lengths).view(-1, 1)
+    used = torch.arange(0, case.keys, case.page_size) < lengths
+    numbers = torch.randperm(int(used.sum()), dtype=torch.int32)
+    return torch.zeros_like(used, dtype=torch.int32).masked_scatter(used, numbers).to(device)
+
+
+def _shape_scores(case: Case, q: Tensor, k: Tensor, v: Tensor) -> None:
+    for x, captured in zip((q, k, v), case.captured, strict=False):
+        x.copy_(captured.to(x.device))
+    if case.q_times != 1:
+        q *= case.q_times
+    if case.rise:
+        q[..., 0] = case.width**0.5
+        k[..., 0] = torch.linspace(-case.rise / 2, case.rise / 2, case.keys, device=k.device)
 
 
 def make_inputs(case: Case, device: str) -> Inputs:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, dtype=case.dtype, device=device)
 
-    pages = None
+    def integers(values: tuple[int, ...]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=device)
+
+    pages = _shuffled_pages(case, device) if case.page_size else None
     if case.memory == "packed":
         memory = normal(case.batch, case.keys, 3, case.heads, case.width)
         q, k, v = memory.permute(2, 0, 3, 1, 4)
@@ -56,16 +84,16 @@ def make_inputs(case: Case, device: str) -> Inputs:
         k, v = memory = normal(2, case.batch, case.kv_heads, case.keys, case.width)
     else:
         q = normal(case.batch, case.queries, case.heads, case.width).transpose(1, 2)
-        rows = case.page_size or case.keys
-        memory = normal(2, case.batch * case.keys // rows, rows, case.kv_heads, case.width)
+        blocks = case.batch if pages is None else int(pages.max()) + 1
+        memory = normal(2, blocks, case.page_size or case.keys, case.kv_heads, case.width)
         k, v = memory.transpose(2, 3)
-        if case.page_size:
-            pages = torch.randperm(len(k), dtype=torch.int32, device=device).view(case.batch, -1)
+    _shape_scores(case, q, k, v)
     trains = case.task == "train"
     q, k, v = (x.detach().requires_grad_(trains) for x in (q, k, v))
-    lengths = torch.tensor(case.lengths, dtype=torch.int32, device=device) if case.lengths else None
+    lengths = integers(case.lengths) if case.lengths else None
+    offsets = integers((0, *accumulate(case.chunks))) if case.chunks else None
     gradient = torch.randn_like(q) if trains else None
-    return Inputs(q, k, v, memory, _mask(case, device), gradient, lengths, pages)
+    return Inputs(q, k, v, memory, _mask(case, device), gradient, lengths, pages, offsets)
 
 
 def _visible(case: Case, inputs: Inputs) -> Tensor:
@@ -83,9 +111,13 @@ def _visible(case: Case, inputs: Inputs) -> Tensor:
 
 def count_flops(case: Case, inputs: Inputs) -> float:
     """Only visible pairs count. A backward pass counts as 2.5 forward passes."""
-    visible = _visible(case, inputs)
-    pairs = int(visible.count_nonzero()) * case.heads * case.batch / len(visible)
-    return 4 * pairs * case.width * (3.5 if case.task == "train" else 1)
+    if case.chunks:
+        sequences = zip(case.chunks, case.lengths, strict=True)
+        pairs = sum(new * (length - (new - 1) / 2) for new, length in sequences)
+    else:
+        visible = _visible(case, inputs)
+        pairs = int(visible.count_nonzero()) * case.batch / len(visible)
+    return 4 * pairs * case.heads * case.width * (3.5 if case.task == "train" else 1)
 
 
 def count_cache_bytes(case: Case) -> int:
@@ -93,8 +125,22 @@ def count_cache_bytes(case: Case) -> int:
     return 2 * keys * case.kv_heads * case.width * case.dtype.itemsize
 
 
+def _exact_step(case: Case, inputs: Inputs) -> Tensor:
+    assert inputs.pages is not None
+    queries = inputs.q[0, -(case.heads // case.kv_heads) :].double().split(list(case.chunks), 1)
+    outs = []
+    for q, pages, length in zip(queries, inputs.pages, case.lengths, strict=True):
+        k, v = (x[pages, -1].flatten(0, 1)[:length].double() for x in (inputs.k, inputs.v))
+        scores = q @ k.mT * case.width**-0.5
+        later = torch.ones_like(scores[0], dtype=torch.bool).triu(length - q.shape[1] + 1)
+        outs.append(scores.masked_fill(later, -torch.inf).softmax(-1) @ v)
+    return torch.cat(outs, 1)
+
+
 def exact_results(case: Case, inputs: Inputs) -> list[Tensor]:
-    """The output, then any gradients, in float64, of the last sequence's last K/V head."""
+    """The output, then any gradients, in float64, of the last batch entry's last K/V head."""
+    if case.chunks:
+        return [_exact_step(case, inputs)]
     group = case.heads // case.kv_heads
     cache = slice(-1, None) if inputs.pages is None else inputs.pages[-1]
     q = inputs.q[-1, -group:].detach().double().requires_grad_()
@@ -117,6 +163,10 @@ def exact_results(case: Case, inputs: Inputs) -> list[Tensor]:
 
 def relative_error(results: list[Tensor], exact: list[Tensor]) -> float:
     """The worst relative L2 error of the parts that `exact` covers."""
-    pairs = zip(results, exact, strict=True)
-    errors = [(x.detach()[-1, -len(e) :] - e).norm() / e.norm() for x, e in pairs]
+    errors = []
+    for x, e in zip(results, exact, strict=True):
+        size = float(e.norm())
+        if size < 1e-9:  # as dQ is under a single key: the error is then absolute
+            size = e.numel() ** 0.5
+        errors.append((x.detach()[-1, -len(e) :] - e).norm() / size)
     return float(torch.stack(errors).max())

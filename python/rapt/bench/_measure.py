@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import torch as rapt_torch
 from ._cases import Case
-from ._contenders import Contender, contenders_for
+from ._contenders import contenders_for
 from ._inputs import (
     Inputs,
     count_cache_bytes,
@@ -21,8 +21,9 @@ from ._inputs import (
     make_inputs,
     relative_error,
 )
+from ._libraries import Contender
 from ._limits import PRODUCT_SIDE, plain_product, plain_read
-from ._timing import Call, make_sampler, median_seconds
+from ._timing import COLD_CLOCKS, Call, make_sampler, median_seconds
 
 
 @dataclass
@@ -62,6 +63,7 @@ def _layer_runs(case: Case, device: str) -> tuple[Runs, list[Tensor]]:
     stock = torch.nn.MultiheadAttention(embedding, case.heads, batch_first=True).to(
         device, case.dtype
     )
+    stock.in_proj_weight.data[:embedding] *= case.q_times
     x = torch.randn(case.batch, case.queries, embedding, dtype=case.dtype, device=device)
     stock.train(case.task == "layer")  # evaluation lets PyTorch take its fused path
     layers = {
@@ -75,22 +77,24 @@ def _layer_runs(case: Case, device: str) -> tuple[Runs, list[Tensor]]:
 
 def _input_sets(case: Case, device: str) -> list[Inputs]:
     sets = [make_inputs(case, device)]
-    if case.clock == "graph":
-        size = sets[0].memory.nbytes + sets[0].q.nbytes
+    if case.clock in COLD_CLOCKS:
+        size = sum(x.nbytes for x in (sets[0].memory, sets[0].q, sets[0].mask) if x is not None)
         wanted = math.ceil(3 * torch.cuda.get_device_properties().L2_cache_size / size)
         sets += [make_inputs(case, device) for _ in range(min(wanted, 64) - 1)]
     return sets
 
 
-def _check(run: Callable[[], list[Tensor]], exact: list[Tensor], device: str) -> Result:
-    try:
-        with warnings.catch_warnings(action="ignore"):
+def refusal_for(error: Exception) -> Result:
+    return Result(refusal=str(error).strip().partition("\n")[0][:160] or type(error).__name__)
+
+
+def _check(runs: list[Callable[[], list[Tensor]]], exact: list[Tensor], device: str) -> Result:
+    with warnings.catch_warnings(action="ignore"):
+        for run in runs:  # whatever a contender prepares for an input, it does before capture
             run()
-        if device == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        results = run()
-    except Exception as error:  # peers refuse with exceptions of every kind
-        return Result(refusal=str(error).partition("\n")[0][:100])
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    results = runs[0]()
     extra = (
         torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         if device == "cuda"
@@ -105,9 +109,7 @@ def _has_same_bits_for_copies(contender: Contender, case: Case, x: Inputs) -> bo
     return torch.equal(contender(case, x), contender(case, copies))
 
 
-def measure(
-    case: Case, device: str, variants: list[str], peers: list[str] | None, rounds: int
-) -> Measurement:
+def measure(case: Case, device: str, variants: list[str]) -> Measurement:
     torch.manual_seed(0)
     measured = Measurement(case.group, case.name)
     limits: dict[str, list[Call]] = {}
@@ -121,7 +123,7 @@ def measure(
             n: [partial(_run_attention, c, case, x) for x in sets] for n, c in contenders.items()
         }
         exact, measured.flops = exact_results(case, sets[0]), count_flops(case, sets[0])
-        if case.queries <= 16:
+        if case.queries <= 16 and case.group != "random":
             measured.cache_bytes = count_cache_bytes(case)
             if measured.cache_bytes == sets[0].memory.nbytes:
                 limits["plain-read"] = [plain_read(x.memory) for x in sets]
@@ -131,20 +133,22 @@ def measure(
     samplers = {}
     with torch.set_grad_enabled(case.task in ("train", "layer")):
         for name, calls in runs.items():
-            if peers is not None and name not in peers and not name.startswith("rapt"):
+            if case.peers is not None and name not in case.peers and not name.startswith("rapt"):
                 continue
-            result = measured.results[name] = _check(calls[0], exact, device)
-            if result.refusal is not None:
+            try:
+                result = measured.results[name] = _check(calls, exact, device)
+                samplers[name] = make_sampler(calls, device, case.clock)
+            except Exception as error:  # peers refuse with exceptions of every kind
+                measured.results[name] = refusal_for(error)
                 continue
             if case.name.startswith("dit") and case.task == "forward":
                 result.same_bits_for_copies = _has_same_bits_for_copies(
                     contenders[name], case, sets[0]
                 )
-            samplers[name] = make_sampler(calls, device, case.clock)
         for name, limit in limits.items():
             limit[0]()
             samplers[name] = make_sampler(limit, device, case.clock)
-        for name, seconds in median_seconds(samplers, case.clock, rounds).items():
+        for name, seconds in median_seconds(samplers, case.clock, case.rounds).items():
             if (
                 name == "plain-product"
             ):  # the time that the case's arithmetic would take at its rate

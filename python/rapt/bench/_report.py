@@ -1,17 +1,24 @@
-"""Tables and a chart of measurements. A speed-up is over PyTorch's default in the same run."""
+"""Tables and a chart of measurements.
 
+A speed-up is over PyTorch's default in the same run or, for a serving step, over two calls of rapt.
+"""
+
+import math
 from collections import defaultdict
 from importlib import import_module
 from statistics import geometric_mean
 
+from ._contenders import TWO_CALLS
 from ._measure import Measurement, Result
 
 HEADER = f"  {'':18}{'time, us':>12}{'rate':>16}{'extra MB':>10}{'error':>10}{'speed-up':>10}"
+_LOSS = 0.97  # a speed-up below it is more than noise
 
 
 def speed_up(measured: Measurement, name: str) -> float | None:
-    own, baseline = measured.results[name].seconds, measured.results.get("torch", Result()).seconds
-    return baseline / own if own and baseline else None
+    results = measured.results
+    own, baseline = results[name].seconds, results.get("torch", results.get(TWO_CALLS, Result()))
+    return baseline.seconds / own if own and baseline.seconds else None
 
 
 def _row(measured: Measurement, name: str) -> str:
@@ -44,21 +51,46 @@ def table(measured: Measurement) -> str:
     ]
     if own and limits:
         lines.append(f"  rapt runs at {max(limits) / own:.0%} of the limit")
+    own_error = measured.results["rapt"].error
+    if own_error and (cudnn_error := measured.results.get("torch-cudnn", Result()).error):
+        lines.append(f"  rapt's error is {own_error / cudnn_error:.2f} times cuDNN's")
     return "\n".join(lines)
+
+
+def _worst_cases(measurements: list[Measurement]) -> list[str]:
+    """rapt's losses, or else its five smallest leads; its largest errors; and its failures."""
+    ratios, errors, failures = [], [], []
+    for measured in measurements:
+        name, own = f"{measured.group}: {measured.name}", measured.results["rapt"]
+        if ratio := speed_up(measured, "rapt"):
+            ratios.append((ratio, name))
+        if own.error is not None:
+            errors.append((math.inf if math.isnan(own.error) else own.error, name))
+        if own.refusal:
+            failures.append(f"  failed    {name}: {own.refusal}")
+    shown = max(5, sum(ratio < _LOSS for ratio, _ in ratios))
+    return [
+        "rapt's worst cases",
+        *(f"  speed-up  {ratio:<9.2f}{name}" for ratio, name in sorted(ratios)[:shown]),
+        *(f"  error     {error:<9.1e}{name}" for error, name in sorted(errors, reverse=True)[:3]),
+        *failures,
+    ]
 
 
 def summary(measurements: list[Measurement]) -> str:
     ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
     for measured in measurements:
         for name in measured.results:
-            if name != "torch" and (ratio := speed_up(measured, name)):
+            if name not in ("torch", TWO_CALLS) and (ratio := speed_up(measured, name)):
                 ratios[measured.group, name].append(ratio)
-    lines = [f"{'speed-ups':32}{'cases':>6}{'geomean':>9}{'worst':>7}{'best':>7}"]
+    lines = [f"{'speed-ups':32}{'cases':>6}{'geomean':>9}{'worst':>7}{'best':>7}  under {_LOSS}"]
     for (group, name), values in ratios.items():
         figures = (
             f"{len(values):6}{geometric_mean(values):9.2f}{min(values):7.2f}{max(values):7.2f}"
         )
-        lines.append(f"{group:14}{name:18}{figures}")
+        lines.append(f"{group:14}{name:18}{figures}{sum(x < _LOSS for x in values):12}")
+    if len(measurements) > 1:
+        lines += ["", *_worst_cases(measurements)]
     return "\n".join(lines)
 
 

@@ -8,7 +8,7 @@ CONFIGURE := cmake -S . $(GENERATOR) -DRAPT_EXAMPLES=ON $(CMAKE_FLAGS)
 CTEST := ctest -j $(JOBS) --output-on-failure --no-tests=error
 # Other builds take the main build's GPU kernels instead of compiling them again.
 SAME_KERNELS := -DRAPT_COMPILE_KERNELS=OFF -DRAPT_KERNEL_FOLDER=$(CURDIR)/$(BUILD)/kernels
-C_FILES = $(shell find include src python tests examples -name '*.[ch]' -o -name '*.cu')
+C_FILES = $(shell find include src python tests tools examples -name '*.[ch]' -o -name '*.cu')
 
 .PHONY: run build test lint format test-sanitizers test-arm test-install
 

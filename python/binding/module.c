@@ -78,7 +78,7 @@ static PyObject *finish(rapt_status status, Workspace *workspace) {
 enum { KEPT_PLANS = 8 };
 static rapt_plan *kept_plans[KEPT_PLANS];
 
-static rapt_status take_plan(const Call *call, rapt_plan **plan) {
+static rapt_status take_plan(const Arguments *call, rapt_plan **plan) {
     for (int32_t i = 0; i < KEPT_PLANS; i++) {
         if (!kept_plans[i] || rapt_find_mismatch(kept_plans[i], call, true)) continue;
         *plan = kept_plans[i];
@@ -100,7 +100,7 @@ static void keep_plan(rapt_plan *plan) {
 
 /* `gradients` is None for a forward call. */
 static bool read_call(PyObject *fields, PyObject *gradients, PyObject *token_major, Place *place,
-                      Call *call) {
+                      Arguments *call) {
     call->gradients.size = 0;
     if (!read_attention(fields, token_major, place, &call->args)) return false;
     if (gradients == Py_None) return true;
@@ -111,7 +111,7 @@ static bool read_call(PyObject *fields, PyObject *gradients, PyObject *token_maj
 
 static PyObject *run_call(PyObject *fields, PyObject *gradients, PyObject *token_major,
                           PyObject *allocate) {
-    Call call;
+    Arguments call;
     Place place = {0};
     Workspace workspace = {0};
     rapt_plan *plan;
@@ -205,7 +205,7 @@ static PyObject *cache_append(PyObject *self, PyObject *const *arguments, Py_ssi
 }
 
 static PyObject *explain(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    Call call;
+    Arguments call;
     rapt_plan *plan;
     rapt_explanation words = {.size = sizeof words};
     if ((count != 2 && !check_count(count, 3)) ||

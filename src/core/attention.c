@@ -7,8 +7,8 @@
 #include <stdlib.h>
 
 rapt_status rapt_open_plan(rapt_plan *plan) {
-    TRY(rapt_validate(&plan->call, &plan->request));
-    for (int32_t i = 0; i < count_operands(&plan->call); i++) {
+    TRY(rapt_validate(&plan->arguments, &plan->request));
+    for (int32_t i = 0; i < count_operands(&plan->arguments); i++) {
         View *view = (View *)((char *)&plan->request + rapt_operands[i].view);
         if (view->dtype)
             view->data = address_in(FIRST_TENSOR_BUFFER + i, (uintptr_t)view->data % 16);
@@ -32,7 +32,7 @@ rapt_status rapt_make_plan(rapt_plan *plan, bool has_workspace) {
     TRY(rapt_open_plan(plan));
     Request *r = &plan->request;
     const Problem *p = &r->problem;
-    const rapt_gradient_args *g = &plan->call.gradients;
+    const rapt_gradient_args *g = &plan->arguments.gradients;
     r->has_workspace = has_workspace;
     if (g->size) add_zeroing(&plan->plan, &g->d_bias, r->gradients.d_bias);
     if (g->size && (!has_rows(p) || p->k_offsets.dtype || p->k_lengths.dtype)) {
@@ -48,7 +48,7 @@ rapt_status rapt_make_plan(rapt_plan *plan, bool has_workspace) {
 static rapt_status plan_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
                              rapt_plan *plan, uint64_t *bytes) {
     if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
-    TRY(rapt_read_call(args, gradients, &plan->call));
+    TRY(rapt_read_arguments(args, gradients, &plan->arguments));
     TRY(rapt_make_plan(plan, true));
     *bytes = with_alignment_room(plan->plan.workspace_bytes);
     return RAPT_OK;
@@ -57,9 +57,9 @@ static rapt_status plan_call(const rapt_attention_args *args, const rapt_gradien
 static rapt_status plan_and_run(const rapt_attention_args *args,
                                 const rapt_gradient_args *gradients) {
     rapt_plan plan;
-    TRY(rapt_read_call(args, gradients, &plan.call));
-    TRY(rapt_make_plan(&plan, plan.call.args.workspace_bytes));
-    return rapt_run_plan(&plan, &plan.call, true);
+    TRY(rapt_read_arguments(args, gradients, &plan.arguments));
+    TRY(rapt_make_plan(&plan, plan.arguments.args.workspace_bytes));
+    return rapt_run_plan(&plan, &plan.arguments, true);
 }
 
 rapt_status rapt_attention(const rapt_attention_args *args) { return plan_and_run(args, NULL); }
@@ -111,8 +111,8 @@ rapt_status rapt_plan_create(const rapt_attention_args *args, const rapt_gradien
 rapt_status rapt_plan_run(const rapt_plan *plan, const rapt_attention_args *args,
                           const rapt_gradient_args *gradients) {
     if (!plan) return INVALID("plan is NULL; expected one from rapt_plan_create");
-    Call call;
-    TRY(rapt_read_call(args, gradients, &call));
+    Arguments call;
+    TRY(rapt_read_arguments(args, gradients, &call));
     const char *mismatch = rapt_find_mismatch(plan, &call, false);
     if (!mismatch) return rapt_run_plan(plan, &call, true);
     return INVALID("%s does not suit the plan; expected the planned options, dtypes, shapes and "
@@ -126,7 +126,7 @@ static void explain_others(const rapt_plan *plan, Text *text) {
     const Request *r = &plan->request;
     for (const Family *const *each = rapt_platform_of(r->device.kind)->families; *each; each++) {
         if ((*each)->backend == plan->plan.backend ||
-            (*each)->is_backward != (plan->call.gradients.size != 0))
+            (*each)->is_backward != (plan->arguments.gradients.size != 0))
             continue;
         rapt_append(text, "not %s: ", rapt_backend_name((*each)->backend));
         if (rapt_explain_refusal(*each, r, text))

@@ -52,8 +52,8 @@ static View features_view(const rapt_tensor *tensor) {
 
 static void place_between(LayerCall *call, void *workspace) {
     const rapt_layer_args *a = &call->given;
-    rapt_tensor *between[] = {&call->attention.call.args.q, &call->attention.call.args.k,
-                              &call->attention.call.args.v, &call->attention.call.args.out};
+    rapt_tensor *between[] = {&call->attention.arguments.args.q, &call->attention.arguments.args.k,
+                              &call->attention.arguments.args.v, &call->attention.arguments.args.out};
     const int64_t batch = a->query.shape[0], embedding = a->q_weight.shape[0],
                   width = embedding / a->heads;
     Arena arena = {workspace, 0};
@@ -83,11 +83,11 @@ static void place_between(LayerCall *call, void *workspace) {
 static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_args *attention,
                              LayerCall *call) {
     const rapt_layer_args *a = &call->given;
-    rapt_attention_args *inner = &call->attention.call.args;
+    rapt_attention_args *inner = &call->attention.arguments.args;
     TRY(rapt_read_struct("layer", layer, &call->given, sizeof *a, END_OF(rapt_layer_args, out)));
     TRY(rapt_read_struct("attention", attention, inner, sizeof *inner,
                          END_OF(rapt_attention_args, pool)));
-    call->attention.call.gradients.size = 0;
+    call->attention.arguments.gradients.size = 0;
     if (is_given(&inner->q) || is_given(&inner->k) || is_given(&inner->v) || is_given(&inner->out))
         return INVALID("attention has q, k, v or out; expected none, as the layer makes them");
     for (int32_t i = 0; i < PROJECTIONS; i++)
@@ -100,7 +100,7 @@ static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_
         0x1p56)
         return INVALID("query and key have more than 2^56 projected elements; expected fewer");
     place_between(call, NULL);
-    TRY(rapt_validate(&call->attention.call, &call->attention.request));
+    TRY(rapt_validate(&call->attention.arguments, &call->attention.request));
     call->layer.problem = call->attention.request.problem;
     call->platform = rapt_platform_of(inner->device);
     const LayerBackend *layers = call->platform->layers;
@@ -125,7 +125,7 @@ rapt_status rapt_layer_workspace(const rapt_layer_args *layer, const rapt_attent
 }
 
 static rapt_status check_memory(const LayerCall *call) {
-    Call options = call->attention.call;
+    Arguments options = call->attention.arguments;
     options.args.q = options.args.k = options.args.v = options.args.out = (rapt_tensor){0};
     Linear linears[PROJECTIONS];
     Argument arguments[3 * PROJECTIONS];
@@ -140,7 +140,7 @@ static rapt_status project(const LayerCall *call, int32_t which, const Resources
     const Projection *p = &call->layer.projections[which];
     const Task plain = {TASK_PROJECT, p->outputs ? (int64_t)p->batch * p->rows : 0,
                         .projection = *p};
-    if (p->x.dtype == RAPT_FLOAT64 || call->attention.call.args.backend == RAPT_BACKEND_REFERENCE ||
+    if (p->x.dtype == RAPT_FLOAT64 || call->attention.arguments.args.backend == RAPT_BACKEND_REFERENCE ||
         !plain.rows || !p->inputs)
         return rapt_run_task(&call->attention.request.device, resources->stream, &plain);
     return call->platform->layers->project(p, &call->attention.request.device, resources);
@@ -149,16 +149,16 @@ static rapt_status project(const LayerCall *call, int32_t which, const Resources
 static rapt_status run(LayerCall *call) {
     if (call->is_small)
         return call->platform->layers->run_whole(&call->layer, &call->attention.request.device,
-                                                 call->attention.call.args.stream);
-    Resources resources = rapt_resources_of(&call->attention.call.args, call->workspace_bytes);
+                                                 call->attention.arguments.args.stream);
+    Resources resources = rapt_resources_of(&call->attention.arguments.args, call->workspace_bytes);
     place_between(call, resources.workspace);
-    call->attention.call.args.workspace = resources.workspace =
+    call->attention.arguments.args.workspace = resources.workspace =
         (char *)resources.workspace + call->between_bytes;
-    call->attention.call.args.workspace_bytes =
+    call->attention.arguments.args.workspace_bytes =
         call->workspace_bytes - call->between_bytes - (WORKSPACE_ALIGNMENT - 1);
     for (int32_t i = INTO_Q; i <= INTO_V; i++)
         TRY(project(call, i, &resources));
-    TRY(rapt_run_plan(&call->attention, &call->attention.call, false));
+    TRY(rapt_run_plan(&call->attention, &call->attention.arguments, false));
     return project(call, INTO_OUT, &resources);
 }
 

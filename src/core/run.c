@@ -34,13 +34,13 @@ static bool suits(const rapt_tensor *given, const rapt_tensor *planned, bool exa
                             : alignment_of(given) >= alignment_of(planned));
 }
 
-const char *rapt_find_mismatch(const rapt_plan *plan, const Call *call, bool exactly) {
-    const rapt_attention_args *a = &call->args, *planned = &plan->call.args;
-    if (count_operands(call) != count_operands(&plan->call)) return "gradients";
+const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, bool exactly) {
+    const rapt_attention_args *a = &call->args, *planned = &plan->arguments.args;
+    if (count_operands(call) != count_operands(&plan->arguments)) return "gradients";
     for (int32_t i = 0; i < count_operands(call); i++)
-        if (!suits(tensor_of(call, i), tensor_of(&plan->call, i), exactly))
+        if (!suits(tensor_of(call, i), tensor_of(&plan->arguments, i), exactly))
             return rapt_operands[i].name;
-    if (call->gradients.size && call->gradients.deterministic != plan->call.gradients.deterministic)
+    if (call->gradients.size && call->gradients.deterministic != plan->arguments.gradients.deterministic)
         return "deterministic";
 #define OPTIONS(X)                                                                       \
     X(device)                                                                            \
@@ -63,7 +63,7 @@ static rapt_status launch_all(const Plan *plan, const Run *run) {
     return RAPT_OK;
 }
 
-rapt_status rapt_run_plan(const rapt_plan *plan, const Call *call, bool checks_places) {
+rapt_status rapt_run_plan(const rapt_plan *plan, const Arguments *call, bool checks_places) {
     const Device *device = &plan->request.device;
     const Platform *platform = rapt_platform_of(device->kind);
     const uint64_t bytes = with_alignment_room(plan->plan.workspace_bytes);

@@ -4,9 +4,9 @@
 #include <inttypes.h>
 
 #define OF_ARGS(name, rank, use) \
-    { #name, offsetof(Call, args.name), offsetof(Request, problem.name), rank, use }
+    { #name, offsetof(Arguments, args.name), offsetof(Request, problem.name), rank, use }
 #define OF_GRADIENTS(name, rank, use) \
-    { #name, offsetof(Call, gradients.name), offsetof(Request, gradients.name), rank, use }
+    { #name, offsetof(Arguments, gradients.name), offsetof(Request, gradients.name), rank, use }
 
 const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
                                  OF_ARGS(k, 4, READ),
@@ -31,8 +31,8 @@ const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
                                  OF_GRADIENTS(d_bias, 4, WRITTEN_BACKWARD),
                                  OF_GRADIENTS(d_sinks, 2, WRITTEN_BACKWARD)};
 
-rapt_status rapt_read_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
-                           Call *call) {
+rapt_status rapt_read_arguments(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                           Arguments *call) {
     TRY(rapt_read_struct("args", args, &call->args, sizeof *args,
                          END_OF(rapt_attention_args, pool)));
     call->gradients.size = 0;
@@ -206,7 +206,7 @@ static uint32_t features_of(const Problem *p, const Gradients *g) {
            IF(g->deterministic, DETERMINISTIC);
 }
 
-static void read_views(const Call *call, Request *r) {
+static void read_views(const Arguments *call, Request *r) {
     Problem *p = &r->problem;
     for (int32_t i = 0; i < count_operands(call); i++)
         if (tensor_of(call, i)->dtype)
@@ -227,7 +227,7 @@ static rapt_status check_size(const Problem *p) {
                    p->q_len);
 }
 
-rapt_status rapt_validate(const Call *call, Request *request) {
+rapt_status rapt_validate(const Arguments *call, Request *request) {
     const rapt_attention_args *args = &call->args;
     Problem *problem = &request->problem;
     *request = (Request){.backend = args->backend, .has_workspace = true};
@@ -293,7 +293,7 @@ rapt_status rapt_check_indices(const Problem *p) {
     return RAPT_OK;
 }
 
-rapt_status rapt_check_call_memory(const Call *call, const Platform *platform, const Device *device,
+rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform, const Device *device,
                                    uint64_t workspace_bytes, const Argument *more, int32_t count) {
     const rapt_attention_args *a = &call->args;
     if (a->workspace_bytes < workspace_bytes)

@@ -6,12 +6,12 @@
 #include "core/tensor.h"
 
 /* A caller's structs, at this release's sizes. A forward call's gradients have a size of 0. */
-typedef struct Call {
+typedef struct Arguments {
     rapt_attention_args args;
     rapt_gradient_args gradients;
-} Call;
+} Arguments;
 
-/* A tensor of a Call, and its view in a Request. */
+/* A tensor of Arguments, and its view in a Request. */
 typedef struct Operand {
     const char *name;
     size_t tensor, view;
@@ -22,20 +22,20 @@ typedef struct Operand {
 enum { FORWARD_OPERANDS = 15, OPERANDS = 22 };
 extern const Operand rapt_operands[OPERANDS];
 
-static inline int32_t count_operands(const Call *call) {
+static inline int32_t count_operands(const Arguments *call) {
     return call->gradients.size ? OPERANDS : FORWARD_OPERANDS;
 }
 
-static inline const rapt_tensor *tensor_of(const Call *call, int32_t operand) {
+static inline const rapt_tensor *tensor_of(const Arguments *call, int32_t operand) {
     return (const rapt_tensor *)((const char *)call + rapt_operands[operand].tensor);
 }
 
 /* `gradients` is NULL for a forward call. */
-rapt_status rapt_read_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
-                           Call *call);
+rapt_status rapt_read_arguments(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                           Arguments *call);
 
 /* Also opens the device. Reads no tensor's data. */
-rapt_status rapt_validate(const Call *call, Request *request);
+rapt_status rapt_validate(const Arguments *call, Request *request);
 
 /* Checks offsets, lengths and the pages that queries reach, which must be in host memory. */
 rapt_status rapt_check_indices(const Problem *problem);
@@ -44,7 +44,7 @@ rapt_status rapt_check_page(const Problem *problem, const Sequence *sequence, in
 enum { MOST_MORE_ARGUMENTS = 12 };
 
 /* rapt_check_memory for the call's tensors, its workspace and `count` more. */
-rapt_status rapt_check_call_memory(const Call *call, const Platform *platform, const Device *device,
+rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform, const Device *device,
                                    uint64_t workspace_bytes, const Argument *more, int32_t count);
 
 Resources rapt_resources_of(const rapt_attention_args *args, uint64_t workspace_bytes);

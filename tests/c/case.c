@@ -23,35 +23,45 @@ static double overlay_value(const Case *c, int32_t tensor, const int32_t *at) {
     const int32_t region[] = {at[BATCH], at[HEAD], at[ROW] / 200, at[COLUMN] / 170};
     const uint32_t kind = overlay->pattern == BLOCKS ? hash(c, tensor + TENSORS, region) % 5 : 4;
     if (overlay->pattern == LOWEST) return at[ROW] % 2 ? -FLT_MAX : -1e9;
-    const bool hidden = overlay->pattern != SMOOTH && (kind < 2 || (kind == 4 && bits % 3 == 0));
+    const int32_t key = overlay->pattern == UNSEEN ? at[COLUMN] % 7 : 0;
+    const bool hidden = (overlay->pattern != SMOOTH && (kind < 2 || (kind == 4 && bits % 3 == 0 && !(tensor == BIAS && overlay->pattern == UNSEEN)))) ||
+                        key == 1 || (key == 3 && at[ROW] >= at[COLUMN]) || (key == 5 && at[ROW] % 2 == (tensor == MASK));
     if (tensor == MASK) return hidden ? 0 : 1U << bits / 3 % 8;
     return hidden ? -INFINITY : kind == 4 ? normal(bits) : 0;
 }
 
-static bool hides_from_all(const Case *c, int32_t tensor, int32_t batch, int32_t kv_head,
-                           int32_t key) {
+static bool hides(const Case *c, int32_t tensor, const int32_t *place) {
     const Overlay *overlay = tensor == MASK ? &c->mask : &c->bias;
-    const int32_t group = c->heads / c->kv_heads, shared = overlay->broadcast;
-    bool hides = overlay->pattern && shared & 1 << ROW;
-    for (int32_t head = kv_head * group; hides && head < (kv_head + 1) * group; head++) {
-        const int32_t at[] = {shared & 1 << BATCH || c->sequences ? 0 : batch,
-                              shared & 1 << HEAD ? 0 : head, 0, shared & 1 << COLUMN ? 0 : key};
-        hides = overlay_value(c, tensor, at) == (tensor == MASK ? 0 : -INFINITY);
-    }
-    return hides;
+    int32_t at[4];
+    for (int32_t i = 0; i < 4; i++)
+        at[i] = overlay->broadcast >> i & 1 ? 0 : place[i];
+    return overlay->pattern && overlay_value(c, tensor, at) == (tensor == MASK ? 0 : -INFINITY);
 }
 
 static int32_t sequence_count(const Case *c) { return c->sequences ? c->sequences : c->batch; }
 static bool packs_keys(const Case *c) { return c->sequences && !c->page_size; }
 
-static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t key) {
-    if (hides_from_all(c, MASK, batch, kv_head, key) ||
-        hides_from_all(c, BIAS, batch, kv_head, key))
-        return true;
-    if (!packs_keys(c)) return c->has_lengths && key >= c->k_lengths[batch % MAX_SEQUENCES];
-    for (int32_t i = 0; i < c->sequences; i++)
-        if (key >= c->k_offsets[i] && key < c->k_offsets[i + 1])
-            return c->has_lengths && key - c->k_offsets[i] >= c->k_lengths[i];
+/* Whether no query sees a key. `batch` is its sequence, unless keys are packed. With `by_position`
+ * only lengths, causality and the window count. */
+static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t key, bool by_position) {
+    int32_t index = batch, first_key = 0, keys = c->k_len;
+    if (packs_keys(c)) {
+        for (index = 0; index < c->sequences && key >= c->k_offsets[index + 1];)
+            index++;
+        if (index == c->sequences || key < c->k_offsets[0]) return true;
+        first_key = c->k_offsets[index], keys = c->k_offsets[index + 1] - first_key;
+    }
+    if (c->has_lengths) keys = c->k_lengths[index % MAX_SEQUENCES];
+    const int32_t first_row = c->sequences ? c->q_offsets[index] : 0, group = c->heads / c->kv_heads;
+    const int32_t rows = c->sequences ? c->q_offsets[index + 1] - first_row : c->q_len;
+    for (int32_t row = rows - 1; key - first_key < keys && row >= 0; row--) {
+        const int32_t ahead = key - first_key - row - (c->causal == RAPT_CAUSAL_TOP_LEFT ? 0 : keys - rows);
+        if ((c->causal && ahead > 0) || (c->right_span && ahead >= c->right_span) || (c->left_span && -ahead >= c->left_span)) continue;
+        for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
+            const int32_t at[] = {c->sequences ? 0 : batch, head, first_row + row, key};
+            if (by_position || (!hides(c, MASK, at) && !hides(c, BIAS, at))) return false;
+        }
+    }
     return true;
 }
 
@@ -77,9 +87,17 @@ static double cache_value(const Case *c, int32_t tensor, const int32_t *stored, 
         at[BATCH] = entry / entries;
         at[ROW] += entry % entries * c->page_size;
     }
-    if (is_padding(c, at[BATCH], at[HEAD], at[ROW]))
-        return plain ? 0 : at[ROW] % 2 ? NAN : INFINITY;
+    static _Thread_local bool row_is_padding; /* a row's columns come in order */
+    if (!at[COLUMN]) row_is_padding = is_padding(c, at[BATCH], at[HEAD], at[ROW], false);
+    if (row_is_padding) return plain ? 0 : at[ROW] % 2 ? NAN : INFINITY;
     return input_value(c, tensor, at);
+}
+
+/* A page that no query reaches may have any number. */
+static double page_number(const Case *c, int32_t sequence, int32_t entry, bool plain) {
+    for (int32_t key = entry * c->page_size; key < (entry + 1) * c->page_size; key++)
+        if (plain || !is_padding(c, sequence, 0, key, true)) return mirror_page(c, sequence * (c->k_len / c->page_size) + entry);
+    return entry % 2 ? -5 : 1e9;
 }
 
 static double value_of(const Case *c, int32_t tensor, const int32_t *at, bool plain) {
@@ -96,7 +114,7 @@ static double value_of(const Case *c, int32_t tensor, const int32_t *at, bool pl
     case Q_OFFSETS: return c->q_offsets[at[0]];
     case K_OFFSETS: return c->k_offsets[at[0]];
     case K_LENGTHS: return c->k_lengths[at[0] % MAX_SEQUENCES];
-    default: return mirror_page(c, at[0] * (c->k_len / c->page_size) + at[1]);
+    default: return page_number(c, at[0], at[1], plain);
     }
 }
 
@@ -140,8 +158,10 @@ static void allocate_gradients(const Case *c, bool plain, Tensor *t) {
     t[LSE_REST] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, DENSE);
     t[D_OUT] = new_tensor(c->dtype, 4, t[OUT].host.shape, in);
     if (c->seed % 3 == 0) t[D_LSE] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, in);
-    for (int32_t i = Q; i <= V; i++)
-        t[D_Q + i] = new_tensor(t[OUT].host.dtype, 4, t[i].host.shape, out);
+    for (int32_t i = Q; i <= V; i++) {
+        const int64_t *of = t[i].host.shape, shape[] = {of[BATCH], c->expand_heads ? c->heads : of[HEAD], of[ROW], of[COLUMN]};
+        t[D_Q + i] = new_tensor(t[OUT].host.dtype, 4, shape, out);
+    }
     if (c->d_bias && c->bias.pattern) t[D_BIAS] = new_tensor(wide, 4, t[BIAS].host.shape, out);
     if (c->sinks) t[D_SINKS] = new_tensor(wide, 1, t[SINKS].host.shape, out);
 }
@@ -161,7 +181,7 @@ Call make_call(const Case *c, bool plain) {
                           .dropout = c->dropout,
                           .seed = c->seed,
                           .threads = plain ? 1 : 3},
-                 .expand_heads = c->expand_heads && !plain && !c->backward,
+                 
                  .deterministic = c->deterministic};
     allocate_tensors(c, plain, call.tensors);
     if (c->backward) allocate_gradients(c, plain, call.tensors);
@@ -177,18 +197,20 @@ Call make_call(const Case *c, bool plain) {
     return call;
 }
 
-static rapt_attention_args with_tensors(const Call *call, rapt_tensor *t) {
+static rapt_attention_args with_tensors(const Call *call, const rapt_tensor *t) {
     rapt_attention_args a = call->args;
     rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,     &a.lse,
                              &a.mask,      &a.bias,      &a.alibi, &a.sinks,   &a.q_offsets,
                              &a.k_offsets, &a.k_lengths, &a.pages, &a.lse_rest};
-    for (int32_t i = K; i <= V && call->expand_heads; i++) {
-        t[i].shape[HEAD] = t[Q].shape[HEAD];
-        t[i].stride[HEAD] = 0;
-    }
     for (int32_t i = 0; i <= LSE_REST; i++)
         *fields[i] = t[i];
     return a;
+}
+
+rapt_attention_args with_expanded_heads(rapt_attention_args args) {
+    args.k.shape[HEAD] = args.v.shape[HEAD] = args.q.shape[HEAD];
+    args.k.stride[HEAD] = args.v.stride[HEAD] = 0;
+    return args;
 }
 
 rapt_attention_args args_on_host(const Call *call) {

@@ -9,7 +9,8 @@ typedef enum Pattern {
     SCATTERED, /* hides a third of the elements; as a bias, it is random elsewhere */
     BLOCKS,    /* large hidden, plain and scattered regions */
     SMOOTH,    /* a random bias that hides nothing */
-    LOWEST,    /* a bias of -1e9 on even rows and the lowest float on odd ones */
+    UNSEEN, /* scattered, and hides some keys from all: alone, or with causality or the other overlay */
+ LOWEST, /* a bias of -1e9 on even rows and the lowest float on odd ones */
 } Pattern;
 
 typedef enum Data {
@@ -83,21 +84,30 @@ enum {
 typedef struct Call {
     Tensor tensors[TENSORS];
     rapt_attention_args args; /* all but its tensors */
-    bool expand_heads, deterministic;
+    bool deterministic;
 } Call;
 
 /* A `plain` call has the same values, but dense layouts, and zeros where padding holds NaN. */
 Call make_call(const Case *c, bool plain);
 rapt_attention_args args_on_host(const Call *call);
 rapt_attention_args args_on_target(Call *call);
+/* Gives K and V a head for each of Q's, with a stride of 0. */
+rapt_attention_args with_expanded_heads(rapt_attention_args args);
 /* Follows args_on_host or args_on_target. */
 rapt_gradient_args gradients_of(const Call *call, bool on_target);
 void free_call(Call *call);
 
 uint32_t mix(uint32_t state, uint32_t x);
 
+/* Runs either pass on the target. A test may replace it, to choose the plan itself. */
+extern rapt_status (*run_pass)(rapt_attention_args args, const rapt_gradient_args *gradients);
+rapt_status run_with_workspace(rapt_attention_args args, const rapt_gradient_args *gradients);
+
 /* Checks the result against the reference, and its bits against the plain call's. Returns the
- * kernel's name, or NULL if the forced backend refuses the case. */
+ * kernel's name, or NULL if the forced backend refuses the case, as its documented limits say. */
 const char *check_case(const Case *c);
+
+/* Compares d_q, d_k and d_v with those of `oracle`, a plain call that the reference has run. */
+void compare_input_gradients(const Case *c, const Call *call, const Call *oracle, double unit);
 
 #endif

@@ -4,7 +4,9 @@
 static const char *const names[TENSORS] = {[OUT] = "out", "lse",    [D_Q] = "d_q", "d_k",
                                            "d_v",         "d_bias", "d_sinks"};
 
-static rapt_status run_with_workspace(rapt_attention_args args,
+rapt_status (*run_pass)(rapt_attention_args, const rapt_gradient_args *) = run_with_workspace;
+
+rapt_status run_with_workspace(rapt_attention_args args,
                                       const rapt_gradient_args *gradients) {
     rapt_status status =
         gradients ? rapt_attention_backward_workspace(&args, gradients, &args.workspace_bytes)
@@ -19,21 +21,44 @@ static rapt_status run_with_workspace(rapt_attention_args args,
     return status;
 }
 
-static rapt_status run_on_target(const Case *c, Call *call, rapt_explanation *explanation) {
-    const rapt_attention_args args = args_on_target(call);
+/* The limits that the manual gives for each backend. */
+static bool is_refused(const Case *c, bool backward) {
+    const int32_t v_width = c->v_width ? c->v_width : c->width, widest = max_i32(c->width, v_width);
+    const bool fp32 = c->dtype == RAPT_FLOAT32, d_bias = c->d_bias && c->bias.pattern;
+    if (target.backend <= RAPT_BACKEND_REFERENCE || !c->batch || !c->heads || !c->q_len) return false;
+    if (c->dtype == RAPT_FLOAT64) return true;
+    if (target.backend == RAPT_BACKEND_DECODE)
+        return !backward && (widest > (fp32 ? 128 : 256) || !v_width || (c->batch_invariant && c->q_len > 16 && !c->sequences));
+    if (target.backend == RAPT_BACKEND_MMA)
+        return backward && d_bias && c->deterministic && c->bias.broadcast >> COLUMN & 1 && c->k_len > 1;
+    if (target.backend == RAPT_BACKEND_CPU) return false;
+    if (backward) return !c->precise && (d_bias || !c->k_len);
+    return !c->width || widest > (fp32 || c->precise ? 128 : 256) ||
+           (fp32 && (c->has_lengths || c->page_size || c->batch_invariant || c->backward || !c->k_len));
+}
+
+static bool expect_status(const Case *c, rapt_status status, bool backward) {
+    const rapt_status expected = is_refused(c, backward) ? RAPT_UNSUPPORTED : RAPT_OK;
+    return EXPECT(status == expected, "%s: status %d, not %d: %s", c->name, status, expected, status ? rapt_last_error() : "it was served") && !status;
+}
+
+/* Returns how many of the two passes ran. */
+static int32_t run_on_target(const Case *c, Call *call, bool plain, rapt_explanation *explanation) {
+    const rapt_attention_args shared = args_on_target(call), expanded = c->expand_heads ? with_expanded_heads(shared) : shared;
+    const rapt_attention_args args = plain ? shared : expanded;
     const rapt_gradient_args gradients = gradients_of(call, true);
     uint64_t bytes = 0, bound = 0;
     rapt_status status = rapt_attention_explain(&args, explanation);
     if (!status) status = rapt_attention_workspace(&args, &bytes);
     if (!status) status = rapt_attention_workspace_bound(&args, &bound);
-    if (!status) EXPECT(bound >= bytes, "the workspace exceeds its bound");
+    if (!status) EXPECT(bound >= bytes, "%s: the workspace exceeds its bound", c->name);
     if (!status && c->omits_workspace) EXPECT(bytes, "%s: no workspace is asked for", c->name);
-    if (!status)
-        status = c->omits_workspace ? rapt_attention(&args) : run_with_workspace(args, NULL);
-    if (!status && gradients.d_out.dtype) status = run_with_workspace(args, &gradients);
+    if (!status) status = c->omits_workspace ? rapt_attention(&args) : run_pass(args, NULL);
+    if (!expect_status(c, status, false)) return 0;
+    const bool has_gradients = c->backward && expect_status(c, run_pass(expanded, &gradients), true);
     for (int32_t i = 0; i < TENSORS; i++)
         if (names[i]) download(&call->tensors[i]);
-    return status;
+    return 1 + has_gradients;
 }
 
 static double element(const Tensor *t, int64_t number, int32_t *at) {
@@ -64,8 +89,7 @@ static void compare(const Case *c, const char *what, const Tensor *actual, const
            "%s: %s has a relative error of %.3g", c->name, what, sqrt(error / size));
 }
 
-/* A gradient is a sum that may cancel, so its error is measured against its terms: the largest
- * element, or `least`. */
+/* These are sums that may cancel, so their error is measured against the largest element, or `least`. */
 static void compare_gradient(const Case *c, const char *what, const Tensor *actual,
                              const Tensor *expected, double unit, double least) {
     double largest = least;
@@ -80,19 +104,20 @@ static void compare_gradient(const Case *c, const char *what, const Tensor *actu
     }
 }
 
-/* The reference differentiates the output that the target gave, rounding and all. */
+/* The reference differentiates the output that the target gave, rounding and all, unless a precise
+ * backward pass has worked it out again. */
 static void compare_gradients(const Case *c, const Call *call, const Call *oracle, double unit) {
     rapt_attention_args args = args_on_host(oracle);
     const rapt_gradient_args gradients = gradients_of(oracle, false);
+    if (c->expand_heads) args = with_expanded_heads(args);
     args.backend = RAPT_BACKEND_REFERENCE;
-    args.out = call->tensors[OUT].host;
+    if (!c->precise) args.out = call->tensors[OUT].host;
     EXPECT(!rapt_attention_backward(&args, &gradients), "%s: %s", c->name, rapt_last_error());
-    const double terms =
-        (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
-    for (int32_t i = D_Q; i < TENSORS; i++)
+    compare_input_gradients(c, call, oracle, c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit);
+    const double terms = (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
+    for (int32_t i = D_BIAS; i < TENSORS; i++)
         if (call->tensors[i].memory)
-            compare_gradient(c, names[i], &call->tensors[i], &oracle->tensors[i],
-                             i < D_BIAS ? 3 * unit : 2e-5, i < D_BIAS ? 1 : 1 + sqrt(terms));
+            compare_gradient(c, names[i], &call->tensors[i], &oracle->tensors[i], 2e-5, 1 + sqrt(terms));
 }
 
 static void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b) {
@@ -115,7 +140,7 @@ static void check_gaps(const Case *c, const Tensor *t) {
         if (!EXPECT((uint8_t)t->memory[i] == 0xff, "%s: wrote between elements", c->name)) return;
 }
 
-static void compare_with_reference(const Case *c, const Call *call) {
+static void compare_with_reference(const Case *c, const Call *call, bool has_gradients) {
     Case exact = *c;
     exact.fp32_out = c->dtype != RAPT_FLOAT64;
     Call oracle = make_call(&exact, true);
@@ -129,20 +154,18 @@ static void compare_with_reference(const Case *c, const Call *call) {
     compare(c, "out", &call->tensors[OUT], &oracle.tensors[OUT],
             c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit, 3);
     compare(c, "lse", &call->tensors[LSE], &oracle.tensors[LSE], 4e-6, 4);
-    if (c->backward) compare_gradients(c, call, &oracle, unit);
+    if (has_gradients) compare_gradients(c, call, &oracle, unit);
     free_call(&oracle);
 }
 
 const char *check_case(const Case *c) {
     static rapt_explanation explanation = {sizeof explanation};
     Call plain = make_call(c, true), call = make_call(c, false);
-    rapt_status status = run_on_target(c, &plain, &explanation);
-    if (!status) status = run_on_target(c, &call, &explanation);
-    const bool refused = status == RAPT_UNSUPPORTED && target.backend;
-    if (!refused && EXPECT(!status, "%s: %s", c->name, rapt_last_error())) {
-        compare_with_reference(c, &call);
-        for (int32_t i = 0; i < TENSORS; i++) {
-            if (!names[i] || !call.tensors[i].memory) continue;
+    const int32_t passes = run_on_target(c, &plain, true, &explanation) ? run_on_target(c, &call, false, &explanation) : 0;
+    if (passes) {
+        compare_with_reference(c, &call, passes == 2);
+        for (int32_t i = 0; i < (passes == 2 ? TENSORS : D_OUT); i++) {
+if (!names[i] || !call.tensors[i].memory) continue;
             if (c->deterministic || target.device == RAPT_CPU || (i != D_Q && i != D_BIAS))
                 compare_bits(c, names[i], &call.tensors[i], &plain.tensors[i]);
             check_gaps(c, &call.tensors[i]);
@@ -150,5 +173,5 @@ const char *check_case(const Case *c) {
     }
     free_call(&plain);
     free_call(&call);
-    return refused ? NULL : explanation.kernel;
+    return passes ? explanation.kernel : NULL;
 }

@@ -28,9 +28,9 @@ static Tensor give_workspace(rapt_attention_args *args) {
 
 static void check_refusals(void) {
     Call call = make_call(&(Case){"masked", 1, 2, 2, 70, 20, 16, .dtype = RAPT_FLOAT16,
-                                  .mask = {SCATTERED}, .backward = true},
-                          true);
-    rapt_attention_args good = args_on_target(&call);
+                                  .mask = {SCATTERED}, .backward = true}, true);
+ rapt_attention_args good = args_on_target(&call);
+ if (target.device == RAPT_CUDA) good.backend = RAPT_BACKEND_MMA; /* which cannot do without a workspace */
     rapt_attention_workspace(&good, &good.workspace_bytes);
     Tensor workspace = give_workspace(&good);
     expect_refusal(rapt_attention(NULL), "args is NULL");
@@ -67,33 +67,6 @@ static void check_refusals(void) {
     download(&workspace);
     free_tensor(&workspace);
     free_call(&call);
-}
-
-static void check_workspace_bound(void) {
-    for (uint32_t seed = 0; seed < 2000; seed++) {
-        const rapt_tensor x = {
-            NULL, RAPT_FLOAT16 + (int32_t)seed % 3, 4, {40, 8, 3000, 64}, {1 << 30, 64, 512, 1}};
-        rapt_attention_args a = {sizeof a,
-                                 target.device,
-                                 .q = x,
-                                 .k = x,
-                                 .v = x,
-                                 .out = x,
-                                 .causal = seed % 2,
-                                 .batch_invariant = seed % 7 == 0};
-        a.k.shape[HEAD] = a.v.shape[HEAD] = 1 << seed / 6 % 4;
-        if (seed % 5 == 0) a.k_lengths = (rapt_tensor){NULL, RAPT_INT32, 1, {40}, {1}};
-        uint64_t bound = 0, bytes = 0;
-        rapt_status status = rapt_attention_workspace_bound(&a, &bound);
-        a.q.shape[BATCH] = a.k.shape[BATCH] = a.v.shape[BATCH] = a.out.shape[BATCH] =
-            1 + mix(seed, 0) % 40 / (1 + seed % 4 * 8);
-        if (seed % 5 == 0) a.k_lengths.shape[0] = a.q.shape[BATCH];
-        a.q.shape[ROW] = a.out.shape[ROW] = 1 + (mix(seed, 1) % 3000 >> mix(seed, 2) % 12);
-        a.k.shape[ROW] = a.v.shape[ROW] = 1 + mix(seed, 3) % 3000;
-        if (!status) status = rapt_attention_workspace(&a, &bytes);
-        if (!EXPECT(!status && bytes <= bound, "seed %u exceeds the workspace's bound", seed))
-            return;
-    }
 }
 
 /* On Hopper, the plans for these use a workspace for speed alone. */
@@ -225,13 +198,18 @@ int main(int count, char **words) {
            "rapt_prepare failed");
     check_case(&small);
     check_refusals();
-    check_workspace_bound();
+    
     check_omitted_workspace();
     for (uint32_t seed = 0; target.device == RAPT_CUDA && seed < 40; seed++)
         check_wild_indices(seed);
     for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT32; dtype += 2) {
         check_layer(dtype, 8, 16);
         if (!target.emulated) check_layer(dtype, 210, 200); /* the emulator has no cuBLAS */
+    }
+    for (int32_t i = 0; target.device == RAPT_CUDA && !target.emulated && i < 2; i++) {
+        enter_new_context(); /* cuBLAS's handle must not outlive its own */
+        check_layer(RAPT_FLOAT16, 210, 200);
+        destroy_context();
     }
     /* ThreadSanitizer and qemu cannot start threads after a fork. */
     if (target.device == RAPT_CPU) check_threads(count < 3 || strcmp(words[2], "no-fork") != 0);

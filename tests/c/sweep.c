@@ -8,7 +8,7 @@ static uint32_t state;
 static int32_t below(int32_t limit) { return (int32_t)((state = mix(state, 1)) % (uint32_t)limit); }
 static bool one_in(int32_t n) { return below(n) == 0; }
 static Layout any_layout(void) { return one_in(2) ? DENSE : (Layout)below(FAR_APART); }
-static Layout cache_layout(void) { return (Layout)below(MISALIGNED); }
+
 
 /* Short, next to a multiple of 16, or anything. */
 static int32_t any_length(int32_t longest) {
@@ -24,7 +24,7 @@ static int32_t any_width(void) {
 static Overlay any_overlay(void) {
     Overlay overlay = {ABSENT};
     if (!one_in(3)) return overlay;
-    overlay.pattern = (Pattern)(SCATTERED + below(3));
+    overlay.pattern = (Pattern)(SCATTERED + below(4));
     overlay.broadcast = below(one_in(4) ? 16 : 8);
     overlay.layout = any_layout();
     overlay.fp32 = one_in(3);
@@ -53,13 +53,7 @@ static void choose_sequences(Case *c) {
         const bool packed = c->sequences && !c->page_size;
         c->k_lengths[i] = below(1 + (packed ? c->k_offsets[i + 1] - c->k_offsets[i] : c->k_len));
     }
-    if (c->has_lengths || c->page_size) {
-        c->width = (int32_t)round_up(c->width, 8);
-        c->v_width = (int32_t)round_up(c->v_width, 8);
-        c->k_layout = cache_layout();
-        c->v_layout = cache_layout();
     }
-}
 
 static Case random_case(uint32_t seed, int32_t longest) {
     state = seed;

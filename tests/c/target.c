@@ -12,7 +12,9 @@ int32_t failure_count;
 /* Few enough of the driver's functions to declare here, so that the tests build without CUDA. */
 static struct {
     int (*retain)(void **context, int device);
-    int (*push)(void *context);
+    int (*create)(void **context, unsigned flags, int device);
+ int (*destroy)(void *context);
+ int (*push)(void *context);
     int (*pop)(void **context);
     int (*allocate)(char **pointer, size_t bytes);
     int (*release)(char *pointer);
@@ -51,13 +53,21 @@ void open_target(const char *device, const char *backend) {
     if (target.device == RAPT_CPU) return;
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     driver.retain = dlsym(library, "cuDevicePrimaryCtxRetain");
-    driver.push = dlsym(library, "cuCtxPushCurrent_v2");
+    driver.create = dlsym(library, "cuCtxCreate_v2");
+ driver.destroy = dlsym(library, "cuCtxDestroy_v2");
+ driver.push = dlsym(library, "cuCtxPushCurrent_v2");
     driver.pop = dlsym(library, "cuCtxPopCurrent_v2");
     driver.allocate = dlsym(library, "cuMemAlloc_v2");
     driver.release = dlsym(library, "cuMemFree_v2");
     driver.to_device = dlsym(library, "cuMemcpyHtoD_v2");
     driver.to_host = dlsym(library, "cuMemcpyDtoH_v2");
     require(driver.retain(&driver.context, 0) == 0, "opening a context");
+}
+
+void enter_new_context(void) { require(driver.create(&driver.context, 0, 0) == 0, "creating a context"); }
+
+void destroy_context(void) {
+    require(driver.destroy(driver.context) == 0 && driver.retain(&driver.context, 0) == 0, "destroying a context");
 }
 
 void report_failure(const char *format, ...) {

@@ -16,6 +16,10 @@ extern Target target;
 /* Takes "cpu" or "cuda", and a backend's name. Exits with EXIT_SKIPPED if there is no GPU. */
 void open_target(const char *device, const char *backend);
 
+/* Between these two, all GPU work runs in a context that is not the primary one. */
+void enter_new_context(void);
+void destroy_context(void);
+
 __attribute__((format(printf, 1, 2))) void report_failure(const char *format, ...);
 #define EXPECT(condition, ...) ((condition) ? true : (report_failure(__VA_ARGS__), false))
 extern int32_t failure_count;

@@ -1,4 +1,4 @@
-/* What the families estimate their times from, in microseconds. */
+/* What the families estimate their times from, in microseconds. tools/fit_costs.c fits them. */
 #ifndef RAPT_CUDA_COMMON_COSTS_H
 #define RAPT_CUDA_COMMON_COSTS_H
 
@@ -29,11 +29,12 @@ typedef struct PipelineCosts {
 
 typedef struct Costs {
     PipelineCosts hopper;
-    BlockCosts decode[2], mma[2], mma_backward[2]; /* in 16 bits, and in fp32 */
-    BlockCosts hopper_backward[3];                 /* for each Pass, from PASS_DQ */
-    double combine, partial;                       /* after decoding */
-    double part_byte;                              /* of a copy in bfloat16 parts */
-    double dq_accum_byte, spilled_dq_accum_byte;   /* the second past half of the L2 cache */
+    BlockCosts decode[2], mma[2]; /* in 16 bits, and in fp32 */
+    double combine, partial;       /* after decoding */
+    double part_byte;              /* of a copy in bfloat16 parts */
+    BlockCosts mma_backward[2];
+    BlockCosts hopper_backward[3]; /* for each Pass, from PASS_DQ */
+double dq_accum_byte, spilled_dq_accum_byte;   /* the second past half of the L2 cache */
 } Costs;
 
 extern const Costs rapt_hopper_costs;

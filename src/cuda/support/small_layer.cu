@@ -7,7 +7,7 @@
 enum { IN_FLIGHT = 8 };
 
 /* Exact for the counts that fit in shared memory. */
-DEVICE int32_t quotient(int32_t number, int32_t divisor) {
+DEVICE int32_t small_quotient(int32_t number, int32_t divisor) {
     return (int32_t)(((float)number + 0.5F) * fast_reciprocal((float)divisor));
 }
 
@@ -20,7 +20,7 @@ DEVICE void stage(const Staged *staged, float *shared) {
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
             const int32_t number = min_i32(first + i * WARP, count - 1),
-                          row = quotient(number, staged->columns);
+                          row = small_quotient(number, staged->columns);
             const int32_t column = number - row * staged->columns;
             const int64_t index = view_index(view, block_index(), 0, row, column);
             places[i] = staged->offset + row * (staged->columns | 1) + column;
@@ -94,14 +94,14 @@ KERNEL(KERNEL_NAME, SmallLayerParams, SMALL_LAYER_THREADS, 1) {
     const int32_t which = thread_index() / THIRD;
     const Staged *x = &params.staged[STAGED_INPUTS + which];
     for (int32_t i = thread_index() % THIRD; i < x->rows * embedding; i += THIRD) {
-        const int32_t row = quotient(i, embedding), column = i - row * embedding;
+        const int32_t row = small_quotient(i, embedding), column = i - row * embedding;
         shared[params.projected[which] + row * pitch + column] =
             projected(&params, shared, which, shared + x->offset + row * (x->columns | 1), column);
     }
     sync_block();
 
     for (int32_t i = thread_index(); i < params.heads * queries * keys; i += SMALL_LAYER_THREADS) {
-        const int32_t row = quotient(i, keys), key = i - row * keys, head = quotient(row, queries),
+        const int32_t row = small_quotient(i, keys), key = i - row * keys, head = small_quotient(row, queries),
                       query = row - head * queries;
         logits[row * (keys | 1) + key] = logit(
             &params, q + query * pitch + head * params.width,
@@ -110,16 +110,16 @@ KERNEL(KERNEL_NAME, SmallLayerParams, SMALL_LAYER_THREADS, 1) {
     sync_block();
 
     for (int32_t i = thread_index(); i < queries * embedding; i += SMALL_LAYER_THREADS) {
-        const int32_t query = quotient(i, embedding), column = i - query * embedding;
+        const int32_t query = small_quotient(i, embedding), column = i - query * embedding;
         q[query * pitch + column] =
-            attended(logits + (quotient(column, params.width) * queries + query) * (keys | 1), keys,
+            attended(logits + (small_quotient(column, params.width) * queries + query) * (keys | 1), keys,
                      shared + params.projected[2] + column, pitch);
     }
     sync_block();
 
     const int32_t outputs = params.staged[STAGED_WEIGHTS + 3].rows;
     for (int32_t i = thread_index(); i < queries * outputs; i += SMALL_LAYER_THREADS) {
-        const int32_t query = quotient(i, outputs), column = i - query * outputs;
+        const int32_t query = small_quotient(i, outputs), column = i - query * outputs;
         store_rounded(&params.out, view_index(&params.out, block_index(), 0, query, column),
                       projected(&params, shared, 3, q + query * pitch, column));
     }

@@ -16,7 +16,7 @@ typedef struct Consumer {
 
 /* Padding may hold NaN, which neither a weight nor a d_logit of 0 would cancel. */
 DEVICE void zero_padded_keys(const GradientParams *params, const WorkTile *work, Vector *k_and_v) {
-    const int32_t row = warp_row() + lane_index() / 2;
+    const int32_t row = (int32_t)opaque(warp_row() + lane_index() / 2);
     const Vector zeros = {{0}};
     if (!is_padding_row(&params->tiled, work, row)) return;
     NO_UNROLL

@@ -67,7 +67,14 @@ static double whole_time(const Request *r, double busy) {
            (time + (is_bf16x3(p) ? 3 * c->hopper.start + c->part_byte * bytes : 0));
 }
 
+/* Only the bound needs this, as the costs would say the same. */
+static bool is_too_small_for_parts(const Request *r) {
+    const Problem *p = &r->problem;
+    return is_bf16x3(p) && !r->backend && ((int64_t)p->q_len * p->group <= 64 || p->k_len <= 32);
+}
+
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
+    if (is_too_small_for_parts(r)) return 0;
     const PipelineCosts *costs = &r->device.costs->hopper;
     const int32_t processors = r->device.processors, most = most_splits(r, v),
                   last = count_split_tiles(r, v);
@@ -191,6 +198,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
 
 /* A smaller problem may want a counter, and may be split. */
 static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
+ if (is_too_small_for_parts(r)) return 0;
     const int64_t tiles = count_work_tiles(&r->problem, v->rows), processors = r->device.processors,
                   each = most_splits(r, v);
     Arena arena = {NULL, unsplit_bytes + (tiles > processors ? WORKSPACE_ALIGNMENT : 0)};

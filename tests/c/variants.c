@@ -1,0 +1,68 @@
+/* Usage: variants [PART OF A NAME]. Forces each compiled attention kernel, and checks its results. */
+#include "case.h"
+#include "core/attention.h"
+#include "core/device.h"
+#include <stdio.h>
+
+static const Variant *forced;
+static int32_t launches; /* of that variant */
+
+static bool launches_forced(const Plan *plan) {
+    for (int32_t i = 0; i < plan->launch_count; i++)
+        if (plan->launches[i].variant == forced) return true;
+    return false;
+}
+
+/* Takes the last candidate that launches the variant, which splits the keys if any does. */
+static rapt_status run_forced(rapt_attention_args args, const rapt_gradient_args *gradients) {
+    if ((forced->pass != PASS_FORWARD) != (gradients != NULL)) return run_with_workspace(args, gradients);
+    static rapt_plan plan;
+    Candidate candidates[MOST_CANDIDATES];
+    TRY(rapt_read_arguments(&args, gradients, &plan.arguments));
+    TRY(rapt_open_plan(&plan));
+    for (int32_t i = rapt_find_candidates(&plan.request, candidates); i-- && !launches_forced(&plan.plan);) {
+        rapt_start_plan(&plan.plan);
+        rapt_add_candidate(&plan.plan, &plan.request, &candidates[i]);
+    }
+    launches += launches_forced(&plan.plan);
+    args.workspace_bytes = with_alignment_room(plan.plan.workspace_bytes);
+    Tensor workspace = new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)args.workspace_bytes}, DENSE);
+    args.workspace = upload(&workspace).data;
+    const rapt_status status = rapt_plan_run(&plan, &args, gradients);
+    download(&workspace);
+    free_tensor(&workspace);
+    return status;
+}
+
+/* A case at the variant's widths, with ragged tiles both ways and the features that it declares. */
+static Case case_for(const Variant *v) {
+    const bool forward = v->pass == PASS_FORWARD, transposed = v->pass >= PASS_DKV, mods = v->features & FEATURE_BIAS;
+    const int32_t rows = v->rows + 13, keys = 2 * v->keys * v->key_warps + 7;
+    return (Case){v->name, 1, 2, 1, transposed ? keys : rows, transposed ? rows : keys, v->qk_width, forward ? v->v_width : 0,
+                  __builtin_ctz(v->dtypes), .causal = RAPT_CAUSAL_BOTTOM_RIGHT,
+                  .softcap = mods ? 8 : 0, .dropout = mods ? 0.25 : 0, .precise = v->features & FEATURE_PRECISE,
+                  .alibi = mods, .sinks = true, .fp32_out = v->features & FEATURE_PRECISE,
+                  .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT}, .bias = {mods ? SMOOTH : ABSENT},
+                  .backward = !forward, .seed = (uint32_t)v->kernel};
+}
+
+int main(int count, char **words) {
+    open_target("cuda", "auto");
+    Device device;
+    const Platform *platform;
+    if (rapt_open_device(RAPT_CUDA, 0, &device, &platform)) return 1;
+    run_pass = run_forced;
+    int32_t checked = 0;
+    for (const Family *const *family = platform->families; *family; family++) {
+        if ((*family)->backend == RAPT_BACKEND_REFERENCE || !runs_on(*family, &device)) continue;
+        for (forced = (*family)->variants; forced->name; forced++) {
+            if (count > 1 && !strstr(forced->name, words[1])) continue;
+            const Case c = case_for(forced);
+            launches = 0;
+            check_case(&c);
+            checked += EXPECT(launches == 2, "%s was not launched", forced->name);
+        }
+    }
+    printf("%d variants checked, %d failures\n", checked, failure_count);
+    return failure_count || !checked;
+}

@@ -1,0 +1,140 @@
+/* Usage: fit_costs < TIMES > hopper_costs.inc. Fits the planner's constants to what measure_costs
+ * timed on an H100, starting from the present ones. It needs no GPU.
+ *
+ * Only the choice matters, so the loss is mostly the time that wrong choices would lose. Every
+ * fifth shape is held out, and reported apart. */
+#include "cuda/common/costs.h"
+#include "shape.h"
+
+enum { MOST_SHAPES = 4096, CONSTANTS = sizeof(Costs) / sizeof(double), ROUNDS = 24 };
+
+typedef struct Timing {
+    const Variant *variant;
+    bool is_split;
+    double time;
+} Timing;
+
+typedef struct Sample {
+    Request request;
+    Timing timings[MOST_CANDIDATES];
+    int32_t count;
+    double best;
+} Sample;
+
+static Sample samples[MOST_SHAPES];
+static int32_t sample_count;
+static union {
+    Costs costs;
+    double constants[CONSTANTS];
+} fitted;
+
+static const Variant *variant_named(const char *name) {
+    for (const Family *const *family = rapt_cuda_platform.families; *family; family++)
+        for (const Variant *v = (*family)->variants; v->name; v++)
+            if (strcmp(v->name, name) == 0) return v;
+    return NULL;
+}
+
+static bool read_sample(char *line, Sample *s) {
+    Shape shape;
+    char *rest = read_shape(line, &shape);
+    const Arguments arguments = arguments_of(shape, RAPT_CPU);
+    if (rapt_validate(&arguments, &s->request)) return false;
+    s->request.device = (Device){RAPT_CUDA, 0, 90, 132, 50 << 20, &fitted.costs};
+    s->best = INFINITY;
+    for (const char *name; (name = strtok_r(rest, " \n", &rest)); s->count++) {
+        const bool is_split = strtol(rest, &rest, 10) != 1;
+        s->timings[s->count] = (Timing){variant_named(name), is_split, strtod(rest, &rest)};
+        s->best = fmin(s->best, s->timings[s->count].time);
+    }
+    return s->count;
+}
+
+/* Candidates that were too slow to be timed count as three times the best. */
+static double measured_time(const Sample *s, const Candidate *c, bool *is_known) {
+    for (const Timing *t = s->timings; t < s->timings + s->count; t++)
+        if ((*is_known = t->variant == c->variant && t->is_split == (c->splits != 1))) return t->time;
+    return 3 * s->best;
+}
+
+/* Also gives the logarithm of the chosen candidate's time over the best. */
+static double loss_of(const Sample *s, double *regret) {
+    Candidate candidates[MOST_CANDIDATES];
+    const int32_t count = rapt_find_candidates(&s->request, candidates);
+    const Candidate *chosen = candidates;
+    for (const Candidate *c = candidates; c < candidates + count; c++)
+        if (c->time < chosen->time) chosen = c;
+    double shares = 0, lost = 0, weights = 1e-9, errors = 0;
+    for (const Candidate *c = candidates; c < candidates + count && c->time < INFINITY; c++) {
+        bool is_known = false;
+        const double time = measured_time(s, c, &is_known), excess = log(time / s->best);
+        const double share = pow(chosen->time / c->time, 60), weight = is_known ? exp(-2 * excess) : 0;
+        if (c == chosen) *regret = excess;
+        shares += share, lost += share * excess * (1 + 4 * excess);
+        weights += weight, errors += weight * pow(log(c->time / time), 2);
+    }
+    return lost / shares + 0.3 * errors / weights;
+}
+
+static double total_loss(bool backward) {
+    double sum = 0, regret;
+    for (int32_t i = 0; i < sample_count; i++)
+        if (i % 5 && (samples[i].request.gradients.d_out.dtype != 0) == backward) sum += loss_of(&samples[i], &regret);
+    return sum;
+}
+
+static void report(const char *when) {
+    for (int32_t held_out = 0; held_out < 2; held_out++) {
+        double sum = 0, worst = 0, count = 0, regret = 0;
+        for (int32_t i = 0; i < sample_count; i++) {
+            if ((i % 5 == 0) != held_out) continue;
+            loss_of(&samples[i], &regret);
+            sum += regret, worst = fmax(worst, regret), count++;
+        }
+        fprintf(stderr, "%s, %s: choices take %.3f times the best, and %.2f at worst\n", when, held_out ? "held out" : "fitted", exp(sum / count), exp(worst));
+    }
+}
+
+/* Multiplies or divides one constant at a time, for as long as that helps. */
+static void descend(double factor) {
+    for (size_t i = 0; i < CONSTANTS; i++) {
+        const bool backward = i * sizeof(double) >= offsetof(Costs, mma_backward);
+        double loss = total_loss(backward), *constant = &fitted.constants[i];
+        for (int32_t way = 0; way < 2; way++) {
+            for (int32_t step = 0; step < 4; step++) {
+                const double before = *constant;
+                *constant *= way ? 1 / factor : factor;
+                const double tried = total_loss(backward);
+                if (tried > loss - 1e-3) {
+                    *constant = before;
+                    break;
+                }
+                loss = tried;
+            }
+        }
+    }
+}
+
+static void print_member(const char *name, size_t offset, size_t bytes) {
+    printf(bytes == sizeof(double) ? ".%s = " : ".%s = {", name);
+    for (size_t i = 0; i < bytes / sizeof(double); i++)
+        printf("%s%.3g", !i ? "" : i % 6 ? ", " : ",\n    ", fitted.constants[offset / sizeof(double) + i]);
+    puts(bytes == sizeof(double) ? "," : "},");
+}
+
+int main(void) {
+    fitted.costs = rapt_hopper_costs;
+    for (char line[LINE_BYTES]; sample_count < MOST_SHAPES && fgets(line, sizeof line, stdin);)
+        sample_count += read_sample(line, &samples[sample_count]);
+    report("before");
+    for (int32_t round = 0; round < ROUNDS; round++)
+        descend(1 + (double[]){0.4, 0.12, 0.03}[round % 3]);
+    report("after");
+    puts("/* Written by tools/fit_costs.c. */");
+#define PRINT(member) print_member(#member, offsetof(Costs, member), sizeof fitted.costs.member)
+    PRINT(hopper), PRINT(decode[0]), PRINT(decode[1]), PRINT(mma[0]), PRINT(mma[1]);
+    PRINT(combine), PRINT(partial), PRINT(part_byte), PRINT(mma_backward[0]), PRINT(mma_backward[1]);
+    PRINT(hopper_backward[0]), PRINT(hopper_backward[1]), PRINT(hopper_backward[2]);
+    PRINT(dq_accum_byte), PRINT(spilled_dq_accum_byte);
+    return 0;
+}

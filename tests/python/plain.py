@@ -10,6 +10,9 @@ TOLERANCE = {
     torch.float32: 4e-6,
     torch.float64: 1e-10,
 }
+# A tolerance is about 7 roundings, and a kernel makes about 2. A row may be further off than the
+# whole: its terms can be several times a typical row's, and its few errors need not average out.
+WORST_ROW = 8
 
 
 def normal(*shapes, dtype=torch.float32, device="cpu", grad=False):
@@ -67,9 +70,25 @@ def relative_error(actual, expected):
     ).item()
 
 
+def worst_row_error(actual, expected):
+    """The largest error of a row, relative to its own norm or, if that is less, a typical row's.
+
+    Rounding errors follow the terms of a sum and not the sum. A row that cancels, as dQ of a causal
+    call's first rows does, has terms like any other's. Rows of exact zeros are not typical.
+    """
+    if not expected.numel():
+        return 0.0
+    norms = expected.double().norm(dim=-1)
+    typical = norms.norm() / norms.count_nonzero().clamp_min(1).sqrt()
+    errors = (actual.double() - expected.double()).norm(dim=-1)
+    return (errors / norms.maximum(typical).clamp_min(1e-30)).max().item()
+
+
 def assert_near(actual, expected, dtype=None, factor=1):
+    tolerance = factor * TOLERANCE[dtype or actual.dtype]
     assert actual.shape == expected.shape
-    assert relative_error(actual, expected) <= factor * TOLERANCE[dtype or actual.dtype]
+    assert relative_error(actual, expected) <= tolerance
+    assert worst_row_error(actual, expected) <= WORST_ROW * tolerance
 
 
 def assert_same_gradients(actual, expected, inputs, dtype=None, factor=1):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from . import _binding
+from . import _library
 from ._frameworks import INPUTS, Array, Fields, lse_shape, memory_order
 from ._options import with_current_options
 
@@ -78,13 +78,13 @@ def attend(fields: Fields, token_major: bool, return_lse: bool) -> tuple[Array, 
     if fields.get("out") is None:
         fields["out"] = _new_output(q, fields["v"])
     fields["lse"] = _new_array(q, lse_shape(q, token_major), "float32") if return_lse else None
-    _binding.attention(_exported(with_current_options(fields)), token_major, _allocate)
+    _library.attention(_exported(with_current_options(fields)), token_major, _allocate)
     return fields["out"], fields["lse"]
 
 
 def explain(fields: Fields, token_major: bool) -> tuple[str, str, int, str]:
     fields = {"out": _new_output(fields["q"], fields["v"]), **with_current_options(fields)}
-    return _binding.explain(_exported(fields), token_major)
+    return _library.explain(_exported(fields), token_major)
 
 
 def merge(
@@ -94,7 +94,7 @@ def merge(
     out = _new_array(last, last.shape, "float64") if wide else _new_output(last, last)
     results = {"out": out, "lse": _new_array(out, lse_shape(out, token_major), "float32")}
     parts = [_describe(x, "outs") for x in outs], [_describe(x, "lses") for x in lses]
-    _binding.merge(*parts, _exported(results), token_major)
+    _library.merge(*parts, _exported(results), token_major)
     return out, results["lse"]
 
 
@@ -102,5 +102,5 @@ def append(fields: Fields, token_major: bool) -> tuple[Array, Array]:
     lengths, q = fields["k_lengths"], fields["q"]
     fields["new_lengths"] = _new_array(lengths, lengths.shape, lengths.dtype)
     fields["q_out"] = None if q is None else _new_output(q, q)
-    _binding.cache_append(_exported(fields), token_major)
+    _library.cache_append(_exported(fields), token_major)
     return fields["new_lengths"], fields["q_out"]

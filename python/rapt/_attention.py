@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ._frameworks import Array, Fields, framework_of
+from ._dispatch import framework_of
+from ._frameworks import Array, Fields
 from ._options import option_fields
 
 TOP_LEFT, BOTTOM_RIGHT = 1, 2

@@ -3,7 +3,8 @@
 from typing import Any, Literal
 
 from ._attention import check_rank, is_token_major
-from ._frameworks import Array, framework_of
+from ._dispatch import framework_of
+from ._frameworks import Array
 
 
 def append(

@@ -1,6 +1,5 @@
 """What the entry points need from a kind of array."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -22,6 +21,7 @@ INPUTS = (
     "seed_offset",
 )
 MAX_MERGE_PARTS = 16
+MAX_WIDTH = 1024
 
 
 class Framework(Protocol):
@@ -39,20 +39,6 @@ class Framework(Protocol):
 
     def append(self, fields: Fields, token_major: bool) -> tuple[Array, Array]:
         """Return the new lengths, and the rotated queries if there are any."""
-
-
-def framework_of(array: Array, name: str) -> Framework:
-    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
-        if "rapt._tensors" not in sys.modules:
-            from . import _tensors
-
-            return _tensors
-        return sys.modules["rapt._tensors"]
-    if hasattr(array, "__array_interface__") or hasattr(array, "__cuda_array_interface__"):
-        from . import _arrays
-
-        return _arrays
-    raise TypeError(f"{name} is of {type(array)}; expected a PyTorch, NumPy or CuPy array")
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _binding
+from . import _library
 from ._frameworks import Fields, lse_shape, memory_order
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
@@ -38,7 +38,7 @@ def new_results(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, 
 
 def forward(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, rest = new_results(fields, token_major, wide)
-    _binding.attention({**fields, "out": out, "lse": lse, "lse_rest": rest}, token_major, allocate)
+    _library.attention({**fields, "out": out, "lse": lse, "lse_rest": rest}, token_major, allocate)
     return out, lse, rest
 
 
@@ -54,18 +54,25 @@ def new_gradients(fields: Fields, wanted: list[bool]) -> dict[str, Tensor]:
     }
 
 
+def _stored(gradient: Tensor) -> Tensor:
+    """Autograd may give a gradient that is lazily negated, or zeros that have no memory."""
+    if gradient._is_zerotensor():
+        return torch.zeros(gradient.shape, dtype=gradient.dtype, device=gradient.device)
+    return gradient.resolve_neg()
+
+
 def backward(
     fields: Fields, token_major: bool, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
 ) -> list[Tensor]:
     """`fields` includes the forward pass's results. Returns the gradients that are wanted."""
     gradients = new_gradients(fields, wanted)
     given = {
-        "d_out": d_out.to(fields["q"].dtype).resolve_neg(),
-        "d_lse": d_lse if d_lse is None else d_lse.resolve_neg(),
+        "d_out": _stored(d_out.to(fields["q"].dtype)),
+        "d_lse": d_lse if d_lse is None else _stored(d_lse),
         "deterministic": fields.get("deterministic")
         or torch.are_deterministic_algorithms_enabled(),
     }
-    _binding.attention_backward(fields, given | gradients, token_major, allocate)
+    _library.attention_backward(fields, given | gradients, token_major, allocate)
     return list(gradients.values())
 
 
@@ -80,7 +87,7 @@ def merge(
     outs: list[Tensor], lses: list[Tensor], token_major: bool, wide: bool
 ) -> tuple[Tensor, Tensor]:
     out, lse = new_merged(outs, lses, token_major, wide)
-    _binding.merge(outs, lses, {"out": out, "lse": lse}, token_major)
+    _library.merge(outs, lses, {"out": out, "lse": lse}, token_major)
     return out, lse
 
 
@@ -93,5 +100,5 @@ def new_appended(fields: Fields) -> tuple[Tensor, Tensor]:
 def append(fields: Fields, token_major: bool) -> tuple[Tensor, Tensor]:
     lengths, q = new_appended(fields)
     results = {"new_lengths": lengths, "q_out": None if fields["q"] is None else q}
-    _binding.cache_append(fields | results, token_major)
+    _library.cache_append(fields | results, token_major)
     return lengths, q

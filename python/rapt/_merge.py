@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from ._attention import check_rank, is_token_major
-from ._frameworks import MAX_MERGE_PARTS, Array, framework_of
+from ._dispatch import framework_of
+from ._frameworks import MAX_MERGE_PARTS, Array
 
 
 def merge(
@@ -13,6 +14,7 @@ def merge(
     """Join the results of the same queries over disjoint sets of keys. Returns (out, lse).
 
     Parts may differ in dtype, and the result has the last one's. It is differentiable with PyTorch.
+    A row whose LSE is -inf, or flash-attn's +inf, saw no key and is ignored.
     """
     if not len(outs) or len(outs) != len(lses):
         raise ValueError(

@@ -1,14 +1,17 @@
 """The kernels as differentiable PyTorch operators, for torch.compile and tensor subclasses."""
 
+from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from . import _kernels
+from . import _kernels, _pages
 from ._frameworks import INPUTS, Fields
 from ._kernels import DIFFERENTIABLE
+from ._seed import forbid_second_draw
 
 _SETTINGS = {
     "scale": "float",
@@ -80,6 +83,11 @@ attention_backward.register_autograd(refuse_second_derivative)
 
 
 def save_call(ctx: Any, fields: Fields, token_major: bool, results: tuple[Tensor, ...]) -> None:
+    if fields.get("pages") is not None:
+        places = _pages.places_of(fields["pages"], fields["k"])
+        ctx.pool_shapes = {name: fields[name].shape for name in ("k", "v")}
+        copies = {name: _pages.gather(fields[name], places, token_major) for name in ("k", "v")}
+        fields = {**fields, **copies, "pages": places}
     ctx.save_for_backward(*map(fields.get, INPUTS), *results)
     ctx.settings = {name: fields.get(name) for name in _SETTINGS}
     ctx.token_major = token_major
@@ -87,21 +95,45 @@ def save_call(ctx: Any, fields: Fields, token_major: bool, results: tuple[Tensor
     ctx.set_materialize_grads(False)
 
 
+def saved_call(ctx: Any) -> Fields:
+    fields: Fields = named(INPUTS + RESULTS, ctx.saved_tensors) | ctx.settings
+    if fields["seed_offset"] is not None:
+        forbid_second_draw(fields["seed_offset"])
+    return fields
+
+
+def forward(fields: Fields, token_major: bool, wide: bool) -> Any:
+    """`_kernels.forward`, through its operator."""
+    return attention(token_major, wide, *[fields.get(name) for name in FIELDS])
+
+
+def backward(
+    fields: Fields, token_major: bool, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
+) -> Any:
+    """`_kernels.backward`, through its operator."""
+    return attention_backward(token_major, d_out, d_lse, wanted, *map(fields.get, FIELDS + RESULTS))
+
+
 def differentiate(
-    ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, wanted: list[bool], direct: bool
-) -> list[Tensor | None]:
-    """The gradients of DIFFERENTIABLE. Unless `direct`, they come through the operator."""
-    fields = named(INPUTS + RESULTS, ctx.saved_tensors) | ctx.settings
+    ctx: Any,
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    wanted: list[bool],
+    backward: Callable[..., list[Tensor]],
+) -> Fields:
+    """The gradients of a saved call that are wanted, by the names of their inputs."""
+    fields = saved_call(ctx)
     if d_out is None:
         d_out = torch.zeros_like(fields["out"])
-    if direct:
-        found = _kernels.backward(fields, ctx.token_major, d_out, d_lse, wanted)
-    else:
-        found = attention_backward(
-            ctx.token_major, d_out, d_lse, wanted, *(fields[name] for name in FIELDS + RESULTS)
-        )
-    remaining = iter(found)
-    return [next(remaining) if is_wanted else None for is_wanted in wanted]
+    places, fields["pages"] = fields["pages"], None
+    found = backward(fields, ctx.token_major, d_out, d_lse, wanted)
+    gradients = dict(zip(compress(DIFFERENTIABLE, wanted), found, strict=True))
+    for name in ("k", "v"):
+        if places is not None and name in gradients:
+            gradients[name] = _pages.sum_into_pool(
+                gradients[name], places, ctx.pool_shapes[name], ctx.token_major
+            )
+    return gradients
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -110,8 +142,8 @@ def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...
 
 def _differentiate_attention(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> Any:
     needed = named(FIELDS, ctx.needs_input_grad[2:])
-    gradients = differentiate(ctx, d_out, d_lse, [needed[name] for name in DIFFERENTIABLE], False)
-    return None, None, *map(named(DIFFERENTIABLE, tuple(gradients)).get, FIELDS)
+    wanted = [needed[name] for name in DIFFERENTIABLE]
+    return None, None, *map(differentiate(ctx, d_out, d_lse, wanted, backward).get, FIELDS)
 
 
 attention.register_autograd(_differentiate_attention, setup_context=_save_attention)
@@ -135,8 +167,8 @@ def _differentiate_merge(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
     d_outs, d_lses, count = [], [], len(parts) // 2
     wide = torch.promote_types(out.dtype, torch.float32)
     for part, part_lse in zip(parts[:count], parts[count:], strict=True):
-        ignored = part_lse == -torch.inf
-        share = (part_lse - lse).exp().masked_fill(ignored, 0)
+        ignored = part_lse.isinf()
+        share = (part_lse - lse).masked_fill(ignored, -torch.inf).exp()
         d_outs.append(heads_first(heads_first(d_out) * share[..., None]).to(part.dtype))
         gain = heads_first((part.to(wide) - out) * d_out).sum(-1) + d_lse
         d_lses.append((share * gain).masked_fill(ignored, 0).float())

@@ -12,6 +12,7 @@ BACKENDS = list(takewhile(bool, map(_binding.backend_name, count())))
 
 _defaults: dict[str, int] = {}
 _thread = threading.local()  # which torch.compile can trace and guard, unlike a ContextVar
+_thread.overrides = None  # other threads pay a little more, for a missing attribute
 
 
 def option_fields(
@@ -35,11 +36,6 @@ def option_fields(
     return fields
 
 
-def has_options() -> bool:
-    """Whether any option is set. It cannot be traced."""
-    return bool(_defaults or _thread.__dict__.get("overrides"))
-
-
 def with_current_options(fields: dict[str, Any]) -> dict[str, Any]:
     overrides = getattr(_thread, "overrides", None)
     return {**_defaults, **(overrides or {}), **fields} if overrides or _defaults else fields
@@ -60,7 +56,11 @@ def set_options(
         deterministic: make every gradient repeat bit for bit.
         batch_invariant: make a sequence's bits independent of its batch and its padding.
     """
-    _defaults.update(option_fields(backend, precise, deterministic, batch_invariant))
+    for name, value in option_fields(backend, precise, deterministic, batch_invariant).items():
+        if value:
+            _defaults[name] = value
+        else:  # so that calls are as cheap as before it was set
+            _defaults.pop(name, None)
 
 
 @contextmanager

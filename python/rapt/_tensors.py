@@ -8,15 +8,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from . import _binding, _kernels, _operators
+from . import _binding, _kernels, _library, _operators
 from ._frameworks import Fields
 from ._kernels import DIFFERENTIABLE, allocate, new_lse, new_output
-from ._options import has_options, with_current_options
+from ._options import with_current_options
+from ._seed import draw_seed
 
 PLAIN, TRACKED, TRACED = 0, 1, 2
+_NUMBERS = ("scale", "softcap", "dropout")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_tracing = torch._C._is_tracing
+is_tracing = torch._C._is_tracing
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _in_transform = torch._C._are_functorch_transforms_active
 
@@ -31,7 +33,7 @@ def route_for(values: Iterable[Any]) -> int:
             isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values
         ):
             raise NotImplementedError("rapt does not support forward-mode derivatives")
-    if _dispatch_modes() or _in_transform() or _is_tracing():
+    if _dispatch_modes() or _in_transform() or is_tracing():
         return TRACED
     route, tracks = PLAIN, torch.is_grad_enabled()
     for x in values:
@@ -57,8 +59,36 @@ def autocast(first: Tensor, *others: Tensor | None) -> list[Any]:
     ]
 
 
-def _is_tracked(x: Any) -> bool:
+def is_tracked(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
+
+
+def is_transforming() -> bool:
+    """Whether a torch.func transform or forward mode is active."""
+    return _in_transform() or forward_ad._current_level >= 0
+
+
+def plain_number(name: str, value: Any) -> Any:
+    """A tensor's value as it is now. Reading it must not cut it off from its gradient."""
+    if is_tracked(value):
+        raise TypeError(f"{name} requires a gradient; expected a number, as rapt has none for it")
+    return float(value) if isinstance(value, Tensor) else value
+
+
+def forward(fields: Fields, token_major: bool, wide: bool) -> Any:
+    """`_kernels.forward`, through its operator if something must see that."""
+    way = _operators if route_for(fields.values()) == TRACED else _kernels
+    return way.forward(fields, token_major, wide)
+
+
+def backward(
+    fields: Fields, token_major: bool, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
+) -> Any:
+    """`_kernels.backward`, likewise. The operator also refuses a second derivative."""
+    indirect = torch.is_grad_enabled() or route_for((fields["q"], d_out, d_lse))
+    return (_operators if indirect else _kernels).backward(
+        fields, token_major, d_out, d_lse, wanted
+    )
 
 
 class _Attention(torch.autograd.Function):
@@ -72,54 +102,50 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> Any:
-        direct = not torch.is_grad_enabled() and route_for((d_out, d_lse)) == PLAIN
-        return (
-            None,
-            None,
-            None,
-            *_operators.differentiate(ctx, d_out, d_lse, list(ctx.needs_input_grad[3:]), direct),
-        )
+        wanted = list(ctx.needs_input_grad[3:])
+        gradients = _operators.differentiate(ctx, d_out, d_lse, wanted, backward)
+        return None, None, None, *map(gradients.get, DIFFERENTIABLE)
 
 
-def _without_pages(fields: Fields, token_major: bool) -> Fields:
-    """Gathers the pages, so that autograd sums the gradients of those that are shared."""
-    pages = fields["pages"].clamp(0, len(fields["k"]) - 1)  # unused entries may hold anything
-    k, v = (
-        x[pages].flatten(1, 2) if token_major else x[pages].transpose(1, 2).flatten(2, 3)
-        for x in (fields["k"], fields["v"])
-    )
-    return {**fields, "k": k, "v": v, "pages": None}
+def direct_apply(function: Any) -> Any:
+    """Function.apply without its slow check for torch.func transforms, for callers that made it."""
+    return super(torch.autograd.Function, function).apply
+
+
+_apply_attention = direct_apply(_Attention)
 
 
 def _attend_indirectly(
     fields: Fields, token_major: bool, route: int, wide: bool
 ) -> tuple[Tensor, Tensor]:
     given = fields.get("out")
-    tracked = any(_is_tracked(fields.get(name)) for name in DIFFERENTIABLE)
-    if _is_tracked(fields.get("alibi")):
+    for name in _NUMBERS:
+        if name in fields:
+            fields[name] = plain_number(name, fields[name])
+    if is_tracked(fields.get("alibi")):
         raise NotImplementedError("alibi requires a gradient; rapt has none for the slopes")
-    if given is not None and (tracked or _is_tracked(given)):
+    if given is not None and any(is_tracked(fields.get(x)) for x in (*DIFFERENTIABLE, "out")):
         raise ValueError("out is given, and a gradient is required; expected one of the two")
-    if tracked and fields.get("pages") is not None:
-        fields = _without_pages(fields, token_major)
     wide = wide or (given is not None and given.dtype == torch.float32)
     if route == TRACKED:
-        out, lse, _ = _Attention.apply(fields, token_major, wide, *map(fields.get, DIFFERENTIABLE))
+        out, lse, _ = _apply_attention(fields, token_major, wide, *map(fields.get, DIFFERENTIABLE))
     else:
-        out, lse, _ = _operators.attention(
-            token_major, wide, *[fields.get(name) for name in _operators.FIELDS]
-        )
+        out, lse, _ = _operators.forward(fields, token_major, wide)
     return out if given is None else given.copy_(out), lse
+
+
+def completed(fields: Fields) -> Fields:
+    """With the current options, and dropout's seed. May change `fields`."""
+    if fields.get("dropout") and "seed_offset" not in fields:
+        fields["seed_offset"] = draw_seed(fields["q"].device)
+    return with_current_options(fields)
 
 
 def attend(
     fields: Fields, token_major: bool, return_lse: bool, wide: bool = False
 ) -> tuple[Tensor, Any]:
     """May change `fields`. With `wide` the output is float32."""
-    fields = with_current_options(fields)
-    q = fields["q"]
-    if fields.get("dropout") and "seed_offset" not in fields:
-        fields["seed_offset"] = torch.randint(2**62, (1,), device=q.device)
+    q, fields = fields["q"], completed(fields)
     if route := route_for(fields.values()):
         return _attend_indirectly(fields, token_major, route, wide)
     if "out" in fields:
@@ -128,44 +154,52 @@ def attend(
         fields["out"] = new_output(q, fields["v"], torch.float32 if wide else None)
     if return_lse:
         fields["lse"] = new_lse(q, token_major)
-    _binding.attention(fields, token_major, allocate)
+    _library.attention(fields, token_major, allocate)
     return fields["out"], fields.get("lse")
 
 
 def attend_quickly(
-    q: Tensor, k: Tensor, v: Tensor, causal: int | None, scale: float | None, gqa: bool
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: int, scale: Any, gqa: bool
 ) -> Tensor | None:
-    """A short cut for the commonest eager call. Returns None for any other, valid or not."""
+    """A short cut for the commonest eager calls. Returns None for any other, valid or not.
+
+    The caller has ruled out compilation, tracing and autocast.
+    """
     if (
-        is_compiling()
-        or not type(q) is type(k) is type(v) is Tensor
-        or (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
+        not type(q) is type(k) is type(v) is Tensor
+        or ((q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled())
         or q.is_neg()
         or k.is_neg()
         or v.is_neg()
         or forward_ad._current_level >= 0
         or _dispatch_modes()
         or _in_transform()
-        or _is_tracing()
-        or is_any_autocast_enabled()
-        or has_options()
         or not q.ndim == k.ndim == 4
         or q.dtype is not k.dtype
-        or not (gqa or q.size(1) == k.size(1))
+        or not (gqa or q.shape[1] == k.shape[1])
     ):
         return None
-    out = torch.empty_like(q)
+    fields: Fields = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        if type(mask) is not Tensor or mask.requires_grad or mask.is_neg():
+            return None
+        fields["mask" if mask.dtype is torch.bool else "bias"] = mask
+    if scale is not None:
+        if type(scale) is not float:
+            return None
+        fields["scale"] = scale
+    if causal:
+        fields["causal"] = causal
     try:
-        _binding.attention(
-            {"q": q, "k": k, "v": v, "out": out, "causal": causal, "scale": scale}, False, allocate
-        )
+        out = fields["out"] = torch.empty_like(q)
+        _binding.attention(with_current_options(fields), False, allocate)
     except (ValueError, BufferError, RuntimeError):  # the general way broadcasts, or raises again
         return None
     return out
 
 
 def explain(fields: Fields, token_major: bool) -> tuple[str, str, int, str]:
-    return _binding.explain(
+    return _library.explain(
         {"out": new_output(fields["q"], fields["v"]), **with_current_options(fields)}, token_major
     )
 
@@ -180,7 +214,7 @@ def merge(
 
 def append(fields: Fields, token_major: bool) -> tuple[Tensor, Tensor | None]:
     for name, x in fields.items():
-        if _is_tracked(x):
+        if is_tracked(x):
             raise NotImplementedError(f"{name} requires a gradient; a cache update has none")
     if route_for(fields.values()):
         results = _operators.append(

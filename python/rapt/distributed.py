@@ -15,6 +15,7 @@ from ._attention import TOP_LEFT, attention
 from ._frameworks import Fields
 from ._operators import refuse_second_derivative
 from ._options import with_current_options
+from ._tensors import plain_number
 
 __all__ = ["all_to_all_attention", "ring_attention", "shard", "unshard"]
 
@@ -196,7 +197,9 @@ def ring_attention(
 ) -> Tensor:
     """K and V travel round the ranks while each computes. `key_mask` is (batch, local length)."""
     _check_shards(q, k, v, key_mask, causal, group)
-    settings = with_current_options({"scale": scale, "softcap": softcap})
+    settings = with_current_options(
+        {"scale": plain_number("scale", scale), "softcap": plain_number("softcap", softcap)}
+    )
     out: Tensor = _Ring.apply(
         settings, causal, group, q, k, v, *([] if key_mask is None else [key_mask])
     )

@@ -9,6 +9,7 @@ SHARED_INLINE void merge_row(const Merge *m, int64_t number, int32_t lane) {
     float shares[RAPT_MAX_MERGE_PARTS], top = -INFINITY, sum = 0;
     for (int32_t i = 0; i < m->count; i++) {
         shares[i] = row_value(&m->lses[i], at.batch, at.head, at.row);
+        if (shares[i] == INFINITY) shares[i] = -INFINITY; /* flash-attn's mark of an empty row */
         top = fmaxf(top, shares[i]);
     }
     for (int32_t i = 0; i < m->count; i++) {

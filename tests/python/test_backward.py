@@ -164,6 +164,57 @@ def test_shared_pages(device):
     )
 
 
+@pytest.mark.parametrize("layout", ["bhld", "blhd"])
+@pytest.mark.parametrize("number", [-1, 3, 2**40])
+def test_a_page_out_of_range(device, layout, number):
+    """It is an error on the CPU, and zeros on a GPU, as it is without gradients."""
+
+    def attend(pages, **keywords):
+        laid_out = (x.transpose(1, 2) if layout == "blhd" else x for x in inputs)
+        out = rapt.attention(*laid_out, pages=pages, layout=layout, **keywords)
+        return out.transpose(1, 2) if layout == "blhd" else out
+
+    def expected(mask):
+        padded = (torch.cat([x, x[:1] * 0])[places].transpose(1, 2).flatten(2, 3) for x in (k, v))
+        return plain_attention(q, *padded, mask=mask)
+
+    q, k, v = inputs = normal((2, 2, 5, 16), *[(3, 2, 4, 16)] * 2, device=device, grad=True)
+    pages, places = torch.tensor([[[0, 2], [2, number]], [[0, 2], [2, 3]]], device=device)
+    lengths = torch.tensor([8, 4], device=device)
+    mask = torch.arange(8, device=device) < lengths.view(2, 1, 1, 1)
+    assert_same_gradients(attend(pages, k_lengths=lengths), expected(mask), inputs)
+    if device == "cpu":
+        with pytest.raises(ValueError, match=rf"pages\[1\]\[1\] is {number}"):
+            attend(pages)
+    else:
+        assert_same_gradients(attend(pages), expected(None), inputs)
+
+
+def test_paged_gradients_do_not_wait_for_the_gpu(gpu):
+    inputs = normal((2, 2, 5, 16), *[(3, 2, 4, 16)] * 2, device=gpu, grad=True)
+    pages = torch.tensor([[0, 2], [2, 9]], device=gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        rapt.attention(*inputs, pages=pages).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_arguments_that_change_before_the_backward_pass(device):
+    q, k, v = normal((1, 2, 5, 16), *[(1, 2, 9, 16)] * 2, device=device)
+    scale, pages = torch.tensor(0.5), torch.zeros(1, 1, dtype=torch.int32, device=device)
+    expected = plain_attention(q.requires_grad_(), k, v, scale=0.5)
+    out = rapt.attention(q, k, v, pages=pages, scale=scale)
+    for x in (k, v, pages, scale):
+        x.add_(1)
+    assert_same_gradients(out, expected, [q])
+
+
+def test_a_gradient_of_zeros_without_memory(device):
+    (x,) = normal((1, 2, 5, 16), device=device, grad=True)
+    assert not torch.autograd.grad(rapt.attention(x, x, x).sgn().sum(), x)[0].any()
+
+
 def test_deterministic_bias_gradient(device):
     inputs = normal(*[(8, 4, 200, 32)] * 3, (1, 1, 200, 200), device=device, grad=True)
 

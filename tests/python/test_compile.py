@@ -25,6 +25,9 @@ ENTRY_POINTS = {
         q, k, v, rapt.xformers.LowerTriangularMask()
     ),
     "merge": merged,
+    "pages": lambda q, k, v: rapt.attention(
+        q, k, v, pages=torch.tensor([[1, 0], [1, 1]], device=q.device)
+    ),
 }
 
 
@@ -74,6 +77,24 @@ def test_changed_options_recompile(device):
         assert torch.equal(compiled(x), rapt.attention(x, x, x)) and not torch.equal(
             compiled(x), fast
         )
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("budget", [0.9, 0.0])
+def test_recomputed_dropout_drops_the_same_weights(device, budget, backend):
+    """With the identity as V, the output is the weights."""
+
+    def attend(q, k, v, w):
+        return rapt.attention(q, k, v, dropout=0.5), stock(q, k, w, dropout_p=0.5)
+
+    q, k, d_out = normal(*[(2, 2, 64, 64)] * 3, device=device)
+    values = [torch.eye(64, device=device).repeat(2, 2, 1, 1).requires_grad_() for _ in range(2)]
+    with rapt.torch.activate(), torch._functorch.config.patch(activation_memory_budget=budget):
+        outs = torch.compile(attend, fullgraph=True, backend=backend)(q, k, *values)
+        gradients = torch.autograd.grad(outs, values, [d_out] * 2)
+    assert not torch.equal(*outs)
+    for out, d_v in zip(outs, gradients, strict=True):
+        assert_near(d_v, out.double().mT @ d_out.double())
 
 
 def test_opcheck(device):

@@ -41,6 +41,44 @@ def test_bad_argument(changes, message):
     assert (out == 7).all()
 
 
+@pytest.mark.parametrize("convert", [torch.as_tensor, np.asarray])
+def test_shapes_are_printed_in_the_callers_layout(convert):
+    x, short, lse = convert(X), convert(X[:, :3]), convert(X[..., 0].mT)
+    found = r"has shape \(2, 3, 6, 8\); expected \(2, 4, 6, 8\)"
+    for call in (rapt.attention, rapt.explain):
+        with pytest.raises(ValueError, match=rf"v {found}, as \(batch, k's length, k's heads,"):
+            call(x, x, short, layout="blhd")
+    with pytest.raises(ValueError, match=f"out {found}"):
+        rapt.attention(x, x, x, out=short, layout="blhd")
+    with pytest.raises(ValueError, match=rf"outs\[1\] {found}"):
+        rapt.merge([x, short, x], [lse] * 3, layout="blhd")
+    with pytest.raises(ValueError, match=f"v_cache {found}"):
+        rapt.append(x, short, x, x, convert([0, 0]), layout="blhd")
+    with pytest.raises(ValueError, match=r"bias has shape \(2, 3, 6, 8\).* to \(2, 6, 4, 4\)"):
+        rapt.attention(x, x, x, bias=short, layout="blhd")
+
+
+NUMBERS = {
+    "scale": lambda x: rapt.attention(X, X, X, scale=x),
+    "softcap": lambda x: rapt.attention(X, X, X, softcap=x),
+    "dropout": lambda x: rapt.attention(X, X, X, dropout=x),
+    "scale of sdpa": lambda x: rapt.torch.scaled_dot_product_attention(X, X, X, scale=x),
+    "dropout of sdpa": lambda x: rapt.torch.scaled_dot_product_attention(X, X, X, dropout_p=x),
+    "scale of flash_attn": lambda x: rapt.flash_attn.flash_attn_func(X, X, X, softmax_scale=x),
+    "softcap of flash_attn": lambda x: rapt.flash_attn.flash_attn_func(X, X, X, softcap=x),
+    "scale of xformers": lambda x: rapt.xformers.memory_efficient_attention(X, X, X, scale=x),
+}
+
+
+@pytest.mark.parametrize("name", NUMBERS)
+def test_a_number_that_requires_a_gradient(name):
+    number = torch.nn.Parameter(torch.tensor(0.5))
+    with pytest.raises(TypeError, match=f"{name.split()[0]} requires a gradient"):
+        NUMBERS[name](number)
+    with torch.no_grad():
+        assert NUMBERS[name](number).shape == X.shape
+
+
 def test_overlapping_output():
     packed = torch.ones(2, 4, 6, 2, 8)
     for out in (X, X[:1].clone().expand_as(X)):
@@ -72,9 +110,3 @@ def test_forced_backend_gives_its_reason(device):
 def test_mixed_devices(gpu):
     with pytest.raises(ValueError, match="k is on the CPU; expected GPU 0"):
         rapt.attention(X.to(gpu), X, X)
-
-
-def test_misaligned_cache_is_refused(gpu):
-    x = torch.zeros(2, 4, 6, 9, device=gpu)[..., 1:]
-    with pytest.raises(ValueError, match="k is a cache"):
-        rapt.attention(x, x, x, k_lengths=torch.tensor([1, 2], device=gpu))

@@ -1,14 +1,25 @@
 """PyTorch's scaled_dot_product_attention."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from .._attention import BOTTOM_RIGHT, TOP_LEFT
 from .._frameworks import Fields
-from .._tensors import attend, attend_quickly, autocast, is_autocasting
+from .._tensors import (
+    attend,
+    attend_quickly,
+    autocast,
+    is_any_autocast_enabled,
+    is_autocasting,
+    is_tracing,
+)
+
+_Attend = Callable[[Fields], Tensor]  # runs one call of rank 4
 
 
 def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -16,7 +27,7 @@ def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Ten
     if min(query.ndim, key.ndim, value.ndim) < 3:
         raise ValueError("enable_gqa is True; expected query, key and value of rank 3 or more")
     for name, x in (("key", key), ("value", value)):
-        if not x.shape[-3] or query.shape[-3] % x.shape[-3]:
+        if x.shape[-3] != query.shape[-3] and (not x.shape[-3] or query.shape[-3] % x.shape[-3]):
             raise ValueError(
                 f"{name} has {x.shape[-3]} heads; expected a divisor of query's {query.shape[-3]}"
             )
@@ -55,21 +66,21 @@ def _batch_dimensions_merge(x: Tensor) -> bool:
     return bool(x.shape[0] <= 1 or x.shape[1] <= 1 or x.stride(0) == x.stride(1) * x.shape[1])
 
 
-def _attend_any_rank(tensors: dict[str, Tensor], settings: Fields) -> Tensor:
+def _attend_any_rank(tensors: dict[str, Tensor], settings: Fields, run: _Attend) -> Tensor:
     """Ranks above 4 lose their first dimension, by a view if they can and else by a loop."""
     q = tensors["q"]
     if q.ndim == 4:
-        return attend({**tensors, **settings}, False, False)[0]
+        return run({**tensors, **settings})
     tensors = {
         name: x[(None,) * (q.ndim - x.ndim)].expand(*q.shape[:2], *[-1] * (q.ndim - 2))
         for name, x in tensors.items()
     }
     if all(map(_batch_dimensions_merge, tensors.values())):
         merged = {name: x.flatten(0, 1) for name, x in tensors.items()}
-        return torch.unflatten(_attend_any_rank(merged, settings), 0, q.shape[:2])
+        return torch.unflatten(_attend_any_rank(merged, settings, run), 0, q.shape[:2])
     axis = int(q.shape[1] < q.shape[0])
     parts = ({name: x.select(axis, i) for name, x in tensors.items()} for i in range(q.shape[axis]))
-    return torch.stack([_attend_any_rank(part, settings) for part in parts], axis)
+    return torch.stack([_attend_any_rank(part, settings, run) for part in parts], axis)
 
 
 def _alignment_of(bias: CausalBias, query: Tensor, key: Tensor, is_causal: bool) -> int:
@@ -81,25 +92,19 @@ def _alignment_of(bias: CausalBias, query: Tensor, key: Tensor, is_causal: bool)
     return TOP_LEFT if bias.variant == CausalVariant.UPPER_LEFT else BOTTOM_RIGHT
 
 
-def scaled_dot_product_attention(
+def attend_generally(
+    run: _Attend,
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
     *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
+    scale: float | None,
+    enable_gqa: bool,
 ) -> Tensor:
-    """A replacement for `torch.nn.functional.scaled_dot_product_attention`.
-
-    A mask and `is_causal` may be given together. `sdpa_kernel` has no effect on it.
-    """
-    if attn_mask is None and not dropout_p:
-        out = attend_quickly(query, key, value, TOP_LEFT if is_causal else None, scale, enable_gqa)
-        if out is not None:
-            return out
+    """Translates any call of PyTorch's function into calls of `run`."""
     fields: Fields = {}
     if is_causal:
         fields["causal"] = TOP_LEFT
@@ -123,10 +128,38 @@ def scaled_dot_product_attention(
         and k[1] == v[1]
         and (enable_gqa or q[1] == k[1])
     ):
-        return attend({**tensors, **fields}, False, False)[0]
+        return run({**tensors, **fields})
     rank = max(len(q), len(k), len(v))
     if attn_mask is not None and attn_mask.ndim > rank:
         raise ValueError(f"attn_mask has rank {attn_mask.ndim}; expected at most {rank}")
     tensors["q"], tensors["k"], tensors["v"] = _broadcast(query, key, value, enable_gqa)
-    out = _attend_any_rank(tensors, fields)
+    out = _attend_any_rank(tensors, fields, run)
     return out[(0,) * (out.ndim - rank)]
+
+
+def _attend(fields: Fields) -> Tensor:
+    return attend(fields, False, False)[0]
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A replacement for `torch.nn.functional.scaled_dot_product_attention`.
+
+    A mask and `is_causal` may be given together. `sdpa_kernel` has no effect on it.
+    """
+    if not (dropout_p or is_compiling() or is_tracing() or is_any_autocast_enabled()):
+        causal = TOP_LEFT if is_causal else 0
+        out = attend_quickly(query, key, value, attn_mask, causal, scale, enable_gqa)
+        if out is not None:
+            return out
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    return attend_generally(_attend, *arguments, scale=scale, enable_gqa=enable_gqa)

@@ -154,6 +154,14 @@ def flash_attn_varlen_qkvpacked_func(
     )
 
 
+def _rotated(q: Tensor, lengths: Tensor, rotary: dict[str, Any]) -> Any:
+    """Rotates query i to position lengths + i, by an append into a page that nobody reads."""
+    unread = [q.new_empty(1, 1, 1, q.shape[-1]) for _ in range(2)]
+    pages = lengths.new_zeros(1, 1).expand(q.shape[0], rotary["cos"].shape[0] + q.shape[1])
+    k = q.detach()[:, :, :1]  # so that a gradient is refused by q's name
+    return append(unread[0], unread[1], k, k, lengths, layout="blhd", pages=pages, q=q, **rotary)[1]
+
+
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -191,23 +199,19 @@ def flash_attn_with_kvcache(
             raise ValueError(
                 "k, v or cache_seqlens is None; expected all three to append or rotate"
             )
-        cache: dict[str, Any] = {
-            "layout": "blhd",
-            "pages": pages,
+        rotary: dict[str, Any] = {
             "cos": rotary_cos,
             "sin": rotary_sin,
             "interleaved": rotary_interleaved,
         }
-        if rotary_cos is not None and (
-            causal or max(window_size) >= 0 or q.shape[1] == k.shape[1] == 1
-        ):
+        follows_keys = causal or max(window_size) >= 0 or q.shape[1] == 1
+        cache: dict[str, Any] = {"layout": "blhd", "pages": pages, **rotary}
+        if rotary_cos is not None and follows_keys and q.shape[1] == k.shape[1]:
             lengths, q = append(k_cache, v_cache, k, v, lengths, q=q, **cache)
         else:
-            if rotary_cos is not None:  # every query stands at the first new token
-                one_token = q.flatten(1, 2)[:, None]
-                q = append(k_cache, v_cache, k[:, :1], v[:, :1], lengths, q=one_token, **cache)[
-                    1
-                ].reshape(q.shape)
+            if rotary_cos is not None:  # as the heads of one token, queries share its position
+                tokens = q if follows_keys else q.flatten(1, 2)[:, None]
+                q = _rotated(tokens, lengths, rotary).reshape(q.shape)
             lengths = append(k_cache, v_cache, k, v, lengths, **cache)
     if cache_leftpad is not None:
         capacity = k_cache.shape[1] * (1 if pages is None else pages.shape[1])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import rapt
 import rapt.xformers as xops
 from plain import assert_near, assert_same_gradients, normal, plain_attention
 from rapt import flash_attn
@@ -100,6 +101,44 @@ def test_flash_attn_with_kvcache(device, causal):
     assert_near(
         flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, cache_seqlens=5),
         plain(q, k_cache[:2, :5], v_cache[:2, :5]),
+    )
+
+
+@pytest.mark.parametrize(("queries", "new"), [(1, 3), (2, 3), (4, 1), (2, 0)])
+@pytest.mark.parametrize(("causal", "left"), [(False, -1), (True, -1), (False, 3)])
+def test_rotary_with_more_or_fewer_queries_than_new_keys(device, causal, left, queries, new):
+    q, k, v, k_cache, v_cache, angles = normal(
+        (2, queries, 4, 16), *[(2, new, 2, 16)] * 2, *[(2, 12, 2, 16)] * 2, (13, 6), device=device
+    )
+    lengths, before = torch.tensor([4, 9], device=device), (k_cache.clone(), v_cache.clone())
+    keywords = {"causal": causal, "window_size": (left, -1), "rotary_interleaved": False}
+    out = flash_attn.flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, v, angles.cos(), angles.sin(), lengths, **keywords
+    )
+    for i, length in enumerate(lengths.tolist()):
+        own = angles[length:, None]
+        keys = torch.cat([before[0][i, :length], rotate(k[i], own[:new], False)])
+        values = torch.cat([before[1][i, :length], v[i]])
+        turned = rotate(q[i], own[: queries if causal or left >= 0 else 1], False)
+        sight = {"causal": causal and "bottom_right", "window": (left if left >= 0 else None, None)}
+        assert_near(out[i], plain(turned[None], keys[None], values[None], **sight)[0])
+        assert_near(k_cache[i, : length + new], keys)
+
+
+def test_merge_takes_flash_attns_empty_rows(device):
+    q, k, v = inputs = normal((3, 1, 2, 16), *[(3, 4, 2, 16)] * 2, device=device, grad=True)
+    parts = [
+        flash_attn.flash_attn_with_kvcache(q, k, v, cache_seqlens=lengths, return_softmax_lse=True)
+        for lengths in torch.tensor([[0, 4, 0], [4, 0, 0]], device=device)
+    ]
+    out, lse = rapt.merge(*zip(*parts, strict=True), layout="blhd")
+    assert not out[2].any() and (lse[2] == -torch.inf).all()
+    mask = torch.tensor([True, True, False], device=device).view(3, 1, 1, 1)
+    expected, expected_lse = plain_attention(
+        *(x.transpose(1, 2) for x in inputs), mask=mask, return_lse=True
+    )
+    assert_same_gradients(
+        (out.transpose(1, 2) + lse[..., None])[:2], (expected + expected_lse[..., None])[:2], inputs
     )
 
 

@@ -100,7 +100,7 @@ def test_activate(device, mode):
 def test_hands_back_what_it_cannot_serve(device):
     (x,) = normal((2, 2, 40, 16), dtype=torch.bfloat16, device=device)
     expected = exact(x, x, x)
-    rapt.torch._activate._handed_back.clear()
+    rapt.torch._route._handed_back.clear()
     with activate():
         with sdpa_kernel(SDPBackend.MATH), pytest.warns(match="sdpa_kernel") as warnings:
             assert_near(stock(x, x, x), expected)
@@ -111,3 +111,20 @@ def test_hands_back_what_it_cannot_serve(device):
         assert stats()["served"] == served
     with activate(force=True), sdpa_kernel(SDPBackend.MATH):
         assert torch.equal(stock(x, x, x), rapt.attention(x, x, x, precise=True))
+
+
+def test_options_keep_the_short_cut(device, monkeypatch):
+    x, bias = normal((1, 2, 40, 16), (40, 40), device=device)
+    calls = [(x, x, x), (x, x, x, bias), (x, x, x, bias > 0)]
+    with rapt.options(backend="reference"):
+        slow = rapt.attention(x, x, x)
+    monkeypatch.setattr(rapt.torch._sdpa, "attend", None)  # the general way
+    rapt.set_options(backend="reference", precise=True)
+    try:
+        forced = scaled_dot_product_attention(x, x, x)
+    finally:
+        rapt.set_options(backend="auto", precise=False)
+    assert torch.equal(forced, slow)
+    assert not torch.equal(scaled_dot_product_attention(x, x, x), slow)
+    for call in calls:
+        assert_near(scaled_dot_product_attention(*call), exact(*call))

@@ -1,7 +1,8 @@
 """rapt under PyTorch's names and conventions."""
 
-from ._activate import activate, deactivate, stats
+from ._activate import activate, deactivate
 from ._layer import MultiheadAttention, convert
+from ._route import stats
 from ._sdpa import scaled_dot_product_attention
 
 __all__ = [

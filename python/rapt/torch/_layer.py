@@ -17,10 +17,12 @@ from .._tensors import (
     TRACED,
     attend,
     autocast,
+    direct_apply,
     is_any_autocast_enabled,
     is_autocasting,
     route_for,
 )
+from ._weights import attention_weights
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _SMALL = 4096  # features in one sequence, up to which one C call beats separate steps
@@ -99,8 +101,7 @@ class _SmallLayer(torch.autograd.Function):
         return None, None, *(found.pop(id(x), None) for x in tensors)  # once, if it is given twice
 
 
-# Function.apply adds a slow check for torch.func transforms, which route_for has made already.
-_apply_small_layer = super(torch.autograd.Function, _SmallLayer).apply
+_apply_small_layer = direct_apply(_SmallLayer)
 
 
 def _try_in_one_call(layer: Fields, masks: Fields) -> Tensor | None:
@@ -116,23 +117,6 @@ def _try_in_one_call(layer: Fields, masks: Fields) -> Tensor | None:
         return _run_small(layer, masks)
     out: Tensor = _apply_small_layer(layer, masks, *tensors)
     return out
-
-
-def _weights(q: Tensor, k: Tensor, masks: Fields) -> Tensor:
-    """The one place where the whole matrix exists, as the caller asked for it."""
-    wide = torch.promote_types(q.dtype, torch.float32)
-    with torch.autocast(q.device.type, enabled=False):
-        scores = q.transpose(1, 2).to(wide) @ k.permute(0, 2, 3, 1).to(wide) * q.shape[-1] ** -0.5
-    if "bias" in masks:
-        scores = scores + masks["bias"]
-    if "mask" in masks:
-        scores = scores.masked_fill(~masks["mask"], -torch.inf)
-    if "causal" in masks:
-        scores = scores.masked_fill(
-            torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1), -torch.inf
-        )
-    empty = (scores == -torch.inf).all(-1, keepdim=True)
-    return torch.softmax(scores.masked_fill(empty, 0), -1).masked_fill(empty, 0).to(q.dtype)
 
 
 def _add_mask(masks: Fields, name: str, mask: Tensor, query: Tensor) -> None:
@@ -219,7 +203,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if "bias" in masks and is_autocasting(q):
             masks["bias"] = autocast(masks["bias"])[0]
         rate = self.dropout if self.training else 0.0
-        weights = _weights(q, k, masks) if need_weights else None
+        weights = None
+        if need_weights:
+            weights = attention_weights(q.transpose(1, 2), k.transpose(1, 2), masks).to(q.dtype)
         if weights is not None and rate:  # the caller must see the weights that were used
             weights = dropout(weights, rate)
             return _project_out(layer, (weights @ v.transpose(1, 2)).transpose(1, 2)), weights

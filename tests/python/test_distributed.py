@@ -1,4 +1,4 @@
-"""Each test starts this file under torchrun, where every rank checks its own shard."""
+"""Each test starts this file as a program, which forks ranks that each check their shard."""
 
 import os
 import subprocess
@@ -13,18 +13,10 @@ from rapt.distributed import all_to_all_attention, ring_attention, shard, unshar
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_matches_one_process(ranks):
-    command = [
-        "-m",
-        "torch.distributed.run",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
-    ]
+def test_matches_one_process(ranks, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, *command, __file__],
+        [sys.executable, __file__, str(ranks), (tmp_path / "store").as_uri()],
         env=environment,
         capture_output=True,
         text=True,
@@ -34,8 +26,8 @@ def test_matches_one_process(ranks):
     assert done.stdout.count("checked") == ranks
 
 
-def check_rank():
-    dist.init_process_group("gloo")
+def check_rank(rank, ranks, store):
+    dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     for attend in (ring_attention, all_to_all_attention):
         for causal, masked, dtype in (
             (False, False, torch.float32),
@@ -62,9 +54,15 @@ def check_rank():
         for odd in (own[0][:, :, :2], own[0].double()):
             with pytest.raises(ValueError, match="q on rank 1 differs"):
                 attend(odd if dist.get_rank() == 1 else own[0], *own[1:])
-    print("checked")
+        for name in ("scale", "softcap"):
+            with pytest.raises(TypeError, match=f"{name} requires a gradient"):
+                attend(*own, **{name: torch.tensor(0.5, requires_grad=True)})
+    print("checked", flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    check_rank()
+    ranks = int(sys.argv[1])
+    torch.multiprocessing.start_processes(
+        check_rank, (ranks, sys.argv[2]), ranks, start_method="fork"
+    )

@@ -199,7 +199,9 @@ static rapt_status check_cache(const Problem *p, int32_t index) {
             return INVALID("k_lengths[%d] is %" PRId64 "; expected 0 to the capacity, %d", index,
                            used, used > 0 ? s.k_len : p->k_len);
     }
-    for (int32_t i = 0; p->pages.dtype && i < ceil_div(s.k_len, p->k_rows); i++)
+    const Range keys = visible_keys(p, &s, 0, s.q_len - 1);
+    if (!p->pages.dtype || keys.begin == keys.end) return RAPT_OK;
+    for (int32_t i = keys.begin / p->k_rows; i < ceil_div(keys.end, p->k_rows); i++)
         TRY(rapt_check_page(p, &s, i * p->k_rows));
     return RAPT_OK;
 }

@@ -43,21 +43,28 @@ static inline void pack_queries(Work *w, Panel *panel) {
               pairs_in(p->qk_width));
 }
 
-/* V is staged transposed, 32 keys at a time. */
-static inline void stage_keys(Work *w) {
+static inline void stage_value_row(const Work *w, int32_t key, uint16_t *row) {
+    const Problem *p = w->problem;
+    if (key < w->unreached || key >= w->key_count) {
+        memset(row, 0, pairs_in(p->v_width) * sizeof(float));
+        return;
+    }
+    copy_row(row, &p->v, key_index(w, &p->v, w->first_key + key), p->v_width);
+    if (has_overlay(p)) clear_if_hidden(w, key, (float *)row, pairs_in(p->v_width), true);
+}
+
+/* V is staged transposed, 32 keys at a time. A row of K that is left as it was only gives scores
+ * that are replaced. */
+static inline void stage_keys(Work *w, Overlay overlay) {
     const Problem *p = w->problem;
     const int32_t columns = 2 * pairs_in(p->v_width);
-    for (int32_t key = 0; key < w->key_count; key++)
+    for (int32_t key = w->unreached; key < w->key_count; key++)
         copy_row(w->k_tile + key * pitch_for(pairs_in(p->qk_width)), &p->k,
                  key_index(w, &p->k, w->first_key + key), p->qk_width);
     for (int32_t first = 0; first < w->key_count; first += 2 * SIDE) {
         uint16_t *rows = (uint16_t *)w->dense_rows;
         for (int32_t i = 0; i < 2 * SIDE; i++)
-            if (first + i >= w->key_count || is_padding(w, first + i))
-                memset(rows + i * columns, 0, columns * sizeof *rows);
-            else
-                copy_row(rows + i * columns, &p->v, key_index(w, &p->v, w->first_key + first + i),
-                         p->v_width);
+            stage_value_row(w, first + i, rows + i * columns);
         for (int32_t column = 0; column < columns; column += SIDE) {
             Floats square[SIDE];
             UNROLL

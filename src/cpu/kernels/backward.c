@@ -81,11 +81,12 @@ static void open_panel(GradientWork *g, int32_t index) {
     }
 }
 
+/* A hidden row of V needs no clearing: `weigh` drops its products. */
 static void stage_keys(GradientWork *g) {
     Work *w = &g->work;
     const Problem *p = w->problem;
     stage_rows(w, w->k_tile, w->k_pitch, &p->k, p->qk_width, true);
-    stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, true);
+    stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, false);
 }
 
 static void zero_wide(GradientWork *g, Range keys, Range rows) {
@@ -218,8 +219,7 @@ static void differentiate_tile(GradientWork *g) {
         open_panel(g, i);
     const Range keys = keys_of_tile(w);
     for (int64_t key = keys.begin / TILE_KEYS * TILE_KEYS; key < keys.end; key += TILE_KEYS) {
-        w->first_key = (int32_t)key;
-        w->key_count = (int32_t)min_i64(TILE_KEYS, keys.end - key);
+        open_key_tile(w, keys, (int32_t)key);
         differentiate_key_tile(g);
     }
     for (int32_t i = 0; d_q->dtype && i < panel_count(w); i++) {

@@ -26,11 +26,13 @@ static inline void pack_queries(Work *w, Panel *panel) {
                   width);
 }
 
-static inline void stage_keys(Work *w) {
+/* `overlay` is the first panel's, and a narrow tile has no other. */
+static inline void stage_keys(Work *w, Overlay overlay) {
     const Problem *p = w->problem;
     if (is_narrow(w)) {
         find_rows(w, &w->k_rows, w->k_tile, w->k_pitch, &p->k, p->qk_width, false);
-        find_rows(w, &w->v_rows, w->v_tile, w->v_pitch, &p->v, p->v_width, true);
+        find_rows(w, &w->v_rows, w->v_tile, w->v_pitch, &p->v, p->v_width,
+                  overlay == OVERLAY_MIXED);
     } else {
         stage_rows(w, w->k_tile, w->k_pitch, &p->k, p->qk_width, false);
         stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, true);

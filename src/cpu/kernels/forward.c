@@ -62,7 +62,7 @@ static void attend_key_tile(Work *w) {
         if (overlay == OVERLAY_HIDES_ALL) continue;
         if (!staged) {
             const int32_t next = is_narrow(w) ? 0 : min_i32(w->keys_after, TILE_KEYS);
-            stage_keys(w);
+            stage_keys(w, overlay);
             w->next_k = plan_lookahead(w, &p->k, p->qk_width, next, w->next_lines);
             w->next_v = plan_lookahead(w, &p->v, p->v_width, next, w->next_k.end);
             staged = true;
@@ -170,9 +170,7 @@ static void attend_item(Work *works, Job *job, int64_t item) {
     for (int64_t key = (first + count * split / tiling->splits) * TILE_KEYS; key < end;
          key += TILE_KEYS)
         for (Work *w = works; w < works + tiling->together; w++) {
-            w->first_key = (int32_t)key;
-            w->key_count = (int32_t)min_i64(TILE_KEYS, end - key);
-            w->keys_after = (int32_t)(end - key) - w->key_count;
+            open_key_tile(w, (Range){keys.begin, (int32_t)end}, (int32_t)key);
             attend_key_tile(w);
         }
     for (int32_t i = 0; i < tiling->together; i++)

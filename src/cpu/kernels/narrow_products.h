@@ -10,27 +10,32 @@ enum { MOST_BLOCK_ROWS = LANES < 8 ? 4 : LANES / 2, VALUE_RUN = KEYS_AHEAD };
 
 /* Whole vectors can be read in place; any other rows are staged as floats. */
 static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch, const View *view,
-                             int32_t width, bool zero_padding) {
+                             int32_t width, bool clear_hidden) {
     const bool in_place = view->stride[COLUMN] == 1 && width % LANES == 0;
-    const bool pads = zero_padding && (w->problem->mask.dtype || w->problem->bias.dtype);
     const int64_t bytes = dtype_bytes(view->dtype),
                   step = in_place ? bytes * view->stride[ROW] : pitch * (int64_t)sizeof *tile;
     const int32_t count = w->key_count + (in_place ? min_i32(w->keys_after, KEYS_AHEAD) : 0);
-    const char *first =
-        in_place ? (char *)view->data + bytes * key_index(w, view, w->first_key) : (char *)tile;
+    const char *data = view->data;
     rows->dtype = in_place ? view->dtype : RAPT_FLOAT32;
-    for (int32_t key = 0; key < TILE_KEYS + KEYS_AHEAD; key++)
-        rows->at[key] = first + min_i32(key, count - 1) * step;
+    if (in_place && w->problem->pages.dtype) {
+        for (int32_t key = w->unreached; key < TILE_KEYS + KEYS_AHEAD; key++)
+            rows->at[key] =
+                data + bytes * key_index(w, view, w->first_key + min_i32(key, count - 1));
+    } else {
+        const char *first =
+            in_place ? data + bytes * key_index(w, view, w->first_key) : (char *)tile;
+        for (int32_t key = 0; key < TILE_KEYS + KEYS_AHEAD; key++)
+            rows->at[key] = first + min_i32(key, count - 1) * step;
+    }
     if (!in_place) {
-        stage_rows(w, tile, pitch, view, width, zero_padding);
+        stage_rows(w, tile, pitch, view, width, clear_hidden);
         return;
     }
-    for (int32_t key = 0; w->problem->pages.dtype && key < TILE_KEYS + KEYS_AHEAD; key++)
-        rows->at[key] =
-            (char *)view->data + bytes * key_index(w, view, w->first_key + min_i32(key, count - 1));
-    if (pads) memset(tile, 0, width * sizeof *tile);
-    for (int32_t key = 0; pads && key < w->key_count; key++)
-        if (is_padding(w, key)) rows->at[key] = tile;
+    if (clear_hidden || w->unreached) memset(tile, 0, width * sizeof *tile);
+    for (int32_t key = 0; key < w->unreached; key++)
+        rows->at[key] = tile;
+    for (int32_t key = w->unreached; clear_hidden && key < w->key_count; key++)
+        if (is_hidden(w, key)) rows->at[key] = tile;
 }
 
 /* Fetching a line with each load keeps memory busy, and never fills the queue of misses. */

@@ -2,7 +2,7 @@
 #ifndef RAPT_CPU_KERNELS_OVERLAY_H
 #define RAPT_CPU_KERNELS_OVERLAY_H
 
-#include "cpu/kernels/work.h"
+#include "cpu/kernels/hidden_keys.h"
 
 typedef enum Overlay { OVERLAY_NONE, OVERLAY_HIDES_ALL, OVERLAY_MIXED } Overlay;
 
@@ -32,7 +32,7 @@ static inline bool is_same_for_all_rows(const Work *w, const View *view) {
 /* Fills w->overlay if the result is OVERLAY_MIXED. */
 static inline Overlay read_overlay(Work *w, const Panel *panel) {
     const Problem *p = w->problem;
-    if (!p->mask.dtype && !p->bias.dtype) return OVERLAY_NONE;
+    if (!has_overlay(p)) return OVERLAY_NONE;
     const bool shared = is_same_for_all_rows(w, &p->mask) && is_same_for_all_rows(w, &p->bias);
     const int32_t rows = shared ? 1 : panel->rows;
     Ints visible = {0}, nonzero = {0};
@@ -51,24 +51,23 @@ static inline Overlay read_overlay(Work *w, const Panel *panel) {
     return OVERLAY_MIXED;
 }
 
-static inline bool is_padding(const Work *w, int32_t key) {
-    return hides_from_heads(w->problem, &w->sequence, w->first_head, w->heads, w->first_key + key);
-}
-
-/* Reads the key tile's rows of k or v, and zeros up to a whole step. */
+/* Reads the key tile's rows of k or v, with zeros for the unreached and up to a whole step. */
 static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const View *view,
-                              int32_t width, bool zero_padding) {
+                              int32_t width, bool clear_hidden) {
     const View own = *view; /* which the stores cannot change */
-    const int32_t count = w->key_count;
+    const int32_t first = w->unreached, count = w->key_count;
     int64_t index = 0;
-    for (int32_t key = 0; key < count; key++) {
-        index = key ? next_key_index(w, &own, w->first_key + key, index)
-                    : key_index(w, &own, w->first_key);
+    for (int32_t key = first; key < count; key++) {
+        index = key > first ? next_key_index(w, &own, w->first_key + key, index)
+                            : key_index(w, &own, w->first_key + key);
         read_row(tile + key * pitch, &own, index, width);
     }
-    const bool pads = zero_padding && (w->problem->mask.dtype || w->problem->bias.dtype);
-    for (int32_t key = pads ? 0 : count; key < round_up(count, KEY_STEP); key++)
-        if (key >= count || is_padding(w, key)) memset(tile + key * pitch, 0, pitch * sizeof *tile);
+    if (first) memset(tile, 0, first * sizeof *tile * pitch);
+    for (int32_t key = count; key % KEY_STEP; key++)
+        memset(tile + key * pitch, 0, pitch * sizeof *tile);
+    if (!clear_hidden || !has_overlay(w->problem)) return;
+    for (int32_t key = first; key < count; key++)
+        clear_if_hidden(w, key, tile + key * pitch, width, false);
 }
 
 #endif

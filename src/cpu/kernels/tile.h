@@ -32,7 +32,9 @@ static inline void open_rows(Work *w, int32_t head_in_group, int32_t heads, int3
     w->first_head = w->kv_head * w->problem->group + head_in_group;
     w->heads = min_i32(heads, w->problem->group - head_in_group);
     w->first_position = first_position;
-    w->rows = w->heads * clamp_to_i32(w->sequence.q_len - first_position, 0, positions);
+    positions = clamp_to_i32(w->sequence.q_len - first_position, 0, positions);
+    w->last_position = first_position + positions - 1;
+    w->rows = w->heads * positions;
     for (int32_t i = 0; i < panel_count(w); i++)
         bound_panel(w, &w->panels[i], i * PANEL);
 }
@@ -54,7 +56,15 @@ static inline bool open_tile(Work *w, const Tiling *tiling, int64_t number) {
 }
 
 static inline Range keys_of_tile(const Work *w) {
-    return visible_keys(w->problem, &w->sequence, w->first_position, position_of(w, w->rows - 1));
+    return visible_keys(w->problem, &w->sequence, w->first_position, w->last_position);
+}
+
+/* Key tiles start at multiples of TILE_KEYS, so the first may start before `keys` do. */
+static inline void open_key_tile(Work *w, Range keys, int32_t first_key) {
+    w->first_key = first_key;
+    w->key_count = min_i32(TILE_KEYS, keys.end - first_key);
+    w->keys_after = keys.end - first_key - w->key_count;
+    w->unreached = max_i32(keys.begin - first_key, 0);
 }
 
 /* The part of the key tile that a panel needs, in whole steps. It may be empty. */

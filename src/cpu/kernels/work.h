@@ -36,10 +36,12 @@ static inline int32_t narrow_pitch(int32_t width) { return (width + LANES - 1) /
 typedef struct Work {
     const Problem *problem;
     Sequence sequence;
-    int32_t sequence_index, kv_head, first_head, heads, first_position, rows;
+    int32_t sequence_index, kv_head, first_head, heads, first_position, last_position, rows;
     bool general; /* else scores stay unscaled, and log2_unit holds the scale */
     float log2_unit;
     int32_t first_key, key_count, keys_after; /* of the key tile */
+    /* The key tile's first keys, which lie before every row's window. Their pages may not exist. */
+    int32_t unreached;
 
     Panel *panels;
     Line *scores, *overlay, *packed_weights;

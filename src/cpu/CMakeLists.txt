@@ -1,4 +1,4 @@
-target_sources(rapt_objects PRIVATE backend.c backward.c layer.c platform.c pool.c)
+target_sources(rapt_objects PRIVATE backend.c backward.c layer.c platform.c pool.c processors.c)
 
 # Compiles the kernels for one instruction set. Products are fused only where the code says so.
 function(add_instruction_set name header)

@@ -2,6 +2,7 @@
 #include "cpu/platform.h"
 
 #include "cpu/pool.h"
+#include "cpu/processors.h"
 #include "reference/reference.h"
 #include <pthread.h>
 #include <stdlib.h>
@@ -59,7 +60,7 @@ static void inspect_cpu(void) {
     cap_is_known = highest >= 0;
     while (best_set < highest && is_supported(instruction_sets[best_set + 1]))
         best_set++;
-    thread_count = rapt_available_threads();
+    thread_count = rapt_most_threads();
 }
 
 static rapt_status open_cpu(Device *device) {
@@ -86,8 +87,9 @@ static rapt_status prepare(const Device *device) {
 }
 
 static void describe(const Device *device, Text *text) {
+    const cpu_set_t cpus = rapt_allowed_cpus();
     rapt_append(text, "CPU with %s, %d threads", rapt_cpu_kernels(device, true)->name,
-                device->processors);
+                clamp_to_i32(CPU_COUNT(&cpus), 1, device->processors));
 }
 
 static rapt_status run_task(const Device *device, void *stream, const Task *task) {

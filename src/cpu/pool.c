@@ -2,29 +2,29 @@
  * itself, as the cores are then in use anyway. */
 #include "cpu/pool.h"
 
+#include "cpu/processors.h"
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
 
-enum { SPIN_NANOSECONDS = 100000, WORK_PER_THREAD = 1 << 19 };
+enum { SPIN_NANOSECONDS = 100000, WORK_PER_THREAD = 1 << 19, CLOSED = -1 };
 
-/* `lock` guards every field. The atomic ones are also watched without it, while spinning. */
+/* `lock` guards every field. The atomic ones are also watched without it. */
 typedef struct Pool {
     pthread_mutex_t lock;
     pthread_cond_t posted, drained;
-    rapt_task task; /* NULL when idle */
+    _Atomic rapt_task task; /* NULL when idle */
     void *argument;
     int32_t threads;
-    _Atomic int32_t unclaimed, unfinished;
+    _Atomic int32_t unclaimed; /* or CLOSED, which ends the threads */
+    _Atomic int32_t unfinished;
 } Pool;
 
 #define IDLE_POOL \
     { PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER }
 static Pool pool = IDLE_POOL;
+static pthread_t handles[CPU_SETSIZE]; /* of the pool's threads */
 
 /* A forked child has none of the threads. */
 static void forget_threads(void) {
@@ -58,7 +58,7 @@ static void await_count(const _Atomic int32_t *count, bool zero, pthread_cond_t 
 }
 
 static void run_unclaimed_tasks(void) {
-    while (pool.unclaimed) {
+    while (pool.unclaimed > 0) {
         const int32_t index = --pool.unclaimed;
         pthread_mutex_unlock(&pool.lock);
         pool.task(pool.argument, index);
@@ -69,23 +69,40 @@ static void run_unclaimed_tasks(void) {
 
 static void *serve(void *unused) {
     lock_pool();
-    for (;;) {
+    while (pool.unclaimed != CLOSED) {
         await_count(&pool.unclaimed, false, &pool.posted);
         run_unclaimed_tasks();
     }
+    pthread_mutex_unlock(&pool.lock);
     return NULL;
 }
 
-/* Signals stay with the program's own threads. Fewer threads than asked for only cost time. */
+/* Signals stay with the program's own threads, and a pinned caller's affinity stays with it. Fewer
+ * threads than asked for only cost time. */
 static void grow_pool(int32_t threads) {
+    if (pool.threads >= threads || pool.unclaimed == CLOSED) return;
+    const cpu_set_t cpus = rapt_allowed_cpus();
+    threads = min_i32(threads, CPU_COUNT(&cpus) - 1);
     if (pool.threads >= threads) return;
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t thread; pool.threads < threads && !pthread_create(&thread, NULL, serve, NULL);
-         pool.threads++)
-        pthread_detach(thread);
+    while (pool.threads < threads && !pthread_create(&handles[pool.threads], NULL, serve, NULL))
+        pthread_setaffinity_np(handles[pool.threads++], sizeof cpus, &cpus);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+/* Ends the threads before dlclose takes their code away. A pool that is busy means that the process
+ * is exiting in the middle of a call, perhaps from a signal handler, and must not wait. */
+__attribute__((destructor)) static void close_pool(void) {
+    if (pool.task) return;
+    pthread_mutex_lock(&pool.lock);
+    const int32_t threads = pool.task ? 0 : pool.threads;
+    if (threads) pool.unclaimed = CLOSED;
+    pthread_cond_broadcast(&pool.posted);
+    pthread_mutex_unlock(&pool.lock);
+    for (int32_t i = 0; i < threads; i++)
+        pthread_join(handles[i], NULL);
 }
 
 void rapt_start_threads(int32_t count) {
@@ -96,10 +113,10 @@ void rapt_start_threads(int32_t count) {
 
 static bool run_on_pool(int32_t count, rapt_task task, void *argument) {
     lock_pool();
-    const bool idle = !pool.task;
+    const bool idle = !pool.task && pool.unclaimed != CLOSED;
     if (idle) {
-        grow_pool(count - 1);
         pool.task = task;
+        grow_pool(count - 1);
         pool.argument = argument;
         pool.unclaimed = pool.unfinished = count;
         pthread_cond_broadcast(&pool.posted);
@@ -122,31 +139,4 @@ void rapt_run_tasks(const Resources *resources, int32_t count, rapt_task task, v
     else if (count <= 1 || !run_on_pool(count, task, argument))
         for (int32_t i = 0; i < count; i++)
             task(argument, i);
-}
-
-/* Reads up to two numbers. Anything else, such as "max", gives 0. */
-static void read_numbers(const char *path, int64_t *numbers) {
-    char line[64] = "", *rest;
-    FILE *file = fopen(path, "re");
-    if (!file) return;
-    if (fgets(line, sizeof line, file)) {
-        numbers[0] = strtoll(line, &rest, 10);
-        numbers[1] = strtoll(rest, NULL, 10);
-    }
-    fclose(file);
-}
-
-static int32_t cgroup_quota(void) {
-    int64_t numbers[3] = {0}; /* the quota, its period, and room to spare */
-    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_quota_us", numbers);
-    read_numbers("/sys/fs/cgroup/cpu/cpu.cfs_period_us", numbers + 1);
-    read_numbers("/sys/fs/cgroup/cpu.max", numbers);
-    if (numbers[0] <= 0 || numbers[1] <= 0) return INT32_MAX;
-    return clamp_to_i32(ceil_div(numbers[0], numbers[1]), 1, INT32_MAX);
-}
-
-int32_t rapt_available_threads(void) {
-    cpu_set_t allowed;
-    const int32_t cpus = sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : CPU_COUNT(&allowed);
-    return min_i32(cpus, cgroup_quota());
 }

@@ -4,9 +4,6 @@
 
 #include "core/backend.h"
 
-/* The CPUs in the process's affinity, or its cgroup's quota if that is less. */
-int32_t rapt_available_threads(void);
-
 /* How many threads so many multiply-adds, cut into `items`, are worth waking. */
 int32_t rapt_threads_for(double work, int64_t items, const Device *device);
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from plain import assert_near, normal, plain_attention
 
 import rapt
+from plain import assert_near, normal, plain_attention
 
 BATCH, HEADS, KV_HEADS = 2, 4, 2
 SHAPES = {  # queries, keys and width

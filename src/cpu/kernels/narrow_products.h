@@ -8,6 +8,12 @@
 
 enum { MOST_BLOCK_ROWS = LANES < 8 ? 4 : LANES / 2, VALUE_RUN = KEYS_AHEAD };
 
+/* A short cut that settles most reached keys. The overlay must be the tile's, and mixed. */
+static inline bool first_row_sees(const Work *w, int32_t key) {
+    const Panel *panel = w->panels;
+    return w->overlay[key][0][0] != -INFINITY && w->first_key + key < panel->end[0][0];
+}
+
 /* Whole vectors can be read in place; any other rows are staged as floats. */
 static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch, const View *view,
                              int32_t width, bool clear_hidden) {
@@ -35,7 +41,7 @@ static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch,
     for (int32_t key = 0; key < w->unreached; key++)
         rows->at[key] = tile;
     for (int32_t key = w->unreached; clear_hidden && key < w->key_count; key++)
-        if (is_hidden(w, key)) rows->at[key] = tile;
+        if (!first_row_sees(w, key) && is_hidden(w, key)) rows->at[key] = tile;
 }
 
 /* Fetching a line with each load keeps memory busy, and never fills the queue of misses. */

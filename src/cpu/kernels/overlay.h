@@ -51,7 +51,7 @@ static inline Overlay read_overlay(Work *w, const Panel *panel) {
     return OVERLAY_MIXED;
 }
 
-/* Reads the key tile's rows of k or v, with zeros for the unreached and up to a whole step. */
+/* Reads the key tile's rows of k or v, and zeros on either side up to whole steps. */
 static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const View *view,
                               int32_t width, bool clear_hidden) {
     const View own = *view; /* which the stores cannot change */
@@ -62,7 +62,8 @@ static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const V
                             : key_index(w, &own, w->first_key + key);
         read_row(tile + key * pitch, &own, index, width);
     }
-    if (first) memset(tile, 0, first * sizeof *tile * pitch);
+    for (int32_t key = first / KEY_STEP * KEY_STEP; key < first; key++)
+        memset(tile + key * pitch, 0, pitch * sizeof *tile);
     for (int32_t key = count; key % KEY_STEP; key++)
         memset(tile + key * pitch, 0, pitch * sizeof *tile);
     if (!clear_hidden || !has_overlay(w->problem)) return;

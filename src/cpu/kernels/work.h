@@ -40,7 +40,7 @@ typedef struct Work {
     bool general; /* else scores stay unscaled, and log2_unit holds the scale */
     float log2_unit;
     int32_t first_key, key_count, keys_after; /* of the key tile */
-    /* The key tile's first keys, which lie before every row's window. Their pages may not exist. */
+    /* The key tile's first keys, before every row's window. Their pages may not exist. */
     int32_t unreached;
 
     Panel *panels;

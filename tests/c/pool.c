@@ -80,13 +80,12 @@ static bool process_is_pinned_for_a_while(void) {
 }
 
 static bool threads_end_with_the_library(void) {
-    const int before = unpinned_threads();
     prepare();
-    const bool started = unpinned_threads() > before;
+    const long own = described_threads() - 1, others = unpinned_threads() - own;
     dlclose(library);
-    for (int tries = 0; tries < 1000 && unpinned_threads() > before; tries++)
+    for (int tries = 0; tries < 1000 && unpinned_threads() > others; tries++)
         usleep(1000); /* Linux lists a joined thread for a moment longer */
-    return started && unpinned_threads() == before;
+    return own > 0 && unpinned_threads() == others;
 }
 
 static long threads_under(const char *const *given) {

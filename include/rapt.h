@@ -165,7 +165,7 @@ typedef struct rapt_merge_args {
     int32_t count; /* of parts: 1 to RAPT_MAX_MERGE_PARTS */
     void *stream;
     const rapt_tensor *outs; /* `count` of (B, H, L, D), each of any float dtype */
-    const rapt_tensor *lses; /* `count` of (B, H, L) fp32; a part of -inf is ignored */
+    const rapt_tensor *lses; /* `count` of (B, H, L) fp32; a part of -inf or +inf is ignored */
     rapt_tensor out;         /* (B, H, L, D), of any float dtype */
     rapt_tensor lse;         /* optional (B, H, L) fp32 */
 } rapt_merge_args;

@@ -71,9 +71,7 @@ static Append make_append(const rapt_cache_args *a, int32_t sequences) {
                            .v_width = (int32_t)a->v.shape[COLUMN],
                            .sequences = sequences,
                            .k_batch = (int32_t)a->k_cache.shape[BATCH],
-                           .k_rows = k_rows,
-                           .left = UNBOUNDED,
-                           .right = UNBOUNDED};
+                           .k_rows = k_rows};
     return (Append){cache,
                     rapt_view_of(&a->k, 4),
                     rapt_view_of(&a->v, 4),
@@ -134,7 +132,9 @@ rapt_status rapt_cache_append(const rapt_cache_args *given) {
     TRY(rapt_open_device(a.device, a.device_index, &device, &platform));
     TRY(rapt_check_memory(platform, &device, a.stream, arguments,
                           sizeof arguments / sizeof *arguments));
-    if (device.kind == RAPT_CPU) TRY(rapt_check_indices(p));
+    Problem unpaged = *p; /* check_room checks the pages that are written; no other is read */
+ unpaged.pages.dtype = 0;
+ if (device.kind == RAPT_CPU) TRY(rapt_check_indices(&unpaged));
     for (int32_t i = 0; device.kind == RAPT_CPU && i < sequences; i++)
         TRY(check_room(&task.append, i));
     return rapt_run_task(&device, a.stream, &task);

@@ -155,24 +155,6 @@ SHARED_INLINE KeyPlace locate_key(const Problem *p, const Sequence *s, int32_t k
     return place;
 }
 
-/* Whether a mask or bias that all queries share hides a key from all of `heads` heads. Its rows of
- * K and V are then padding, and may hold NaN. */
-SHARED_INLINE bool hides_from_heads(const Problem *p, const Sequence *s, int32_t first_head,
-                                    int32_t heads, int32_t key) {
-    const View *mask = &p->mask, *bias = &p->bias;
-    const bool by_mask = mask->dtype && !mask->stride[ROW],
-               by_bias = bias->dtype && !bias->stride[ROW];
-    if (!by_mask && !by_bias) return false;
-    if (!mask->stride[HEAD] && !bias->stride[HEAD]) heads = 1;
-    const int32_t batch = s->q_batch, column = s->k_start + key;
-    for (int32_t head = first_head; head < first_head + heads; head++) {
-        if (by_mask && !load_bool(mask, view_index(mask, batch, head, 0, column))) continue;
-        if (!by_bias || load_float(bias, view_index(bias, batch, head, 0, column)) != -INFINITY)
-            return false;
-    }
-    return true;
-}
-
 /* Stores the LSE `top + log_sum`, where it is asked for. */
 SHARED_INLINE void store_row_lse(const Problem *p, int32_t batch, int32_t head, int32_t row,
                                  double top, double log_sum) {

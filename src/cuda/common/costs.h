@@ -62,6 +62,11 @@ static inline double raggedness(const Problem *p) {
                : 1;
 }
 
+/* For a kernel with a block for each tile that packed sequences could need. */
+static inline double spare_blocks_time(const Problem *p, int64_t blocks, double used) {
+    return p->q_offsets.dtype ? 0.02 * fmax((double)blocks - used, 0) : 0;
+}
+
 /* When the last of a load's tiles ends. */
 static inline double makespan(Load load, double step, double tile, int32_t processors) {
     const double rounds = load.tiles / processors;

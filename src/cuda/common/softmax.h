@@ -4,10 +4,6 @@
 
 #include "cuda/common/rows.h"
 
-/* A row keeps its old maximum until a score beats it by this many powers of two, so that most
- * tiles need no rescaling. Weights then stay well inside the range of fp16. */
-#define MAXIMUM_SLACK 8.0F
-
 typedef struct Totals {
     float maximum[2];
     float sum[2]; /* of this thread's columns only */
@@ -34,60 +30,66 @@ DEVICE void find_peaks(float *peak, const float *scores) {
     peak[1] = fmaxf(peaks[1][0], peaks[1][1]);
 }
 
-/* Raises the maxima to cover the scores. If it returns true, which it does for a whole warp or not
- * at all, the values summed so far must be multiplied by `decay`. No row depends on another. */
-DEVICE bool cover_scores(float *scores, Totals *totals, float log2_unit, float *offset,
-                         float *decay) {
-    float peak[2];
-    find_peaks(peak, scores);
-    bool rare = false;
+/* A maximum that is -inf or huge cannot be folded into an offset in powers of two. */
+DEVICE bool folds(float maximum, float log2_unit) { return fabsf(maximum * log2_unit) <= LARGEST_FOLDED_OFFSET; }
+
+typedef struct Raise {
+    float decay[2];  /* of the values summed so far */
+    float offset[2]; /* the maximum in powers of two; 0 if it was taken off the scores instead */
+    bool grew, is_unfolded; /* in some row of this thread; in some row of the warp */
+} Raise;
+
+/* Raises the maximum of each row whose peak beats it by more than `slack` powers of two. No row
+ * depends on another. */
+DEVICE Raise raise_maxima(Totals *totals, float *scores, const float *peaks, float log2_unit, float slack) {
+    Raise raise = {{0}};
+    float excess[2];
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-        offset[row] = totals->maximum[row] * log2_unit;
-        rare |= (peak[row] - totals->maximum[row]) * log2_unit > MAXIMUM_SLACK;
-        rare |= fabsf(offset[row]) > LARGEST_FOLDED_OFFSET;
+        const float old = totals->maximum[row], peak = quad_maximum(peaks[row]);
+        const bool grows = (peak - old) * log2_unit > slack;
+        const float maximum = totals->maximum[row] = grows ? peak : old;
+        const bool folded = folds(maximum, log2_unit);
+        raise.decay[row] = grows ? fast_exp2((old - peak) * log2_unit) : 1;
+        raise.offset[row] = folded ? maximum * log2_unit : 0;
+        raise.grew |= grows;
+        raise.is_unfolded |= !folded;
+        totals->sum[row] *= raise.decay[row];
+        excess[row] = folded || maximum == -INFINITY ? 0 : maximum;
     }
-    rare = warp_any(rare);
-    if (rare) {
-        float excess[2];
-        UNROLL
-        for (int32_t row = 0; row < 2; row++) {
-            const float old = totals->maximum[row], highest = quad_maximum(peak[row]);
-            const bool grows = (highest - old) * log2_unit > MAXIMUM_SLACK;
-            const float maximum = grows ? highest : old;
-            decay[row] = grows ? fast_exp2((old - highest) * log2_unit) : 1;
-            totals->maximum[row] = maximum;
-            totals->sum[row] *= decay[row];
-            offset[row] = maximum * log2_unit;
-            const bool folds = fabsf(offset[row]) <= LARGEST_FOLDED_OFFSET;
-            excess[row] = folds || maximum == -INFINITY ? 0 : maximum;
-            if (!folds) offset[row] = 0;
-        }
-        if (warp_any(excess[0] != 0 || excess[1] != 0)) {
-            UNROLL
-            for (int32_t i = 0; i < SCORE_COUNT; i++)
-                scores[i] -= excess[row_of(i)];
-        }
-    }
-    return rare;
-}
-
-/* Turns scores into weights, and returns what cover_scores does. */
-DEVICE bool weigh_scores(float *scores, Totals *totals, float log2_unit, float *decay) {
-    float offset[2];
-    const bool decays = cover_scores(scores, totals, log2_unit, offset, decay);
+    raise.is_unfolded = warp_any(raise.is_unfolded);
+    if (!raise.is_unfolded) return raise;
     UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++) {
-        scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -offset[row_of(i)]));
-        totals->sum[row_of(i)] += scores[i];
-    }
-    return decays;
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        scores[i] -= excess[row_of(i)];
+    return raise;
 }
 
 DEVICE void decay_values(float *values, const float *decay) {
     UNROLL
     for (int32_t i = 0; i < VALUE_COUNT; i++)
         values[i] *= decay[row_of(i)];
+}
+
+/* Turns scores into weights. A row's largest is exactly 1, so rounding spares the one that matters
+ * most. */
+DEVICE void weigh_scores(float *scores, float *values, Totals *totals, float log2_unit) {
+    float peaks[2];
+    find_peaks(peaks, scores);
+    Raise raise = {{1, 1}, {totals->maximum[0] * log2_unit, totals->maximum[1] * log2_unit}};
+    bool changes = false;
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        changes |= peaks[row] > totals->maximum[row] || !folds(totals->maximum[row], log2_unit);
+    if (warp_any(changes)) {
+        raise = raise_maxima(totals, scores, peaks, log2_unit, 0);
+        decay_values(values, raise.decay);
+    }
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -raise.offset[row_of(i)]));
+        totals->sum[row_of(i)] += scores[i];
+    }
 }
 
 #endif

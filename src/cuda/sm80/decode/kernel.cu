@@ -308,11 +308,10 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                                 work.keys.begin + (int32_t)offset,
                                 {rows[0], rows[1]},
                                 p->bias.dtype != 0};
-        float scores[SCORE_COUNT] = {0}, decay[2];
+        float scores[SCORE_COUNT] = {0};
         score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
         shape_scores(scores, &params, &tile);
-        if (weigh_scores(scores, &totals, params.scaling.log2_unit, decay))
-            decay_values(values, decay);
+        weigh_scores(scores, values, &totals, params.scaling.log2_unit);
         if (SCORE_MODS && p->dropout_threshold) apply_dropout(scores, p, &tile);
         add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
                           PITCH, p->precise);

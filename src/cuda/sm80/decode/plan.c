@@ -29,9 +29,8 @@ static int64_t count_tiles(const Problem *p, int32_t tile_rows) {
 
 /* Long sequences are split only while their tiles leave the GPU idle, which bounds the workspace.
  */
-static int64_t most_tiles_to_split(const Request *r, int32_t tile_rows) {
-    return max_i64(count_short_tiles(&r->problem, tile_rows),
-                   (int64_t)MOST_SPLITS_PER_PROCESSOR * r->device.processors);
+static int64_t most_tiles_to_split(const Problem *p, const Device *device, int32_t tile_rows) {
+    return max_i64(count_short_tiles(p, tile_rows), device->processors);
 }
 
 /* No tile's last split counts towards those that choose_split_blocks aims for. */
@@ -93,9 +92,8 @@ static double estimate(const Request *r, const Variant *v, Load load, int32_t sp
 }
 
 /* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. */
-static bool fills_half(const Problem *p, const Variant *v) {
-    return v->rows == WARP_ROWS ||
-           ((int64_t)p->q_len * p->group > v->rows / 2 && !p->batch_invariant);
+static bool fills_half(const Problem *p, const Variant *v, int64_t queries) {
+    return v->rows == WARP_ROWS || (queries * p->group > v->rows / 2 && !p->batch_invariant);
 }
 
 static bool may_split(const Problem *p) {
@@ -104,15 +102,18 @@ static bool may_split(const Problem *p) {
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Problem *p = &r->problem;
-    if (!fills_half(p, v)) return 0;
     int32_t sequences, splits;
     const Sequence s = rapt_typical_sequence(p, &sequences);
+    const int32_t mean = p->q_len / (p->q_offsets.dtype ? max_i32(p->sequences, 1) : 1);
+    /* Every block would read all the lengths, even if there were no long sequence. */
+    if (p->last_skipped == MOST_SHORT_QUERIES && mean <= MOST_SHORT_QUERIES && r->has_workspace) return 0;
+    if (!fills_half(p, v, min_i32(s.q_len, mean))) return 0;
     Load load = rapt_estimate_load(p, max_i32(v->rows / p->group, 1), v->keys * v->key_warps);
     load.tiles =
         (double)sequences * p->kv_heads * (double)ceil_div((int64_t)s.q_len * p->group, v->rows);
     even_split_blocks(r, &s, (int64_t)load.tiles, &splits);
     offers[0].time = estimate(r, v, load, 1);
-    if (!may_split(p) || count_tiles(p, v->rows) > most_tiles_to_split(r, v->rows) ||
+    if (!may_split(p) || count_tiles(p, v->rows) > most_tiles_to_split(p, &r->device, v->rows) ||
         (splits == 1 && !is_ragged(p)))
         return 1;
     offers[1].splits = is_ragged(p) ? SPLITS_ON_DEVICE : splits;
@@ -161,11 +162,13 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
 }
 
 static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
-    const Problem *p = &r->problem;
-    if (!fills_half(p, v)) return 0;
+    Problem fewer = r->problem, *p = &fewer;
+    if (!fills_half(p, v, p->q_len)) return 0;
+    if (p->q_offsets.dtype && v->rows > WARP_ROWS) /* more would not fill half of each tile */
+        p->sequences = (int32_t)min_i64(p->sequences, (int64_t)p->q_len * p->group / (v->rows / 2));
     if (p->batch_invariant || p->k_len <= KEY_BLOCK) return unsplit_bytes;
     int64_t splits =
-        most_splits(r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(r, v->rows)));
+        most_splits(r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)));
     if (!is_ragged(p))
         splits = min_i64(splits, 2L * (MOST_SPLITS_PER_PROCESSOR * r->device.processors + 1));
     Arena arena = {NULL, unsplit_bytes};

@@ -69,12 +69,11 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
             copy_q_and_k(&params, shared, next, 0, TAKES_ANY_WIDTH && p->qk_width > QK_WIDTH);
         UNROLL
         for (int32_t r = 0; r < ROW_BLOCKS; r++) {
-            float *own = scores + r * SCORE_COUNT, decay[2];
+            float *own = scores + r * SCORE_COUNT;
             const ScoreTile tile = score_tile_of(work, step, thread_row(r));
             if (SCORE_MODS) apply_score_mods(own, NULL, p, &params.scaling, &tile);
             mask_scores(own, &params, work, step, thread_row(r));
-            if (weigh_scores(own, &totals[r], params.scaling.log2_unit, decay))
-                decay_values(values + r * VALUE_COUNT, decay);
+            weigh_scores(own, values + r * VALUE_COUNT, &totals[r], params.scaling.log2_unit);
             if (SCORE_MODS && p->dropout_threshold) apply_dropout(own, p, &tile);
         }
         add_weighted_rows(values, VALUE_COUNT, scores, ROW_BLOCKS, shared->v, V_PITCH, p->precise);

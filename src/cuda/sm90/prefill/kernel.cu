@@ -1,9 +1,25 @@
-/* Attention on Hopper's tensor cores: a persistent block for each multiprocessor.
+/* The forward pass on Hopper: FlashAttention's online softmax, in a persistent block for each
+ * multiprocessor.
  *
- * A consumer runs one loop over all its steps, across work tiles: it takes a step's exponentials,
- * and then starts that step's P V and the next one's Q K^T. Consumers take turns at the products,
- * on named barriers 1 and up, so that these overlap the others' exponentials. shared.h has the
- * other barriers. */
+ * A work tile is TILE_ROWS queries of one head. A step takes it over TILE_KEYS keys, from the last
+ * visible ones to the first:
+ *
+ *   S = Q K^T     (TILE_ROWS x QK_WIDTH) (QK_WIDTH x TILE_KEYS), from shared memory, in fp32
+ *   P = exp(S - maximum), after score mods and masks; rounded to 16 bits, in registers
+ *   O += P V      (TILE_ROWS x TILE_KEYS) (TILE_KEYS x V_WIDTH), in fp32
+ *
+ * Three warps of the first warpgroup load by TMA (producer.h). Each other warpgroup, a consumer,
+ * has 64 rows, and runs one loop over the steps of all its work tiles:
+ *
+ *   mask S[j]; weigh P[j]                         softmax.h
+ *   await V[j]; take the turn
+ *   start O += P[j] V[j]                          products.h
+ *   await K[j + 1]; start S[j + 1]
+ *   give the turn; release V[j] and K[j + 1] as their products end
+ *   after a work tile's last step, store O        epilogue.h
+ *
+ * Turns, on BARRIER_TURN, make one consumer's products overlap the others' exponentials. shared.h
+ * has the table of the mbarriers, and plan.c chooses the tiles. */
 #include "cuda/sm90/prefill/epilogue.h"
 #include "cuda/sm90/prefill/producer.h"
 #include "cuda/sm90/prefill/products.h"
@@ -98,22 +114,19 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
 /* All that only some steps need before their exponentials. */
 DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared) {
     const bool first = c->step.flags & STEP_FIRST;
-    if (!c->softmax.overflowed) {
+    if (!c->softmax.missed) {
         if (first && c->work_number)
             finish_work(params, shared, c->index, c->work_number - 1, c->values,
                         &c->softmax.totals);
         shape_scores(c, params, shared);
         if (first) c->softmax = start_softmax(c->scores, params->tiled.scaling.log2_unit);
     }
-    if (c->softmax.overflowed || c->softmax.unsettled) {
-        float decay[2];
-        raise_maxima(&c->softmax, c->scores, params->tiled.scaling.log2_unit, decay);
-        if (!first) decay_values(c->values, decay);
-    }
+    if (c->softmax.missed || c->softmax.careful_steps)
+        look_at_peaks(&c->softmax, c->scores, c->values, params->tiled.scaling.log2_unit);
 }
 
 DEVICE bool needs_preparing(const Consumer *c, const HopperParams *params) {
-    return (SCORE_MODS && params->scales_scores) || c->softmax.unsettled ||
+    return (SCORE_MODS && params->scales_scores) || c->softmax.careful_steps ||
            c->step.flags & (STEP_FIRST | STEP_STOP | STEP_EDGE | STEP_MASK_BITS);
 }
 

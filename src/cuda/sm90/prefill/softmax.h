@@ -1,69 +1,57 @@
-/* The softmax of the Hopper kernel, which does not look for a tile's maximum. It weighs the scores
- * against the maximum that a row has, and starts again only if the weights come out too large. No
- * row's result depends on another row. */
+/* The softmax of the Hopper kernel, which lets a row's maximum lag by up to SLACK powers of two.
+ * Most steps therefore never look for their peaks: they weigh the scores against the old maximum,
+ * and their sums show whether that was safe. A step that was not is weighed again. Careful steps,
+ * which look first, follow a large sum or such a miss. They give the same bits as the others. */
 #ifndef RAPT_CUDA_SM90_PREFILL_SOFTMAX_H
 #define RAPT_CUDA_SM90_PREFILL_SOFTMAX_H
 
 #include "cuda/common/softmax.h"
 
-/* For one thread's part of one row of a tile. It is well inside the range of fp16. */
-#define LARGEST_TILE_SUM 4096.0F
+/* bfloat16 weights have the range of fp32, but the sums need room too, and a large exponent would
+ * cost precise weights their last bits. */
+enum {
+    HAS_RANGE = ELEMENT_DTYPE == RAPT_BFLOAT16 && !PRECISE && !BF16X3,
+    SLACK = HAS_RANGE ? 60 : BF16X3 ? 12 : 15,
+    WARNING = HAS_RANGE ? 42 : SLACK - 4,
+    CAREFUL_STEPS = HAS_RANGE ? 3 : 12
+};
 
 typedef struct Softmax {
     Totals totals;
-    float offsets[2];   /* the maxima in powers of two, or 0 if they are not settled */
-    float tile_sums[2]; /* not yet in the totals */
-    bool unsettled;     /* some row of the warp is */
-    bool overflowed;    /* so did some tile sum */
+    float offsets[2];
+    float tile_sums[2];    /* not yet in the totals */
+    int32_t careful_steps; /* still to come */
+    bool has_looked;       /* at this step's peaks */
+    bool missed;           /* this step's weights were too large */
 } Softmax;
 
-/* A maximum that is -inf or huge cannot be folded into an offset. It is found anew for each tile.
- */
-DEVICE bool is_settled(float maximum, float log2_unit) {
-    return fabsf(maximum * log2_unit) <= LARGEST_FOLDED_OFFSET;
-}
-
-/* From a work tile's first scores. With nothing to decay, this is much shorter than raise_maxima.
- */
+/* From a work tile's first scores. With nothing to decay, this is much shorter than look_at_peaks. */
 DEVICE Softmax start_softmax(const float *scores, float log2_unit) {
     Softmax s = {no_totals()};
     float peaks[2];
+    bool is_unfolded = false;
     find_peaks(peaks, scores);
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         s.totals.maximum[row] = fmaxf(quad_maximum(peaks[row]), -INFINITY); /* never NaN */
         s.offsets[row] = s.totals.maximum[row] * log2_unit;
-        s.unsettled |= !is_settled(s.totals.maximum[row], log2_unit);
+        is_unfolded |= !folds(s.totals.maximum[row], log2_unit);
     }
-    s.unsettled = warp_any(s.unsettled);
+    s.careful_steps = warp_any(is_unfolded);
     return s;
 }
 
-/* For the rows that overflowed, or else for those that are not settled. Huge maxima are taken off
- * the scores. The values summed so far must be multiplied by `decay`. */
-DEVICE void raise_maxima(Softmax *s, float *scores, float log2_unit, float *decay) {
-    float peaks[2], excess[2];
-    bool unsettled = false;
+DEVICE void look_at_peaks(Softmax *s, float *scores, float *values, float log2_unit) {
+    float peaks[2];
     find_peaks(peaks, scores);
-    UNROLL
-    for (int32_t row = 0; row < 2; row++) {
-        const float old = s->totals.maximum[row], peak = quad_maximum(peaks[row]);
-        const bool chosen = s->overflowed ? quad_maximum(s->tile_sums[row]) > LARGEST_TILE_SUM
-                                          : !is_settled(old, log2_unit);
-        const bool grows = chosen && peak > old;
-        const float maximum = s->totals.maximum[row] = grows ? peak : old;
-        const bool settled = is_settled(maximum, log2_unit);
-        decay[row] = grows ? fast_exp2((old - peak) * log2_unit) : 1;
-        s->totals.sum[row] *= decay[row];
-        s->offsets[row] = settled ? maximum * log2_unit : 0;
-        excess[row] = settled || !chosen || maximum == -INFINITY ? 0 : maximum;
-        unsettled |= !settled;
-    }
-    s->unsettled = warp_any(unsettled);
-    if (!s->unsettled) return;
-    UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++)
-        scores[i] -= excess[row_of(i)];
+    const Raise raise = raise_maxima(&s->totals, scores, peaks, log2_unit, SLACK);
+    s->offsets[0] = raise.offset[0];
+    s->offsets[1] = raise.offset[1];
+    s->careful_steps = s->missed ? CAREFUL_STEPS : max_i32(s->careful_steps - 1, raise.is_unfolded);
+    s->has_looked = true;
+    if (!warp_any(raise.grew)) return;
+    decay_values(values, raise.decay);
+    if (!HAS_RANGE) s->careful_steps = CAREFUL_STEPS;
 }
 
 DEVICE void take_weights(Softmax *s, float *weights, const float *scores, float log2_unit) {
@@ -75,10 +63,13 @@ DEVICE void take_weights(Softmax *s, float *weights, const float *scores, float 
     }
 }
 
-/* Returns false if the weights overflowed. */
+/* Returns false for a miss. Its limit is a little low, so that it catches any peak above SLACK. */
 DEVICE bool accept_weights(Softmax *s) {
-    s->overflowed = warp_any(fmaxf(s->tile_sums[0], s->tile_sums[1]) > LARGEST_TILE_SUM);
-    if (s->overflowed) return false;
+    const float sum = fmaxf(s->tile_sums[0], s->tile_sums[1]);
+    s->missed = warp_any(sum > 0.99F * (float)(1LL << SLACK)) && !s->has_looked;
+    if (s->missed) return false;
+    s->careful_steps |= warp_any(sum > (float)(1LL << WARNING));
+    s->has_looked = false;
     s->totals.sum[0] += s->tile_sums[0];
     s->totals.sum[1] += s->tile_sums[1];
     return true;

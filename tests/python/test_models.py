@@ -1,9 +1,12 @@
 """Whole models give their stock results, and rapt serves their attention."""
 
+import functools
+import itertools
 import os
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 
 import rapt
 from plain import assert_near
@@ -31,13 +34,19 @@ CONFIGS = {
         **SMALL, sliding_window=5, num_local_experts=2, num_experts_per_tok=2
     ),
 }
+LOCAL_CONFIGS = {
+    "modernbert": lambda: transformers.ModernBertConfig(**SMALL, local_attention=6, pad_token_id=0),
+    "llama4": lambda: transformers.Llama4TextConfig(
+        **SMALL, attention_chunk_size=5, intermediate_size_mlp=64, num_local_experts=2
+    ),
+}
 
 
 @pytest.fixture(autouse=True)
 def calls(monkeypatch, request):
     """The fields of each call that reached the C library. A test must cause some."""
-    if "device" in request.fixturenames:
-        request.getfixturevalue("device")  # which may skip
+    for name in {"device", "gpu"}.intersection(request.fixturenames):
+        request.getfixturevalue(name)  # which may skip
     rapt.transformers.register()
     seen, attention = [], rapt._binding.attention
     monkeypatch.setattr(
@@ -49,52 +58,157 @@ def calls(monkeypatch, request):
     assert seen
 
 
-def both(name, device):
+def both(name, device, kind=transformers.AutoModelForCausalLM):
     for implementation in ("rapt", "eager"):
         torch.manual_seed(0)
-        yield (
-            transformers.AutoModelForCausalLM.from_config(
-                CONFIGS[name](), attn_implementation=implementation
-            )
-            .to(device)
-            .eval()
-        )
+        config = (CONFIGS | LOCAL_CONFIGS)[name]()
+        yield kind.from_config(config, attn_implementation=implementation).to(device).eval()
+
+
+def assert_no_full_mask(calls):
+    for fields in calls:
+        assert fields.get("bias") is None
+        assert fields.get("mask") is None or fields["mask"].shape[2] == 1
+
+
+def left_padded(device, length=12):
+    ids = torch.randint(3, 99, (2, length), device=device)
+    return ids, torch.arange(length, device=device) >= torch.tensor([[0], [4]], device=device)
+
+
+def logits_of(model, ids, mask, **options):
+    options = {"max_new_tokens": 4, "disable_compile": True, "pad_token_id": 0} | options
+    result = model.generate(
+        ids, attention_mask=mask, return_dict_in_generate=True, output_logits=True, **options
+    )
+    return torch.stack(result.logits)
+
+
+def packed(device, rows):
+    """Inputs whose rows hold documents of these lengths, and the offsets of those."""
+    positions = torch.tensor([[i for n in row for i in range(n)] for row in rows], device=device)
+    offsets = torch.tensor([0, *(n for row in rows for n in row)], device=device).cumsum(0).int()
+    ids = torch.randint(3, 99, positions.shape, device=device)
+    inputs = {"input_ids": ids, "labels": ids, "position_ids": positions, "use_cache": False}
+    return inputs, {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+
+
+def gradients_of(model, inputs):
+    model.zero_grad()
+    model(**inputs).loss.backward()
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_generation(device, name, cache, calls):
-    ids = torch.randint(3, 99, (2, 12), device=device)
-    mask = torch.arange(12, device=device) >= torch.tensor([[0], [4]], device=device)
+    ids, mask = left_padded(device)
     ours, stock = (
-        model.generate(
-            ids,
-            attention_mask=mask,
-            max_new_tokens=4,
-            do_sample=False,
-            cache_implementation=cache,
-            disable_compile=True,
-            pad_token_id=0,
-            return_dict_in_generate=True,
-            output_logits=True,
-        )
-        for model in both(name, device)
+        logits_of(model, ids, mask, cache_implementation=cache) for model in both(name, device)
     )
-    assert_near(torch.stack(ours.logits), torch.stack(stock.logits), factor=10)
+    assert_near(ours, stock, factor=10)
     assert all(fields["k"].shape[2] == 2 for fields in calls)
-    assert cache or all(fields["mask"].shape[2] == 1 for fields in calls)
+    assert_no_full_mask(calls)
+    assert any(fields.get("k_lengths") is not None for fields in calls) == (cache == "static")
 
 
+def test_a_static_cache_filled_in_pieces(device, calls):
+    ids, mask = left_padded(device)
+    results = []
+    for model in both("gemma2", device):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=32)
+        with torch.no_grad():
+            pieces = [
+                model(ids[:, a:b], attention_mask=mask[:, :b], past_key_values=cache).logits
+                for a, b in itertools.pairwise([0, 2, 4, 9, 12])
+            ]
+        results.append(torch.cat(pieces, 1)[mask])
+    assert_near(*results, factor=10)
+    assert_no_full_mask(calls)
+
+
+@pytest.mark.parametrize("rows", [[[8, 12]], [[8, 12], [3, 10, 7]]], ids=["one row", "two rows"])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_packed_checkpointed_training_step(device, name):
-    ids = torch.randint(3, 99, (1, 20), device=device)
-    positions = torch.tensor([[*range(8), *range(12)]], device=device)
-    gradients = []
-    for model in both(name, device):
-        model.train().gradient_checkpointing_enable()
-        model(ids, position_ids=positions, labels=ids, use_cache=False).loss.backward()
-        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
-    assert_near(*gradients, factor=10)
+def test_packed_checkpointed_training_step(device, name, rows, calls):
+    inputs, offsets = packed(device, rows)
+    ours, stock = (model.train() for model in both(name, device))
+    ours.gradient_checkpointing_enable()
+    expected = gradients_of(stock, inputs)
+    assert_near(gradients_of(ours, inputs), expected, factor=10)
+    assert_near(gradients_of(ours, inputs | offsets), expected, factor=10)
+    assert_no_full_mask(calls)
+    assert all(call["q_offsets"].tolist() == offsets["cu_seq_lens_q"].tolist() for call in calls)
+
+
+@pytest.mark.parametrize("name", LOCAL_CONFIGS)
+def test_local_layers(device, name, calls):
+    ids, mask = left_padded(device)
+    ours, stock = (
+        model(ids, attention_mask=mask, use_cache=False).last_hidden_state[mask]
+        for model in both(name, device, transformers.AutoModel)
+    )
+    assert_near(ours, stock, factor=10)
+    assert_no_full_mask(calls)
+
+
+@pytest.mark.parametrize(("name", "lengths"), [("llama", [12, 9]), ("gemma2", [12])])
+def test_each_layer_compiled(device, name, lengths, calls):
+    torch.compiler.reset()
+    ours, stock = both(name, device)
+    for layer in ours.model.layers:
+        layer.compile(backend="aot_eager" if name == "llama" else "eager", fullgraph=True)
+    for length in lengths:
+        ids, mask = left_padded(device, length)
+        with torch.no_grad():
+            results = [
+                model(ids, attention_mask=mask, use_cache=False).logits[mask]
+                for model in (ours, stock)
+            ]
+        assert_near(*results, factor=10)
+    assert_no_full_mask(calls)
+
+
+def test_compiled_packed_training_step(device, calls):
+    torch.compiler.reset()
+    ours, stock = (model.train() for model in both("gemma2", device))
+    ours.compile(backend="eager", fullgraph=True)
+    inputs, offsets = packed(device, [[8, 12]])
+    assert_near(gradients_of(ours, inputs | offsets), gradients_of(stock, inputs), factor=10)
+    assert_no_full_mask(calls)
+
+
+def test_compiled_decoding_traces_once(device, calls):
+    torch.compiler.reset()
+    ours, stock = both("llama", device)
+    counter = CompileCounter()
+    compiled, plain = torch.compile(ours.forward, backend=counter, fullgraph=True), ours.forward
+    ours.forward = functools.wraps(plain)(
+        lambda **inputs: (compiled if inputs["input_ids"].shape[1] == 1 else plain)(**inputs)
+    )
+    ids, mask = left_padded(device)
+    results = [
+        logits_of(model, ids, mask, cache_implementation="static") for model in (ours, stock)
+    ]
+    assert_near(*results, factor=10)
+    assert counter.frame_count == 1
+    assert_no_full_mask(calls)
+
+
+def test_generation_that_compiles_itself_into_cuda_graphs(gpu):
+    torch.compiler.reset()
+    ours, stock = both("gemma2", gpu)
+    ids, mask = left_padded(gpu)
+    actual = logits_of(ours, ids, mask, cache_implementation="static", disable_compile=False)
+    assert_near(actual, logits_of(stock, ids, mask), factor=10)
+
+
+def test_export():
+    ours, stock = both("llama", "cpu")
+    ids, mask = left_padded("cpu")
+    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+    exported = torch.export.export(ours, (), inputs).module()
+    inputs["attention_mask"] = mask = mask.flip(0)
+    assert_near(exported(**inputs).logits[mask], stock(**inputs).logits[mask], factor=10)
 
 
 @pretrained
@@ -140,18 +254,3 @@ def test_pretrained(name):
             for implementation in ("rapt", "eager")
         )
     assert_near(ours, stock, factor=10)
-
-
-def test_a_mask_that_a_model_computes_with_is_whole(calls):
-    mask = rapt.transformers._make_mask(
-        batch_size=1,
-        q_length=3,
-        kv_length=4,
-        q_offset=1,
-        attention_mask=torch.tensor([[False, True, True, True]]),
-    )
-    assert mask.fields["mask"].shape == (1, 1, 1, 4)
-    assert mask.int()[0, 0].tolist() == [[0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]
-    x = torch.ones(1, 1, 4, 8)
-    rapt.transformers._attention(torch.nn.Identity(), x[:, :, 1:], x, x, mask[:, :, :, :])
-    assert calls[0]["mask"].shape == (1, 1, 3, 4)

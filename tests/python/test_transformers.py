@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import rapt
 from plain import assert_near, assert_same_gradients, normal, plain_attention
@@ -65,6 +66,22 @@ def test_a_mask_keeps_the_length_that_its_cache_had(device):
     length += 3
     assert_near(attend(q, k, v, ours), plain_attention(q, k, v, bias=eager))
     assert torch.equal(ours, eager)
+
+
+def test_every_step_on_a_static_cache_has_a_length(device):
+    for place in range(4):
+        ours, _ = masks(device, 1, 4, place, allow_is_causal_skip=False)
+        assert ours.keywords["k_lengths"].tolist() == [place + 1] * 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_mask_that_checkpointing_saves(device, reentrant):
+    q, k, v = tensors(device, grad=True)
+    ours, eager = masks(device)
+    checkpoint(attend, q, k, v, ours, use_reentrant=reentrant).square().sum().backward()
+    (expected,) = torch.autograd.grad(plain_attention(q, k, v, bias=eager).square().sum(), k)
+    assert_near(k.grad, expected)
+    assert ours.elements is None
 
 
 def test_a_mask_that_outlives_a_compiled_graph(device):

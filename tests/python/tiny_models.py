@@ -14,20 +14,22 @@ SIZES = {
         word_embed_proj_dim out_hidden_size shared_intermediate_size expert_ffn_hidden_size
         intermediate_size_mlp dense_intermediate_size mlp_dim encoder_hidden_size
         decoder_hidden_size cross_attention_hidden_size vision_hidden_size text_hidden_size""",
-    16: """head_dim d_kv kv_channels v_head_dim kv_lora_rank q_lora_rank o_lora_rank global_head_dim
-        swa_head_dim index_head_dim linear_key_head_dim linear_value_head_dim qk_head_dim
-        attention_head_dim hidden_size_per_layer_input mamba_d_state mamba_chunk_size mamba_d_head""",
+    16: """head_dim d_kv kv_channels v_head_dim kv_lora_rank q_lora_rank o_lora_rank qk_head_dim
+        swa_head_dim index_head_dim linear_key_head_dim linear_value_head_dim global_head_dim
+        attention_head_dim hidden_size_per_layer_input mamba_d_state mamba_chunk_size
+        mamba_d_head""",
     8: "qk_rope_head_dim qk_nope_head_dim rotary_dim",
     5: "sliding_window attention_chunk_size index_topk",
     6: "local_attention",
     4: "num_experts num_local_experts n_routed_experts moe_num_experts mamba_n_heads",
     2: """num_attention_heads n_head n_heads num_heads encoder_attention_heads index_n_heads
         decoder_attention_heads num_key_value_heads num_kv_heads swa_num_attention_heads
-        swa_num_key_value_heads num_experts_per_tok moe_topk moe_k num_experts_per_token o_groups encoder_layers
+        swa_num_key_value_heads num_experts_per_tok moe_topk moe_k o_groups encoder_layers
         decoder_layers num_decoder_layers num_encoder_layers depth linear_num_key_heads
         linear_num_value_heads encoder_num_attention_heads decoder_num_attention_heads
-        encoder_num_key_value_heads decoder_num_key_value_heads""",
-    1: "n_group topk_group first_k_dense_replace",
+        encoder_num_key_value_heads decoder_num_key_value_heads num_experts_per_token
+        attn_layer_period""",
+    1: "n_group topk_group first_k_dense_replace attn_layer_offset",
     0: "num_kv_shared_layers",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
@@ -74,6 +76,8 @@ def shrunk(config):
             changes[name] = 1000
         elif name in ("pad_token_id", "bos_token_id", "eos_token_id") and type(value) is int:
             changes[name] = min(value, 2)
+        elif name == "attn_layer_indices":
+            changes[name] = [1]
         elif name == "initializer_range":
             changes[name] = 0.2  # or every softmax is nearly flat
         elif name == "rope_parameters" and value and has_three_axes(config):

@@ -4,20 +4,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.cuda import is_current_stream_capturing
 from torch.nn.functional import pad
 from transformers import masking_utils
 
 from ._lazy_mask import Keywords, LazyMask, additive, visible
 from ._patterns import Pattern, recognise
 
+_DEFAULTS = {
+    "mask_function": masking_utils.causal_mask_function,
+    "q_offset": 0,
+    "kv_offset": 0,
+    "allow_is_causal_skip": True,
+    "dtype": torch.float32,
+    "device": "cpu",
+}
 
-def _queries(request: Keywords) -> tuple[int, int | Tensor, torch.device]:
-    """How many there are, the position of the first, and their device."""
-    if "q_length" in request:
-        return request["q_length"], request.get("q_offset", 0), request.get("device", "cpu")
-    positions = request["cache_position"]  # before transformers 5.4
-    is_whole = len(positions) == request["kv_length"] and not request.get("kv_offset")
-    return len(positions), 0 if is_whole else positions[0], positions.device
+
+def _first_position(positions: Tensor) -> int | None:
+    """None unless the host can tell that the rest follow it."""
+    if torch.compiler.is_compiling() or (positions.is_cuda and is_current_stream_capturing()):
+        return None
+    first, *rest = positions.tolist()
+    return int(first) if rest == list(range(first + 1, first + len(positions))) else None
 
 
 def _kept_apart(groups: Tensor) -> Keywords:
@@ -33,30 +42,33 @@ def _aligned(pattern: Pattern, request: Keywords) -> Keywords | None:
     """The flags and lengths that put each query at its place among the keys."""
     if not pattern.causal and pattern.window is None:
         return {}
-    queries, q_offset, device = _queries(request)
-    used, keys = q_offset - request.get("kv_offset", 0) + queries, request["kv_length"]
+    queries, keys = request["q_length"], request["kv_length"]
+    used = request["q_offset"] - request["kv_offset"] + queries
     keywords: Keywords = {"causal": pattern.causal and "bottom_right", "window": pattern.window}
-    if isinstance(used, int) and used == keys:
+    # Each step on a static cache takes the same form, or it would be compiled again.
+    is_static_step = pattern.causal and queries == 1 and not request["allow_is_causal_skip"]
+    if not isinstance(used, Tensor) and used == keys and not is_static_step:
         return keywords
     if not pattern.causal:  # keys after the last query are seen, so they cannot be cut off
         return None
-    if isinstance(used, Tensor):
-        return {**keywords, "k_lengths": used.expand(request["batch_size"])}
-    if used == queries:
-        return {**keywords, "causal": "top_left"}
-    if 0 <= used < keys:
-        return {**keywords, "k_lengths": torch.full((request["batch_size"],), used, device=device)}
-    return None
+    if not isinstance(used, Tensor):
+        if not 0 <= used <= keys:
+            return None
+        if used == queries and not is_static_step:
+            return {**keywords, "causal": "top_left"}
+        used = torch.full((), used, device=request["device"])
+    return {**keywords, "k_lengths": used.expand(request["batch_size"])}
 
 
 def _translated(request: Keywords) -> tuple[Keywords, Keywords] | None:
     """A LazyMask's keywords and documents, unless only the whole mask says the same."""
-    pattern = recognise(request.get("mask_function", masking_utils.causal_mask_function))
-    keywords = None if pattern is None else _aligned(pattern, request)
-    if pattern is None or keywords is None:
+    pattern = recognise(request["mask_function"])
+    if pattern is None or request["q_offset"] is None:
         return None
-    queries, q_offset, device = _queries(request)
-    keys, first = request["kv_length"], request.get("kv_offset", 0)
+    if (keywords := _aligned(pattern, request)) is None:
+        return None
+    queries, q_offset = request["q_length"], request["q_offset"]
+    keys, first = request["kv_length"], request["kv_offset"]
     if (padding := request.get("attention_mask")) is not None:
         if padding.ndim != 2:
             return None
@@ -69,7 +81,7 @@ def _translated(request: Keywords) -> tuple[Keywords, Keywords] | None:
         return None
     if pattern.chunks is not None and not torch.compiler.is_compiling():
         size, starts = pattern.chunks
-        chunks = (torch.arange(keys, device=device) - starts[:, None]) // size
+        chunks = (torch.arange(keys, device=starts.device) - starts[:, None]) // size
         return {**keywords, **_kept_apart(chunks)}, {}
     if pattern.documents is not None and padding is None:
         return keywords, _kept_apart(pattern.documents)
@@ -78,14 +90,19 @@ def _translated(request: Keywords) -> tuple[Keywords, Keywords] | None:
 
 def make_mask(**request: Any) -> Tensor:
     """What transformers calls for each kind of layer, before the first layer runs."""
-    queries, q_offset, device = _queries(request)
-    if isinstance(request.get("q_offset"), Tensor):  # a static cache advances it in place
-        request["q_offset"] = q_offset + 0
-    shape = request["batch_size"], 1, queries, request["kv_length"]
-    dtype = request.get("dtype", torch.float32)
-    shell = torch.empty_strided(shape, (0, 0, 0, 0), dtype=dtype, device=device)
-    # These tracers record operators and replace tensors, so a subclass would not last.
-    if type(shell) is not Tensor or torch.jit.is_tracing() or torch.compiler.is_exporting():
+    request = {**_DEFAULTS, **request}
+    if "q_length" not in request:  # before transformers 5.4
+        positions = request["cache_position"]
+        request |= {"q_length": len(positions), "device": positions.device}
+        request["q_offset"] = _first_position(positions)
+    elif isinstance(request["q_offset"], Tensor):  # a static cache advances it in place
+        request["q_offset"] = request["q_offset"].clone()
+    shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
+    dtype, device = request["dtype"], request["device"]
+    # NaN, so that native code which reads the storage behind the subclass cannot go unnoticed.
+    shell = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
+    # torch.export and torch.jit record operators alone, so keywords would not last.
+    if type(shell) is not Tensor or torch.jit.is_tracing():
         return additive(visible(request), dtype)
     mask = shell.as_subclass(LazyMask)
     mask.request, mask.elements = request, None

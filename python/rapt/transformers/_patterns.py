@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import masking_utils
+
+_COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 
 
 @dataclass
@@ -19,6 +22,8 @@ class Pattern:
 
 def _variables(function: Any, factory: str) -> dict[str, Any]:
     """What `function` closes over, if that factory of transformers made it."""
+    if torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES:
+        return {}
     made = getattr(function, "__qualname__", "").startswith(f"{factory}.<locals>.")
     if not made or function.__module__ != masking_utils.__name__:
         return {}

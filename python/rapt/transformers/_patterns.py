@@ -1,6 +1,7 @@
 """Reads what one of transformers' mask functions means, without evaluating it."""
 
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -24,10 +25,11 @@ def _variables(function: Any, factory: str) -> dict[str, Any]:
     """What `function` closes over, if that factory of transformers made it."""
     if torch.compiler.is_compiling() and not _COMPILER_READS_CLOSURES:
         return {}
-    made = getattr(function, "__qualname__", "").startswith(f"{factory}.<locals>.")
-    if not made or function.__module__ != masking_utils.__name__:
+    if not isinstance(function, FunctionType) or function.__module__ != masking_utils.__name__:
         return {}
-    values = [cell.cell_contents for cell in function.__closure__]
+    if not function.__qualname__.startswith(f"{factory}.<locals>."):
+        return {}
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
     return dict(zip(function.__code__.co_freevars, values, strict=True))
 
 

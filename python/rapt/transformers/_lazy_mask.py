@@ -1,6 +1,6 @@
 """A mask that is keywords to rapt, and eager attention's own mask to everything else."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -21,8 +21,7 @@ _VIEWS = tuple(getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H"
 def visible(request: Keywords) -> Tensor:
     """The whole (batch, 1, queries, keys) mask that transformers asked for. True attends."""
     never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    mask: Tensor = masking_utils.sdpa_mask(**{**request, **never_skip})
-    return mask
+    return cast(Tensor, masking_utils.sdpa_mask(**{**request, **never_skip}))
 
 
 def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:

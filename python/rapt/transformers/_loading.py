@@ -86,11 +86,11 @@ def check_models_as_they_load() -> None:
     choose = PreTrainedModel.get_correct_attn_implementation
 
     @wraps(choose)
-    def choose_and_check(model: PreTrainedModel, *args: Any, **kwargs: Any) -> str:
+    def choose_and_check(model: Any, *args: Any, **kwargs: Any) -> str:
         chosen = choose(model, *args, **kwargs)
-        model_arguments.update(_arguments(type(model)))  # only a part of it may use rapt
+        model_arguments.update(_arguments(model.__class__))  # only a part of it may use rapt
         if chosen == NAME:
             _check(model)
         return chosen
 
-    PreTrainedModel.get_correct_attn_implementation = choose_and_check  # type: ignore[method-assign]
+    PreTrainedModel.get_correct_attn_implementation = choose_and_check  # type: ignore[assignment]

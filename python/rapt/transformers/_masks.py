@@ -102,7 +102,7 @@ def make_mask(**request: Any) -> Tensor:
     # NaN, so that native code which reads the storage behind the subclass cannot go unnoticed.
     shell = torch.full((), torch.nan, dtype=dtype, device=device).expand(shape)
     # torch.export and torch.jit record operators alone, so keywords would not last.
-    if type(shell) is not Tensor or torch.jit.is_tracing():
+    if type(shell) is not Tensor or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return additive(visible(request), dtype)
     mask = shell.as_subclass(LazyMask)
     mask.request, mask.elements = request, None

@@ -36,6 +36,7 @@ lint: build
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/python tests/layers.py
 	$(VENV)/bin/python tests/tidy.py $(BUILD)
 
 format: $(VENV)/.installed

@@ -24,6 +24,7 @@ check(cpu_plans "" plans cpu)
 check(cpu_pool "" pool $<TARGET_FILE:rapt>)
 check(cpu_edge_cases "" edge_cases cpu cpu)
 check(cpu_sweep "" sweep cpu cpu 0 100)
+check(cpu_reference_sweep "" sweep cpu reference 0 60 64)
 check(cpu_short_sweep "" sweep cpu cpu 200 40 64)
 # Each instruction set that this CPU has below its best.
 file(STRINGS /proc/cpuinfo features REGEX "^flags" LIMIT_COUNT 1)

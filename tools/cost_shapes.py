@@ -13,7 +13,7 @@ for case in gpu_cases():
         shapes[*sizes, case.dtype.itemsize, case.causal, overlay, case.task == "train"] = None
 
 draw = random.Random(1)
-while len(shapes) < 1100:
+while len(shapes) < 2000:
     group, backward = draw.choice((1, 1, 4, 8)), draw.random() < 0.3
     batch, kv_heads, keys = (round(limit ** draw.random()) for limit in (256, 32, 16384))
     queries = draw.choice((keys, keys, draw.choice((1, 4, 16)), round(4096 ** draw.random())))

@@ -53,7 +53,8 @@ static bool read_sample(char *line, Sample *s) {
 /* Candidates that were too slow to be timed count as three times the best. */
 static double measured_time(const Sample *s, const Candidate *c, bool *is_known) {
     for (const Timing *t = s->timings; t < s->timings + s->count; t++)
-        if ((*is_known = t->variant == c->variant && t->is_split == (c->splits != 1))) return t->time;
+        if ((*is_known = t->variant == c->variant && t->is_split == (c->splits != 1)))
+            return t->time;
     return 3 * s->best;
 }
 
@@ -68,9 +69,10 @@ static double loss_of(const Sample *s, double *regret) {
     for (const Candidate *c = candidates; c < candidates + count && c->time < INFINITY; c++) {
         bool is_known = false;
         const double time = measured_time(s, c, &is_known), excess = log(time / s->best);
-        const double share = pow(chosen->time / c->time, 60), weight = is_known ? exp(-2 * excess) : 0;
+        const double share = pow(chosen->time / c->time, 60),
+                     weight = is_known ? exp(-2 * excess) : 0;
         if (c == chosen) *regret = excess;
-        shares += share, lost += share * excess * (1 + 4 * excess);
+        shares += share, lost += share * excess * (1 + 12 * excess);
         weights += weight, errors += weight * pow(log(c->time / time), 2);
     }
     return lost / shares + 0.3 * errors / weights;
@@ -79,7 +81,8 @@ static double loss_of(const Sample *s, double *regret) {
 static double total_loss(bool backward) {
     double sum = 0, regret;
     for (int32_t i = 0; i < sample_count; i++)
-        if (i % 5 && (samples[i].request.gradients.d_out.dtype != 0) == backward) sum += loss_of(&samples[i], &regret);
+        if (i % 5 && (samples[i].request.gradients.d_out.dtype != 0) == backward)
+            sum += loss_of(&samples[i], &regret);
     return sum;
 }
 
@@ -91,7 +94,8 @@ static void report(const char *when) {
             loss_of(&samples[i], &regret);
             sum += regret, worst = fmax(worst, regret), count++;
         }
-        fprintf(stderr, "%s, %s: choices take %.3f times the best, and %.2f at worst\n", when, held_out ? "held out" : "fitted", exp(sum / count), exp(worst));
+        fprintf(stderr, "%s, %s: choices take %.3f times the best, and %.2f at worst\n", when,
+                held_out ? "held out" : "fitted", exp(sum / count), exp(worst));
     }
 }
 
@@ -118,7 +122,11 @@ static void descend(double factor) {
 static void print_member(const char *name, size_t offset, size_t bytes) {
     printf(bytes == sizeof(double) ? ".%s = " : ".%s = {", name);
     for (size_t i = 0; i < bytes / sizeof(double); i++)
-        printf("%s%.3g", !i ? "" : i % 6 ? ", " : ",\n    ", fitted.constants[offset / sizeof(double) + i]);
+        printf("%s%.3g",
+               !i      ? ""
+               : i % 6 ? ", "
+                       : ",\n    ",
+               fitted.constants[offset / sizeof(double) + i]);
     puts(bytes == sizeof(double) ? "," : "},");
 }
 
@@ -133,7 +141,8 @@ int main(void) {
     puts("/* Written by tools/fit_costs.c. */");
 #define PRINT(member) print_member(#member, offsetof(Costs, member), sizeof fitted.costs.member)
     PRINT(hopper), PRINT(decode[0]), PRINT(decode[1]), PRINT(mma[0]), PRINT(mma[1]);
-    PRINT(combine), PRINT(partial), PRINT(part_byte), PRINT(mma_backward[0]), PRINT(mma_backward[1]);
+    PRINT(combine), PRINT(partial), PRINT(part_byte), PRINT(mma_backward[0]),
+        PRINT(mma_backward[1]);
     PRINT(hopper_backward[0]), PRINT(hopper_backward[1]), PRINT(hopper_backward[2]);
     PRINT(dq_accum_byte), PRINT(spilled_dq_accum_byte);
     return 0;

@@ -39,7 +39,8 @@ static void fill_inputs(void) {
     static uint16_t numbers[8 << 20];
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
         const uint64_t bits = scramble(i + 1);
-        numbers[i] = bf16_from_float((float)((bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 48)) / 0x1p15F - 3);
+        numbers[i] = bf16_from_float(
+            (float)((bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 48)) / 0x1p15F - 3);
     }
     CUDA(cuMemAlloc, &inputs.start, RING_BYTES);
     CUDA(cuMemAlloc, &outputs.start, RING_BYTES);
@@ -58,8 +59,11 @@ static CUgraphExec capture(const rapt_plan *plan, int32_t calls) {
     while (calls--) {
         for (int32_t i = 0; i < count_operands(&a); i++) {
             rapt_tensor *t = (rapt_tensor *)tensor_of(&a, i);
-            const bool written = rapt_operands[i].use == (a.gradients.size ? WRITTEN_BACKWARD : WRITTEN_FORWARD);
-            if (t->dtype) t->data = take(written ? &outputs : &inputs, t->shape[0] * t->stride[0] * dtype_bytes(t->dtype));
+            const bool written =
+                rapt_operands[i].use == (a.gradients.size ? WRITTEN_BACKWARD : WRITTEN_FORWARD);
+            if (t->dtype)
+                t->data = take(written ? &outputs : &inputs,
+                               t->shape[0] * t->stride[0] * dtype_bytes(t->dtype));
         }
         require(!rapt_run_plan(plan, &a, false), "a run");
     }

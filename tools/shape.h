@@ -27,13 +27,23 @@ static inline char *read_shape(char *line, Shape *shape) {
 static inline Arguments arguments_of(Shape s, int32_t device) {
     const int32_t dtype = s.element_bytes == 4 ? RAPT_FLOAT32 : RAPT_BFLOAT16;
     const int64_t token = s.heads * s.width, key = s.kv_heads * s.width;
-    const rapt_tensor q = {NULL, dtype, 4, {s.batch, s.heads, s.queries, s.width}, {s.queries * token, s.width, token, 1}};
-    const rapt_tensor k = {NULL, dtype, 4, {s.batch, s.kv_heads, s.keys, s.width}, {s.keys * key, s.width, key, 1}};
-    Arguments a = {{sizeof a.args, device, .q = q, k, k, q, .causal = s.causal ? RAPT_CAUSAL_BOTTOM_RIGHT : 0}};
-    if (s.overlay == KEY_MASK) a.args.mask = (rapt_tensor){NULL, RAPT_BOOL, 4, {s.batch, 1, 1, s.keys}, {s.keys, 0, 0, 1}};
-    if (s.overlay == FULL_BIAS) a.args.bias = (rapt_tensor){NULL, dtype, 3, {s.heads, s.queries, s.keys}, {s.queries * s.keys, s.keys, 1}};
+    const rapt_tensor q = {NULL,
+                           dtype,
+                           4,
+                           {s.batch, s.heads, s.queries, s.width},
+                           {s.queries * token, s.width, token, 1}};
+    const rapt_tensor k = {
+        NULL, dtype, 4, {s.batch, s.kv_heads, s.keys, s.width}, {s.keys * key, s.width, key, 1}};
+    Arguments a = {{sizeof a.args, device, .q = q, k, k, q,
+                    .causal = s.causal ? RAPT_CAUSAL_BOTTOM_RIGHT : 0}};
+    if (s.overlay == KEY_MASK)
+        a.args.mask = (rapt_tensor){NULL, RAPT_BOOL, 4, {s.batch, 1, 1, s.keys}, {s.keys, 0, 0, 1}};
+    if (s.overlay == FULL_BIAS)
+        a.args.bias = (rapt_tensor){
+            NULL, dtype, 3, {s.heads, s.queries, s.keys}, {s.queries * s.keys, s.keys, 1}};
     if (!s.backward) return a;
-    a.args.lse = (rapt_tensor){NULL, RAPT_FLOAT32, 3, {s.batch, s.heads, s.queries}, {s.heads * s.queries, s.queries, 1}};
+    a.args.lse = (rapt_tensor){
+        NULL, RAPT_FLOAT32, 3, {s.batch, s.heads, s.queries}, {s.heads * s.queries, s.queries, 1}};
     a.gradients = (rapt_gradient_args){sizeof a.gradients, .d_out = q, .d_q = q, k, k};
     return a;
 }

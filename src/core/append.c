@@ -133,8 +133,8 @@ rapt_status rapt_cache_append(const rapt_cache_args *given) {
     TRY(rapt_check_memory(platform, &device, a.stream, arguments,
                           sizeof arguments / sizeof *arguments));
     Problem unpaged = *p; /* check_room checks the pages that are written; no other is read */
- unpaged.pages.dtype = 0;
- if (device.kind == RAPT_CPU) TRY(rapt_check_indices(&unpaged));
+    unpaged.pages.dtype = 0;
+    if (device.kind == RAPT_CPU) TRY(rapt_check_indices(&unpaged));
     for (int32_t i = 0; device.kind == RAPT_CPU && i < sequences; i++)
         TRY(check_room(&task.append, i));
     return rapt_run_task(&device, a.stream, &task);

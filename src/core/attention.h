@@ -10,7 +10,8 @@ struct rapt_plan {
     Plan plan;
 };
 
-/* Validates `plan->arguments`, and gives its request addresses for pointers. The plan is left empty. */
+/* Validates `plan->arguments`, and gives its request addresses for pointers. The plan is left
+ * empty. */
 rapt_status rapt_open_plan(rapt_plan *plan);
 
 /* rapt_open_plan, and then the planner. */

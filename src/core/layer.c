@@ -53,7 +53,8 @@ static View features_view(const rapt_tensor *tensor) {
 static void place_between(LayerCall *call, void *workspace) {
     const rapt_layer_args *a = &call->given;
     rapt_tensor *between[] = {&call->attention.arguments.args.q, &call->attention.arguments.args.k,
-                              &call->attention.arguments.args.v, &call->attention.arguments.args.out};
+                              &call->attention.arguments.args.v,
+                              &call->attention.arguments.args.out};
     const int64_t batch = a->query.shape[0], embedding = a->q_weight.shape[0],
                   width = embedding / a->heads;
     Arena arena = {workspace, 0};
@@ -140,8 +141,9 @@ static rapt_status project(const LayerCall *call, int32_t which, const Resources
     const Projection *p = &call->layer.projections[which];
     const Task plain = {TASK_PROJECT, p->outputs ? (int64_t)p->batch * p->rows : 0,
                         .projection = *p};
-    if (p->x.dtype == RAPT_FLOAT64 || call->attention.arguments.args.backend == RAPT_BACKEND_REFERENCE ||
-        !plain.rows || !p->inputs)
+    if (p->x.dtype == RAPT_FLOAT64 ||
+        call->attention.arguments.args.backend == RAPT_BACKEND_REFERENCE || !plain.rows ||
+        !p->inputs)
         return rapt_run_task(&call->attention.request.device, resources->stream, &plain);
     return call->platform->layers->project(p, &call->attention.request.device, resources);
 }

@@ -10,9 +10,10 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
  * declares. */
 #define FEATURES(X)                                                                             \
     X(BOUNDS, "a causal mask or a window")                                                      \
-    X(MASK, "a mask") X(SINKS, "sinks") X(OFFSETS, "packed sequences")                          \
-        X(CACHE, "lengths or pages") X(NARROW_KV, "16-bit keys under float32 queries")          \
-            X(BIAS, "a bias") X(ALIBI, "ALiBi") X(SOFTCAP, "a softcap") X(DROPOUT, "dropout")   \
+    X(MASK, "a mask")                                                                           \
+    X(SINKS, "sinks") X(OFFSETS, "packed sequences") X(CACHE, "lengths or pages")               \
+        X(NARROW_KV, "16-bit keys under float32 queries") X(BIAS, "a bias") X(ALIBI, "ALiBi")   \
+            X(SOFTCAP, "a softcap") X(DROPOUT, "dropout")                                       \
                 X(ANY_SCALE, "a scale that is not positive, or is extreme")                     \
                     X(BATCH_INVARIANT, "batch_invariant") X(PRECISE, "precise")                 \
                         X(LSE_REST, "a call that a backward pass will follow")                  \

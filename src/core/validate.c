@@ -31,8 +31,8 @@ const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
                                  OF_GRADIENTS(d_bias, 4, WRITTEN_BACKWARD),
                                  OF_GRADIENTS(d_sinks, 2, WRITTEN_BACKWARD)};
 
-rapt_status rapt_read_arguments(const rapt_attention_args *args, const rapt_gradient_args *gradients,
-                           Arguments *call) {
+rapt_status rapt_read_arguments(const rapt_attention_args *args,
+                                const rapt_gradient_args *gradients, Arguments *call) {
     TRY(rapt_read_struct("args", args, &call->args, sizeof *args,
                          END_OF(rapt_attention_args, pool)));
     call->gradients.size = 0;
@@ -293,8 +293,9 @@ rapt_status rapt_check_indices(const Problem *p) {
     return RAPT_OK;
 }
 
-rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform, const Device *device,
-                                   uint64_t workspace_bytes, const Argument *more, int32_t count) {
+rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform,
+                                   const Device *device, uint64_t workspace_bytes,
+                                   const Argument *more, int32_t count) {
     const rapt_attention_args *a = &call->args;
     if (a->workspace_bytes < workspace_bytes)
         return INVALID("workspace_bytes is %" PRIu64 "; expected at least %" PRIu64

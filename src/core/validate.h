@@ -31,8 +31,8 @@ static inline const rapt_tensor *tensor_of(const Arguments *call, int32_t operan
 }
 
 /* `gradients` is NULL for a forward call. */
-rapt_status rapt_read_arguments(const rapt_attention_args *args, const rapt_gradient_args *gradients,
-                           Arguments *call);
+rapt_status rapt_read_arguments(const rapt_attention_args *args,
+                                const rapt_gradient_args *gradients, Arguments *call);
 
 /* Also opens the device. Reads no tensor's data. */
 rapt_status rapt_validate(const Arguments *call, Request *request);
@@ -44,8 +44,9 @@ rapt_status rapt_check_page(const Problem *problem, const Sequence *sequence, in
 enum { MOST_MORE_ARGUMENTS = 12 };
 
 /* rapt_check_memory for the call's tensors, its workspace and `count` more. */
-rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform, const Device *device,
-                                   uint64_t workspace_bytes, const Argument *more, int32_t count);
+rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform,
+                                   const Device *device, uint64_t workspace_bytes,
+                                   const Argument *more, int32_t count);
 
 Resources rapt_resources_of(const rapt_attention_args *args, uint64_t workspace_bytes);
 

@@ -24,8 +24,11 @@ static double overlay_value(const Case *c, int32_t tensor, const int32_t *at) {
     const uint32_t kind = overlay->pattern == BLOCKS ? hash(c, tensor + TENSORS, region) % 5 : 4;
     if (overlay->pattern == LOWEST) return at[ROW] % 2 ? -FLT_MAX : -1e9;
     const int32_t key = overlay->pattern == UNSEEN ? at[COLUMN] % 7 : 0;
-    const bool hidden = (overlay->pattern != SMOOTH && (kind < 2 || (kind == 4 && bits % 3 == 0 && !(tensor == BIAS && overlay->pattern == UNSEEN)))) ||
-                        key == 1 || (key == 3 && at[ROW] >= at[COLUMN]) || (key == 5 && at[ROW] % 2 == (tensor == MASK));
+    const bool hidden = (overlay->pattern != SMOOTH &&
+                         (kind < 2 || (kind == 4 && bits % 3 == 0 &&
+                                       !(tensor == BIAS && overlay->pattern == UNSEEN)))) ||
+                        key == 1 || (key == 3 && at[ROW] >= at[COLUMN]) ||
+                        (key == 5 && at[ROW] % 2 == (tensor == MASK));
     if (tensor == MASK) return hidden ? 0 : 1U << bits / 3 % 8;
     return hidden ? -INFINITY : kind == 4 ? normal(bits) : 0;
 }
@@ -43,7 +46,8 @@ static bool packs_keys(const Case *c) { return c->sequences && !c->page_size; }
 
 /* Whether no query sees a key. `batch` is its sequence, unless keys are packed. With `by_position`
  * only lengths, causality and the window count. */
-static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t key, bool by_position) {
+static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t key,
+                       bool by_position) {
     int32_t index = batch, first_key = 0, keys = c->k_len;
     if (packs_keys(c)) {
         for (index = 0; index < c->sequences && key >= c->k_offsets[index + 1];)
@@ -52,11 +56,15 @@ static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t ke
         first_key = c->k_offsets[index], keys = c->k_offsets[index + 1] - first_key;
     }
     if (c->has_lengths) keys = c->k_lengths[index % MAX_SEQUENCES];
-    const int32_t first_row = c->sequences ? c->q_offsets[index] : 0, group = c->heads / c->kv_heads;
+    const int32_t first_row = c->sequences ? c->q_offsets[index] : 0,
+                  group = c->heads / c->kv_heads;
     const int32_t rows = c->sequences ? c->q_offsets[index + 1] - first_row : c->q_len;
     for (int32_t row = rows - 1; key - first_key < keys && row >= 0; row--) {
-        const int32_t ahead = key - first_key - row - (c->causal == RAPT_CAUSAL_TOP_LEFT ? 0 : keys - rows);
-        if ((c->causal && ahead > 0) || (c->right_span && ahead >= c->right_span) || (c->left_span && -ahead >= c->left_span)) continue;
+        const int32_t ahead =
+            key - first_key - row - (c->causal == RAPT_CAUSAL_TOP_LEFT ? 0 : keys - rows);
+        if ((c->causal && ahead > 0) || (c->right_span && ahead >= c->right_span) ||
+            (c->left_span && -ahead >= c->left_span))
+            continue;
         for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
             const int32_t at[] = {c->sequences ? 0 : batch, head, first_row + row, key};
             if (by_position || (!hides(c, MASK, at) && !hides(c, BIAS, at))) return false;
@@ -96,7 +104,8 @@ static double cache_value(const Case *c, int32_t tensor, const int32_t *stored, 
 /* A page that no query reaches may have any number. */
 static double page_number(const Case *c, int32_t sequence, int32_t entry, bool plain) {
     for (int32_t key = entry * c->page_size; key < (entry + 1) * c->page_size; key++)
-        if (plain || !is_padding(c, sequence, 0, key, true)) return mirror_page(c, sequence * (c->k_len / c->page_size) + entry);
+        if (plain || !is_padding(c, sequence, 0, key, true))
+            return mirror_page(c, sequence * (c->k_len / c->page_size) + entry);
     return entry % 2 ? -5 : 1e9;
 }
 
@@ -159,7 +168,9 @@ static void allocate_gradients(const Case *c, bool plain, Tensor *t) {
     t[D_OUT] = new_tensor(c->dtype, 4, t[OUT].host.shape, in);
     if (c->seed % 3 == 0) t[D_LSE] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, in);
     for (int32_t i = Q; i <= V; i++) {
-        const int64_t *of = t[i].host.shape, shape[] = {of[BATCH], c->expand_heads ? c->heads : of[HEAD], of[ROW], of[COLUMN]};
+        const int64_t *of = t[i].host.shape,
+                      shape[] = {of[BATCH], c->expand_heads ? c->heads : of[HEAD], of[ROW],
+                                 of[COLUMN]};
         t[D_Q + i] = new_tensor(t[OUT].host.dtype, 4, shape, out);
     }
     if (c->d_bias && c->bias.pattern) t[D_BIAS] = new_tensor(wide, 4, t[BIAS].host.shape, out);
@@ -181,7 +192,7 @@ Call make_call(const Case *c, bool plain) {
                           .dropout = c->dropout,
                           .seed = c->seed,
                           .threads = plain ? 1 : 3},
-                 
+
                  .deterministic = c->deterministic};
     allocate_tensors(c, plain, call.tensors);
     if (c->backward) allocate_gradients(c, plain, call.tensors);

@@ -9,8 +9,9 @@ typedef enum Pattern {
     SCATTERED, /* hides a third of the elements; as a bias, it is random elsewhere */
     BLOCKS,    /* large hidden, plain and scattered regions */
     SMOOTH,    /* a random bias that hides nothing */
-    UNSEEN, /* scattered, and hides some keys from all: alone, or with causality or the other overlay */
- LOWEST, /* a bias of -1e9 on even rows and the lowest float on odd ones */
+    UNSEEN,    /* scattered, and hides some keys from all: alone, or with causality or the other
+                  overlay */
+    LOWEST,    /* a bias of -1e9 on even rows and the lowest float on odd ones */
 } Pattern;
 
 typedef enum Data {
@@ -107,7 +108,7 @@ rapt_status run_with_workspace(rapt_attention_args args, const rapt_gradient_arg
  * kernel's name, or NULL if the forced backend refuses the case, as its documented limits say. */
 const char *check_case(const Case *c);
 
-/* Compares d_q, d_k and d_v with those of `oracle`, a plain call that the reference has run. */
-void compare_input_gradients(const Case *c, const Call *call, const Call *oracle, double unit);
+/* Compares the call's d_q, d_k and d_v with those that follow from arguments in host memory. */
+void compare_input_gradients(const Case *c, const Call *call, const rapt_attention_args *args, const rapt_gradient_args *gradients, double unit);
 
 #endif

@@ -6,8 +6,7 @@ static const char *const names[TENSORS] = {[OUT] = "out", "lse",    [D_Q] = "d_q
 
 rapt_status (*run_pass)(rapt_attention_args, const rapt_gradient_args *) = run_with_workspace;
 
-rapt_status run_with_workspace(rapt_attention_args args,
-                                      const rapt_gradient_args *gradients) {
+rapt_status run_with_workspace(rapt_attention_args args, const rapt_gradient_args *gradients) {
     rapt_status status =
         gradients ? rapt_attention_backward_workspace(&args, gradients, &args.workspace_bytes)
                   : rapt_attention_workspace(&args, &args.workspace_bytes);
@@ -25,26 +24,33 @@ rapt_status run_with_workspace(rapt_attention_args args,
 static bool is_refused(const Case *c, bool backward) {
     const int32_t v_width = c->v_width ? c->v_width : c->width, widest = max_i32(c->width, v_width);
     const bool fp32 = c->dtype == RAPT_FLOAT32, d_bias = c->d_bias && c->bias.pattern;
-    if (target.backend <= RAPT_BACKEND_REFERENCE || !c->batch || !c->heads || !c->q_len) return false;
+    if (target.backend <= RAPT_BACKEND_REFERENCE || !c->batch || !c->heads || !c->q_len)
+        return false;
     if (c->dtype == RAPT_FLOAT64) return true;
     if (target.backend == RAPT_BACKEND_DECODE)
-        return !backward && (widest > (fp32 ? 128 : 256) || !v_width || (c->batch_invariant && c->q_len > 16 && !c->sequences));
+        return !backward && (widest > (fp32 ? 128 : 256) || !v_width ||
+                             (c->batch_invariant && c->q_len > 16 && !c->sequences));
     if (target.backend == RAPT_BACKEND_MMA)
-        return backward && d_bias && c->deterministic && c->bias.broadcast >> COLUMN & 1 && c->k_len > 1;
+        return backward && d_bias && c->deterministic && c->bias.broadcast >> COLUMN & 1 &&
+               c->k_len > 1;
     if (target.backend == RAPT_BACKEND_CPU) return false;
     if (backward) return !c->precise && (d_bias || !c->k_len);
     return !c->width || widest > (fp32 || c->precise ? 128 : 256) ||
-           (fp32 && (c->has_lengths || c->page_size || c->batch_invariant || c->backward || !c->k_len));
+           (fp32 &&
+            (c->has_lengths || c->page_size || c->batch_invariant || c->backward || !c->k_len));
 }
 
 static bool expect_status(const Case *c, rapt_status status, bool backward) {
     const rapt_status expected = is_refused(c, backward) ? RAPT_UNSUPPORTED : RAPT_OK;
-    return EXPECT(status == expected, "%s: status %d, not %d: %s", c->name, status, expected, status ? rapt_last_error() : "it was served") && !status;
+    return EXPECT(status == expected, "%s: status %d, not %d: %s", c->name, status, expected,
+                  status ? rapt_last_error() : "it was served") &&
+           !status;
 }
 
 /* Returns how many of the two passes ran. */
 static int32_t run_on_target(const Case *c, Call *call, bool plain, rapt_explanation *explanation) {
-    const rapt_attention_args shared = args_on_target(call), expanded = c->expand_heads ? with_expanded_heads(shared) : shared;
+    const rapt_attention_args shared = args_on_target(call),
+                              expanded = c->expand_heads ? with_expanded_heads(shared) : shared;
     const rapt_attention_args args = plain ? shared : expanded;
     const rapt_gradient_args gradients = gradients_of(call, true);
     uint64_t bytes = 0, bound = 0;
@@ -55,7 +61,8 @@ static int32_t run_on_target(const Case *c, Call *call, bool plain, rapt_explana
     if (!status && c->omits_workspace) EXPECT(bytes, "%s: no workspace is asked for", c->name);
     if (!status) status = c->omits_workspace ? rapt_attention(&args) : run_pass(args, NULL);
     if (!expect_status(c, status, false)) return 0;
-    const bool has_gradients = c->backward && expect_status(c, run_pass(expanded, &gradients), true);
+    const bool has_gradients =
+        c->backward && expect_status(c, run_pass(expanded, &gradients), true);
     for (int32_t i = 0; i < TENSORS; i++)
         if (names[i]) download(&call->tensors[i]);
     return 1 + has_gradients;
@@ -89,7 +96,8 @@ static void compare(const Case *c, const char *what, const Tensor *actual, const
            "%s: %s has a relative error of %.3g", c->name, what, sqrt(error / size));
 }
 
-/* These are sums that may cancel, so their error is measured against the largest element, or `least`. */
+/* These are sums that may cancel, so their error is measured against the largest element, or
+ * `least`. */
 static void compare_gradient(const Case *c, const char *what, const Tensor *actual,
                              const Tensor *expected, double unit, double least) {
     double largest = least;
@@ -108,16 +116,19 @@ static void compare_gradient(const Case *c, const char *what, const Tensor *actu
  * backward pass has worked it out again. */
 static void compare_gradients(const Case *c, const Call *call, const Call *oracle, double unit) {
     rapt_attention_args args = args_on_host(oracle);
-    const rapt_gradient_args gradients = gradients_of(oracle, false);
+    rapt_gradient_args gradients = gradients_of(oracle, false);
+ gradients.d_q = gradients.d_k = gradients.d_v = (rapt_tensor){0};
     if (c->expand_heads) args = with_expanded_heads(args);
     args.backend = RAPT_BACKEND_REFERENCE;
     if (!c->precise) args.out = call->tensors[OUT].host;
     EXPECT(!rapt_attention_backward(&args, &gradients), "%s: %s", c->name, rapt_last_error());
-    compare_input_gradients(c, call, oracle, c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit);
-    const double terms = (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
+    compare_input_gradients(c, call, &args, &gradients, c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit);
+    const double terms =
+        (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
     for (int32_t i = D_BIAS; i < TENSORS; i++)
         if (call->tensors[i].memory)
-            compare_gradient(c, names[i], &call->tensors[i], &oracle->tensors[i], 2e-5, 1 + sqrt(terms));
+            compare_gradient(c, names[i], &call->tensors[i], &oracle->tensors[i], 2e-5,
+                             1 + sqrt(terms));
 }
 
 static void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b) {
@@ -161,11 +172,13 @@ static void compare_with_reference(const Case *c, const Call *call, bool has_gra
 const char *check_case(const Case *c) {
     static rapt_explanation explanation = {sizeof explanation};
     Call plain = make_call(c, true), call = make_call(c, false);
-    const int32_t passes = run_on_target(c, &plain, true, &explanation) ? run_on_target(c, &call, false, &explanation) : 0;
+    const int32_t passes = run_on_target(c, &plain, true, &explanation)
+                               ? run_on_target(c, &call, false, &explanation)
+                               : 0;
     if (passes) {
         compare_with_reference(c, &call, passes == 2);
         for (int32_t i = 0; i < (passes == 2 ? TENSORS : D_OUT); i++) {
-if (!names[i] || !call.tensors[i].memory) continue;
+            if (!names[i] || !call.tensors[i].memory) continue;
             if (c->deterministic || target.device == RAPT_CPU || (i != D_Q && i != D_BIAS))
                 compare_bits(c, names[i], &call.tensors[i], &plain.tensors[i]);
             check_gaps(c, &call.tensors[i]);

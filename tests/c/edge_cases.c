@@ -30,11 +30,16 @@ static const Case cases[] = {
     {"NaN behind a mask, one query", 3, 4, 2, 1, 400, 32, .mask = {SCATTERED, 1 << ROW}},
     {"NaN behind a mask's rows", 2, 4, 2, 140, 300, 32, .mask = {UNSEEN}},
     {"NaN behind a bias's rows", 2, 2, 1, 140, 304, 32, .bias = {UNSEEN, 1 << BATCH}},
-    {"NaN behind a mask, a bias and causality", 1, 2, 1, 300, 330, 16, .causal = TOP_LEFT, .mask = {UNSEEN, 1 << HEAD}, .bias = {UNSEEN}},
-    {"NaN behind a mask's rows, packed", 1, 2, 2, 200, 300, 16, .causal = TOP_LEFT, .mask = {UNSEEN}, .sequences = 3, .q_offsets = {0, 3, 90, 200}, .k_offsets = {1, 70, 150, 290}},
-    {"NaN behind a mask's rows, few queries", 2, 4, 2, 3, 300, 32, .mask = {UNSEEN}, .bias = {UNSEEN}},
+    {"NaN behind a mask, a bias and causality", 1, 2, 1, 300, 330, 16, .causal = TOP_LEFT,
+     .mask = {UNSEEN, 1 << HEAD}, .bias = {UNSEEN}},
+    {"NaN behind a mask's rows, packed", 1, 2, 2, 200, 300, 16, .causal = TOP_LEFT,
+     .mask = {UNSEEN}, .sequences = 3, .q_offsets = {0, 3, 90, 200},
+     .k_offsets = {1, 70, 150, 290}},
+    {"NaN behind a mask's rows, few queries", 2, 4, 2, 3, 300, 32, .mask = {UNSEEN},
+     .bias = {UNSEEN}},
     {"NaN past the diagonal", 1, 2, 1, 70, 200, 32, .causal = TOP_LEFT},
-    {"NaN and wild pages before a window", 2, 2, 1, 20, 400, 32, .causal = BOTTOM_RIGHT, .left_span = 50, .has_lengths = true, .k_lengths = {400, 211}, .page_size = 8},
+    {"NaN and wild pages before a window", 2, 2, 1, 20, 400, 32, .causal = BOTTOM_RIGHT,
+     .left_span = 50, .has_lengths = true, .k_lengths = {400, 211}, .page_size = 8},
     {"invariant window", 1, 2, 1, 1, 1024, 16, .left_span = 512, .batch_invariant = true},
     {"rows that see nothing", 1, 4, 2, 70, 200, 32, .mask = {SCATTERED, PER_QUERY}},
     {"only a sink", 1, 4, 2, 70, 200, 32, .sinks = true, .bias = {SCATTERED, PER_QUERY}},
@@ -43,7 +48,7 @@ static const Case cases[] = {
     {"no keys, one query", 2, 2, 2, 1, 0, 32},
     {"no queries", 2, 2, 2, 0, 5, 32},
     {"no batch", 0, 2, 2, 3, 5, 32},
- {"nothing at all", 0, 0, 0, 0, 0, 0},
+    {"nothing at all", 0, 0, 0, 0, 0, 0},
     {"lowest bias", 1, 1, 1, 70, 300, 32, .has_scale = true, .scale = 0,
      .bias = {LOWEST, .fp32 = true}},
     {"lowest bias, split", 1, 1, 1, 2, 2000, 32, .has_scale = true, .scale = 0,
@@ -54,9 +59,11 @@ static const Case cases[] = {
     {"enormous scores, split", 1, 1, 1, 1, 2000, 32, .has_scale = true, .scale = 3,
      .data = ENORMOUS},
     {"rising scores", 1, 2, 2, 70, 700, 32, .has_scale = true, .scale = 0.25, .data = RISING},
-    {"rising scores, long", 1, 2, 2, 70, 2500, 32, .has_scale = true, .scale = 0.25, .data = RISING},
- {"rising scores, precise", 1, 2, 2, 70, 700, 32, .has_scale = true, .scale = 0.25, .data = RISING, .precise = true, .fp32_out = true},
- {"NaN in q", 1, 1, 1, 70, 200, 32, .data = NAN_IN_QUERY},
+    {"rising scores, long", 1, 2, 2, 70, 2500, 32, .has_scale = true, .scale = 0.25,
+     .data = RISING},
+    {"rising scores, precise", 1, 2, 2, 70, 700, 32, .has_scale = true, .scale = 0.25,
+     .data = RISING, .precise = true, .fp32_out = true},
+    {"NaN in q", 1, 1, 1, 70, 200, 32, .data = NAN_IN_QUERY},
     {"NaN in q, split", 1, 1, 1, 2, 2000, 32, .data = NAN_IN_QUERY},
     {"packed with a tail", 1, 1, 1, 946, 946, 16, .causal = TOP_LEFT, .sequences = 3,
      .q_offsets = {0, 144, 432, 944}, .k_offsets = {0, 144, 432, 944}},
@@ -98,7 +105,7 @@ static const Case cases[] = {
     {"precise", 1, 1, 1, 130, 200, 128, .precise = true, .fp32_out = true},
     {"width 1,000", 1, 1, 1, 20, 40, 1000, 600},
     {"width 0", 1, 1, 1, 70, 40, 0, 8},
- {"widths 0 and 0", 1, 2, 1, 70, 40, 0},
+    {"widths 0 and 0", 1, 2, 1, 70, 40, 0},
     {"fp32 output", 1, 2, 2, 70, 90, 64, .fp32_out = true},
     {"fp32 over a 16-bit cache", 1, 4, 2, 2, 700, 64, .dtype = RAPT_FLOAT32,
      .cache_dtype = RAPT_FLOAT16},
@@ -107,10 +114,14 @@ static const Case cases[] = {
     {"NaN in a page", 1, 2, 2, 1, 16, 16, .has_lengths = true, .k_lengths = {13}, .page_size = 4},
     {"ragged decode", 5, 8, 2, 1, 1600, 64, .has_lengths = true, .k_lengths = {1600, 0, 70, 1, 900},
      .page_size = 16, .k_layout = TOKEN_MAJOR, .v_layout = TOKEN_MAJOR},
-    {"cache of width 59", 2, 4, 2, 2, 160, 59, .has_lengths = true, .k_lengths = {150, 7}, .page_size = 16},
-    {"cache of width 36 at stride 64", 2, 2, 1, 70, 160, 36, .has_lengths = true, .k_lengths = {150, 7}, .k_layout = SLICED, .v_layout = SLICED},
-    {"misaligned cache", 2, 2, 1, 70, 160, 32, .has_lengths = true, .k_lengths = {150, 7}, .page_size = 16, .k_layout = MISALIGNED, .v_layout = TRANSPOSED},
-    {"fp32 over 16-bit pages", 2, 4, 2, 2, 160, 64, .dtype = RAPT_FLOAT32, .cache_dtype = RAPT_BFLOAT16, .has_lengths = true, .k_lengths = {150, 7}, .page_size = 16},
+    {"cache of width 59", 2, 4, 2, 2, 160, 59, .has_lengths = true, .k_lengths = {150, 7},
+     .page_size = 16},
+    {"cache of width 36 at stride 64", 2, 2, 1, 70, 160, 36, .has_lengths = true,
+     .k_lengths = {150, 7}, .k_layout = SLICED, .v_layout = SLICED},
+    {"misaligned cache", 2, 2, 1, 70, 160, 32, .has_lengths = true, .k_lengths = {150, 7},
+     .page_size = 16, .k_layout = MISALIGNED, .v_layout = TRANSPOSED},
+    {"fp32 over 16-bit pages", 2, 4, 2, 2, 160, 64, .dtype = RAPT_FLOAT32,
+     .cache_dtype = RAPT_BFLOAT16, .has_lengths = true, .k_lengths = {150, 7}, .page_size = 16},
     {"speculative decode", 2, 7, 1, 5, 700, 128, .causal = BOTTOM_RIGHT, .left_span = 400,
      .softcap = 20, .alibi = true, .sinks = true, .has_lengths = true, .k_lengths = {700, 3}},
     {"chunked prefill", 1, 2, 1, 200, 480, 64, .causal = BOTTOM_RIGHT, .sequences = 2,
@@ -130,9 +141,13 @@ static const Case cases[] = {
     {"precise, width 64", 1, 1, 1, 130, 200, 64, .precise = true},
 };
 
-/* The emulator is slow on mma, so there a case that is not asked for by name gets half the dtypes.
- */
+static bool suits_decode(const Case *c) { return c->q_len <= 16 || c->q_len * c->heads <= 64 * c->kv_heads; }
+
+/* The emulator is slow on mma.sync, so there a case that is not asked for by name gets half the
+ * dtypes on mma, and one if it is a prefill on decode. */
 static bool has_turn(size_t number, int32_t dtype) {
+    if (target.emulated && target.backend == RAPT_BACKEND_DECODE && !suits_decode(&cases[number]))
+        return number % 3 == (size_t)dtype % 3;
     if (!target.emulated || target.backend != RAPT_BACKEND_MMA) return true;
     return dtype == RAPT_FLOAT32 ? number % 2 : (number / 2 + dtype) % 2;
 }
@@ -155,7 +170,8 @@ int main(int count, char **words) {
             c.seed = (uint32_t)i;
             c.backward = !c.page_size && (c.data == NORMAL || c.data == RISING);
             c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
-            c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
+            c.backward &= target.backend != RAPT_BACKEND_DECODE || suits_decode(&c); /* it has none of its own */
+ c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
             c.deterministic = (i + dtype) % 2;
             const char *kernel = check_case(&c);
             printf("%s, dtype %d: %s\n", c.name, dtype, kernel ? kernel : rapt_last_error());

@@ -28,9 +28,11 @@ static Tensor give_workspace(rapt_attention_args *args) {
 
 static void check_refusals(void) {
     Call call = make_call(&(Case){"masked", 1, 2, 2, 70, 20, 16, .dtype = RAPT_FLOAT16,
-                                  .mask = {SCATTERED}, .backward = true}, true);
- rapt_attention_args good = args_on_target(&call);
- if (target.device == RAPT_CUDA) good.backend = RAPT_BACKEND_MMA; /* which cannot do without a workspace */
+                                  .mask = {SCATTERED}, .backward = true},
+                          true);
+    rapt_attention_args good = args_on_target(&call);
+    if (target.device == RAPT_CUDA)
+        good.backend = RAPT_BACKEND_MMA; /* which cannot do without a workspace */
     rapt_attention_workspace(&good, &good.workspace_bytes);
     Tensor workspace = give_workspace(&good);
     expect_refusal(rapt_attention(NULL), "args is NULL");
@@ -198,7 +200,7 @@ int main(int count, char **words) {
            "rapt_prepare failed");
     check_case(&small);
     check_refusals();
-    
+
     check_omitted_workspace();
     for (uint32_t seed = 0; target.device == RAPT_CUDA && seed < 40; seed++)
         check_wild_indices(seed);

@@ -4,7 +4,8 @@
 
 enum { CAUSAL = RAPT_CAUSAL_BOTTOM_RIGHT };
 
-/* A call without data. With `lengths` its keys are a cache, and with `packed` its queries are too. */
+/* A call without data. With `lengths` its keys are a cache, and with `packed` its queries are too.
+ */
 typedef struct Shape {
     int64_t batch, heads, kv_heads, queries, keys, width;
     int32_t dtype, causal;
@@ -13,9 +14,24 @@ typedef struct Shape {
 
 static rapt_attention_args args_of(Shape s) {
     const int64_t rows = s.packed ? s.batch * s.queries : s.queries;
-    const rapt_tensor q = {NULL, s.dtype, 4, {s.packed ? 1 : s.batch, s.heads, rows, s.width}, {1 << 30, s.width, s.heads * s.width, 1}};
-    const rapt_tensor k = {NULL, s.dtype, 4, {s.batch, s.kv_heads, s.keys, s.width}, {1 << 30, s.width, s.kv_heads * s.width, 1}};
-    rapt_attention_args a = {sizeof a, target.device, .q = q, k, k, q, .causal = s.causal, .batch_invariant = s.invariant};
+    const rapt_tensor q = {NULL,
+                           s.dtype,
+                           4,
+                           {s.packed ? 1 : s.batch, s.heads, rows, s.width},
+                           {1 << 30, s.width, s.heads * s.width, 1}};
+    const rapt_tensor k = {NULL,
+                           s.dtype,
+                           4,
+                           {s.batch, s.kv_heads, s.keys, s.width},
+                           {1 << 30, s.width, s.kv_heads * s.width, 1}};
+    rapt_attention_args a = {sizeof a,
+                             target.device,
+                             .q = q,
+                             k,
+                             k,
+                             q,
+                             .causal = s.causal,
+                             .batch_invariant = s.invariant};
     if (s.lengths) a.k_lengths = (rapt_tensor){NULL, RAPT_INT32, 1, {s.batch}, {1}};
     if (s.packed) a.q_offsets = (rapt_tensor){NULL, RAPT_INT32, 1, {s.batch + 1}, {1}};
     if (s.masked) a.mask = (rapt_tensor){NULL, RAPT_BOOL, 2, {rows, s.keys}, {s.keys, 1}};
@@ -33,29 +49,38 @@ static void check_bound(Shape largest, bool is_tight) {
     rapt_status status = rapt_attention_workspace_bound(&a, &bound);
     for (uint32_t seed = 0; !status && seed < 2000; seed++) {
         Shape s = largest;
-        s.batch = up_to(s.batch, mix(seed, 0)), s.queries = up_to(s.queries, mix(seed, 1)), s.keys = up_to(s.keys, mix(seed, 2));
+        s.batch = up_to(s.batch, mix(seed, 0)), s.queries = up_to(s.queries, mix(seed, 1)),
+        s.keys = up_to(s.keys, mix(seed, 2));
         a = args_of(s);
         status = rapt_attention_workspace(&a, &bytes);
         if (bytes > most) most = bytes;
     }
     EXPECT(!status && most <= bound && (!is_tight || bound <= 2 * most),
-           "%ld x %ld/%ld x %ld x %ld x %ld, dtype %d, causal %d, lengths %d, packed %d: the bound is %lu, and the largest need %lu",
-           largest.batch, largest.heads, largest.kv_heads, largest.queries, largest.keys, largest.width, largest.dtype, largest.causal, largest.lengths, largest.packed, bound, most);
+           "%ld x %ld/%ld x %ld x %ld x %ld, dtype %d, causal %d, lengths %d, packed %d: the bound "
+           "is %lu, and the largest need %lu",
+           largest.batch, largest.heads, largest.kv_heads, largest.queries, largest.keys,
+           largest.width, largest.dtype, largest.causal, largest.lengths, largest.packed, bound,
+           most);
 }
 
 static void check_bounds(bool is_full_size) {
     for (uint32_t i = 0; i < 120; i++) {
         const int64_t queries[] = {1, 4, 512, 4096}, batch[] = {4, 16, 64};
-        check_bound((Shape){batch[mix(i, 0) % 3], 32, 32 >> mix(i, 1) % 4, queries[mix(i, 2) % 4], 4096 << mix(i, 3) % 3, 64 << mix(i, 4) % 2,
-                            RAPT_FLOAT16 + i % 3, mix(i, 5) % 2 * CAUSAL, mix(i, 6) % 2, mix(i, 7) % 4 == 0, i % 7 == 0, i % 5 == 0}, is_full_size);
+        check_bound((Shape){batch[mix(i, 0) % 3], 32, 32 >> mix(i, 1) % 4, queries[mix(i, 2) % 4],
+                            4096 << mix(i, 3) % 3, 64 << mix(i, 4) % 2, RAPT_FLOAT16 + i % 3,
+                            mix(i, 5) % 2 * CAUSAL, mix(i, 6) % 2, mix(i, 7) % 4 == 0, i % 7 == 0,
+                            i % 5 == 0},
+                    is_full_size);
     }
     check_bound((Shape){64, 32, 8, 4096, 4096, 128, RAPT_BFLOAT16, .lengths = true}, is_full_size);
 }
 
-static void expect_words(const rapt_attention_args *args, const rapt_gradient_args *gradients, const char *words) {
+static void expect_words(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                         const char *words) {
     rapt_plan *plan = NULL;
     rapt_explanation said = {sizeof said};
-    EXPECT(!rapt_plan_create(args, gradients, &plan, &(uint64_t){0}) && !rapt_plan_explain(plan, &said) && strstr(said.text, words),
+    EXPECT(!rapt_plan_create(args, gradients, &plan, &(uint64_t){0}) &&
+               !rapt_plan_explain(plan, &said) && strstr(said.text, words),
            "expected \"%s\" in: %s%s", words, said.text, rapt_last_error());
     rapt_plan_destroy(plan);
 }
@@ -77,8 +102,10 @@ static void check_choices(void) {
     expect_words(&a, &gradients, "launch: hopper_dkv_");
 }
 
-static void expect_mismatch(const rapt_plan *plan, rapt_attention_args args, const rapt_gradient_args *gradients, const char *name) {
-    EXPECT(rapt_plan_run(plan, &args, gradients) == RAPT_INVALID_ARGUMENT && strstr(rapt_last_error(), name) == rapt_last_error(),
+static void expect_mismatch(const rapt_plan *plan, rapt_attention_args args,
+                            const rapt_gradient_args *gradients, const char *name) {
+    EXPECT(rapt_plan_run(plan, &args, gradients) == RAPT_INVALID_ARGUMENT &&
+               strstr(rapt_last_error(), name) == rapt_last_error(),
            "a plan ran with another %s: %s", name, rapt_last_error());
 }
 
@@ -92,11 +119,13 @@ static rapt_status run_stored(rapt_attention_args args, const rapt_gradient_args
     other.q.data = other.k.data = other.v.data = other.out.data = NULL;
     other.seed++;
     args.threads = other.threads = 2;
-    if (!stored[pass] && rapt_plan_create(&other, gradients, &stored[pass], &bytes[pass])) return RAPT_INVALID_ARGUMENT;
+    if (!stored[pass] && rapt_plan_create(&other, gradients, &stored[pass], &bytes[pass]))
+        return RAPT_INVALID_ARGUMENT;
     Tensor workspace = new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)bytes[pass]}, MISALIGNED);
     args.workspace = upload(&workspace).data;
     args.workspace_bytes = bytes[pass];
-#define MISMATCH(change, name) (other = args, (change), expect_mismatch(stored[pass], other, gradients, name))
+#define MISMATCH(change, name) \
+    (other = args, (change), expect_mismatch(stored[pass], other, gradients, name))
     MISMATCH(other.k.data = (char *)other.k.data + 2, "k ");
     MISMATCH(other.v.stride[ROW]++, "v ");
     MISMATCH(other.q.shape[ROW]--, "q ");
@@ -114,11 +143,14 @@ static rapt_status run_stored(rapt_attention_args args, const rapt_gradient_args
 
 static void check_stored_plans(void) {
     run_pass = run_stored;
- target.backend = target.device == RAPT_CUDA ? RAPT_BACKEND_MMA : RAPT_BACKEND_CPU; /* so that both passes need a workspace */
+    target.backend = target.device == RAPT_CUDA
+                         ? RAPT_BACKEND_MMA
+                         : RAPT_BACKEND_CPU; /* so that both passes need a workspace */
     for (uint32_t seed = 1; seed < 3; seed++)
-        check_case(&(Case){"a stored plan", 2, 2, 1, 70, 150, 32, .dtype = RAPT_BFLOAT16, .dropout = 0.25, .mask = {SCATTERED}, .backward = true, .seed = seed});
+        check_case(&(Case){"a stored plan", 2, 2, 1, 70, 150, 32, .dtype = RAPT_BFLOAT16,
+                           .dropout = 0.25, .mask = {SCATTERED}, .backward = true, .seed = seed});
     run_pass = run_with_workspace;
- target.backend = RAPT_BACKEND_AUTO;
+    target.backend = RAPT_BACKEND_AUTO;
     rapt_plan_destroy(stored[0]);
     rapt_plan_destroy(stored[1]);
     rapt_plan_destroy(NULL);
@@ -127,10 +159,11 @@ static void check_stored_plans(void) {
 /* Chunks among decodes, empty sequences and rows outside any. */
 static void check_mixed_steps(void) {
     for (uint32_t seed = 0; seed < 3; seed++)
-        check_case(&(Case){"a mixed step", 1, 4, 2, 230, 320, 32, .dtype = RAPT_FLOAT16 + seed, .causal = CAUSAL,
-                           .batch_invariant = seed == 1, .mask = {seed == 2 ? UNSEEN : ABSENT},
-                           .sequences = 7, .q_offsets = {2, 3, 143, 143, 159, 176, 177, 200}, .has_lengths = true,
-                           .k_lengths = {300, 320, 9, 150, 17, 0, 99}, .page_size = 16, .seed = seed});
+        check_case(&(Case){
+            "a mixed step", 1, 4, 2, 230, 320, 32, .dtype = RAPT_FLOAT16 + seed, .causal = CAUSAL,
+            .batch_invariant = seed == 1, .mask = {seed == 2 ? UNSEEN : ABSENT}, .sequences = 7,
+            .q_offsets = {2, 3, 143, 143, 159, 176, 177, 200}, .has_lengths = true,
+            .k_lengths = {300, 320, 9, 150, 17, 0, 99}, .page_size = 16, .seed = seed});
 }
 
 int main(int count, char **words) {

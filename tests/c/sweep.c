@@ -9,7 +9,6 @@ static int32_t below(int32_t limit) { return (int32_t)((state = mix(state, 1)) %
 static bool one_in(int32_t n) { return below(n) == 0; }
 static Layout any_layout(void) { return one_in(2) ? DENSE : (Layout)below(FAR_APART); }
 
-
 /* Short, next to a multiple of 16, or anything. */
 static int32_t any_length(int32_t longest) {
     if (one_in(3)) return 1 + below(16);
@@ -53,7 +52,7 @@ static void choose_sequences(Case *c) {
         const bool packed = c->sequences && !c->page_size;
         c->k_lengths[i] = below(1 + (packed ? c->k_offsets[i + 1] - c->k_offsets[i] : c->k_len));
     }
-    }
+}
 
 static Case random_case(uint32_t seed, int32_t longest) {
     state = seed;

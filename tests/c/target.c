@@ -13,8 +13,8 @@ int32_t failure_count;
 static struct {
     int (*retain)(void **context, int device);
     int (*create)(void **context, unsigned flags, int device);
- int (*destroy)(void *context);
- int (*push)(void *context);
+    int (*destroy)(void *context);
+    int (*push)(void *context);
     int (*pop)(void **context);
     int (*allocate)(char **pointer, size_t bytes);
     int (*release)(char *pointer);
@@ -54,8 +54,8 @@ void open_target(const char *device, const char *backend) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW);
     driver.retain = dlsym(library, "cuDevicePrimaryCtxRetain");
     driver.create = dlsym(library, "cuCtxCreate_v2");
- driver.destroy = dlsym(library, "cuCtxDestroy_v2");
- driver.push = dlsym(library, "cuCtxPushCurrent_v2");
+    driver.destroy = dlsym(library, "cuCtxDestroy_v2");
+    driver.push = dlsym(library, "cuCtxPushCurrent_v2");
     driver.pop = dlsym(library, "cuCtxPopCurrent_v2");
     driver.allocate = dlsym(library, "cuMemAlloc_v2");
     driver.release = dlsym(library, "cuMemFree_v2");
@@ -64,10 +64,13 @@ void open_target(const char *device, const char *backend) {
     require(driver.retain(&driver.context, 0) == 0, "opening a context");
 }
 
-void enter_new_context(void) { require(driver.create(&driver.context, 0, 0) == 0, "creating a context"); }
+void enter_new_context(void) {
+    require(driver.create(&driver.context, 0, 0) == 0, "creating a context");
+}
 
 void destroy_context(void) {
-    require(driver.destroy(driver.context) == 0 && driver.retain(&driver.context, 0) == 0, "destroying a context");
+    require(driver.destroy(driver.context) == 0 && driver.retain(&driver.context, 0) == 0,
+            "destroying a context");
 }
 
 void report_failure(const char *format, ...) {

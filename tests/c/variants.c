@@ -1,4 +1,5 @@
-/* Usage: variants [PART OF A NAME]. Forces each compiled attention kernel, and checks its results. */
+/* Usage: variants [PART OF A NAME]. Forces each compiled attention kernel, and checks its results.
+ */
 #include "case.h"
 #include "core/attention.h"
 #include "core/device.h"
@@ -15,12 +16,14 @@ static bool launches_forced(const Plan *plan) {
 
 /* Takes the last candidate that launches the variant, which splits the keys if any does. */
 static rapt_status run_forced(rapt_attention_args args, const rapt_gradient_args *gradients) {
-    if ((forced->pass != PASS_FORWARD) != (gradients != NULL)) return run_with_workspace(args, gradients);
+    if ((forced->pass != PASS_FORWARD) != (gradients != NULL))
+        return run_with_workspace(args, gradients);
     static rapt_plan plan;
     Candidate candidates[MOST_CANDIDATES];
     TRY(rapt_read_arguments(&args, gradients, &plan.arguments));
     TRY(rapt_open_plan(&plan));
-    for (int32_t i = rapt_find_candidates(&plan.request, candidates); i-- && !launches_forced(&plan.plan);) {
+    for (int32_t i = rapt_find_candidates(&plan.request, candidates);
+         i-- && !launches_forced(&plan.plan);) {
         rapt_start_plan(&plan.plan);
         rapt_add_candidate(&plan.plan, &plan.request, &candidates[i]);
     }
@@ -36,14 +39,29 @@ static rapt_status run_forced(rapt_attention_args args, const rapt_gradient_args
 
 /* A case at the variant's widths, with ragged tiles both ways and the features that it declares. */
 static Case case_for(const Variant *v) {
-    const bool forward = v->pass == PASS_FORWARD, transposed = v->pass >= PASS_DKV, mods = v->features & FEATURE_BIAS;
+    const bool forward = v->pass == PASS_FORWARD, transposed = v->pass >= PASS_DKV,
+               mods = v->features & FEATURE_BIAS;
     const int32_t rows = v->rows + 13, keys = 2 * v->keys * v->key_warps + 7;
-    return (Case){v->name, 1, 2, 1, transposed ? keys : rows, transposed ? rows : keys, v->qk_width, forward ? v->v_width : 0,
-                  __builtin_ctz(v->dtypes), .causal = RAPT_CAUSAL_BOTTOM_RIGHT,
-                  .softcap = mods ? 8 : 0, .dropout = mods ? 0.25 : 0, .precise = v->features & FEATURE_PRECISE,
-                  .alibi = mods, .sinks = true, .fp32_out = v->features & FEATURE_PRECISE,
-                  .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT}, .bias = {mods ? SMOOTH : ABSENT},
-                  .backward = !forward, .seed = (uint32_t)v->kernel};
+    return (Case){v->name,
+                  1,
+                  2,
+                  1,
+                  transposed ? keys : rows,
+                  transposed ? rows : keys,
+                  v->qk_width,
+                  forward ? v->v_width : 0,
+                  __builtin_ctz(v->dtypes),
+                  .causal = RAPT_CAUSAL_BOTTOM_RIGHT,
+                  .softcap = mods ? 8 : 0,
+                  .dropout = mods ? 0.25 : 0,
+                  .precise = v->features & FEATURE_PRECISE,
+                  .alibi = mods,
+                  .sinks = true,
+                  .fp32_out = v->features & FEATURE_PRECISE,
+                  .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT},
+                  .bias = {mods ? SMOOTH : ABSENT},
+                  .backward = !forward,
+                  .seed = (uint32_t)v->kernel};
 }
 
 int main(int count, char **words) {

@@ -53,9 +53,10 @@ double rapt_estimate_time(const BlockCosts *c, const Request *r, const Variant *
     const double step = c->step +
                         scores * (c->product * widths + c->score +
                                   (v->features & FEATURE_BIAS ? c->score_mod : 0)) +
-                        c->load * keys * widths;
-    const double tile = c->tile + c->value * v->rows * v->v_width;
-    const double busy = makespan(load, step, tile, r->device.processors);
+                        c->load * keys * fmin(widths, r->problem.qk_width + r->problem.v_width);
+    const double tile = c->tile + c->value * v->rows * v->v_width +
+                        (hides_keys(&r->problem) ? c->masking * scores : 0);
+    const double busy = makespan(load, step, tile, c->tail, r->device.processors);
     const double lone = load.most * (c->latency + c->lone * step);
     return c->start + overlapped(overlapped(busy, lone, c->overlap),
                                  c->byte * rapt_estimate_bytes(&r->problem), c->overlap);

@@ -8,12 +8,14 @@
 typedef struct BlockCosts {
     double start;
     double step, product, score,
-        load;             /* a step, and each of its multiply-adds, scores and loaded elements */
-    double score_mod;     /* more for each score, in a kernel that has them */
-    double tile, value;   /* a work tile, and each element that it stores */
+        load;           /* a step, and each of its multiply-adds, scores and loaded elements */
+    double score_mod;   /* more for each score, in a kernel that has them */
+    double tile, value; /* a work tile, and each element that it stores */
+    double masking;     /* more for each score of a work tile's first step, where keys are hidden */
     double latency, lone; /* a lone step takes latency + lone * its time */
     double byte;          /* of the call's tensors */
     double overlap;       /* how much the shorter of two limits adds to the longer */
+    double tail;          /* the same for makespan's two */
 } BlockCosts;
 
 /* For the Hopper forward kernel, whose step is bound by one of four things. */
@@ -24,17 +26,18 @@ typedef struct PipelineCosts {
     double score_mods;               /* a factor on the step */
     double tile, row, value, masking, dead_step;
     double combine, partial;
-    double byte, overlap;
+    double byte, overlap, tail;
+    double few_queries; /* a factor, where the time goes to reading keys */
 } PipelineCosts;
 
 typedef struct Costs {
     PipelineCosts hopper;
     BlockCosts decode[2], mma[2]; /* in 16 bits, and in fp32 */
-    double combine, partial;       /* after decoding */
-    double part_byte;              /* of a copy in bfloat16 parts */
+    double combine, partial;      /* after decoding */
+    double part_byte;             /* of a copy in bfloat16 parts */
     BlockCosts mma_backward[2];
-    BlockCosts hopper_backward[3]; /* for each Pass, from PASS_DQ */
-double dq_accum_byte, spilled_dq_accum_byte;   /* the second past half of the L2 cache */
+    BlockCosts hopper_backward[3];               /* for each Pass, from PASS_DQ */
+    double dq_accum_byte, spilled_dq_accum_byte; /* the second past half of the L2 cache */
 } Costs;
 
 extern const Costs rapt_hopper_costs;
@@ -67,15 +70,20 @@ static inline double spare_blocks_time(const Problem *p, int64_t blocks, double 
     return p->q_offsets.dtype ? 0.02 * fmax((double)blocks - used, 0) : 0;
 }
 
-/* When the last of a load's tiles ends. */
-static inline double makespan(Load load, double step, double tile, int32_t processors) {
-    const double rounds = load.tiles / processors;
-    return fmax((load.mean == load.most ? ceil(rounds) : rounds) * (load.mean * step + tile),
-                load.most * step + tile);
+static inline bool hides_keys(const Problem *p) {
+    return p->features & (FEATURE_BOUNDS | FEATURE_MASK);
 }
 
 static inline double overlapped(double a, double b, double overlap) {
     return fmax(a, b) + overlap * fmin(a, b);
+}
+
+/* When the last of a load's tiles ends. Even ones go in whole rounds. */
+static inline double makespan(Load load, double step, double tile, double tail,
+                              int32_t processors) {
+    const double rounds = load.tiles / processors, mean = load.mean * step + tile;
+    return load.mean == load.most ? ceil(rounds) * mean
+                                  : overlapped(rounds * mean, load.most * step + tile, tail);
 }
 
 double rapt_estimate_time(const BlockCosts *costs, const Request *request, const Variant *variant,

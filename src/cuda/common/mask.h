@@ -75,7 +75,8 @@ DEVICE uint32_t classify_tile(const TiledParams *params, const WorkTile *work, i
         if (cell & CELL_HIDDEN) flags |= STEP_BIAS_BITS;
         if (cell & CELL_BIASED) flags |= STEP_BIASED;
     }
-    if (!TRANSPOSED && params->seen.bits && flags != STEP_LIVE && has_unseen_keys(params, work, first_key))
+    if (!TRANSPOSED && params->seen.bits && flags != STEP_LIVE &&
+        has_unseen_keys(params, work, first_key))
         flags |= STEP_PADDING | STEP_UNSEEN;
     return flags;
 }

@@ -31,7 +31,9 @@ DEVICE void find_peaks(float *peak, const float *scores) {
 }
 
 /* A maximum that is -inf or huge cannot be folded into an offset in powers of two. */
-DEVICE bool folds(float maximum, float log2_unit) { return fabsf(maximum * log2_unit) <= LARGEST_FOLDED_OFFSET; }
+DEVICE bool folds(float maximum, float log2_unit) {
+    return fabsf(maximum * log2_unit) <= LARGEST_FOLDED_OFFSET;
+}
 
 typedef struct Raise {
     float decay[2];  /* of the values summed so far */
@@ -41,7 +43,8 @@ typedef struct Raise {
 
 /* Raises the maximum of each row whose peak beats it by more than `slack` powers of two. No row
  * depends on another. */
-DEVICE Raise raise_maxima(Totals *totals, float *scores, const float *peaks, float log2_unit, float slack) {
+DEVICE Raise raise_maxima(Totals *totals, float *scores, const float *peaks, float log2_unit,
+                          float slack) {
     Raise raise = {{0}};
     float excess[2];
     UNROLL

@@ -101,8 +101,8 @@ KERNEL(KERNEL_NAME, SmallLayerParams, SMALL_LAYER_THREADS, 1) {
     sync_block();
 
     for (int32_t i = thread_index(); i < params.heads * queries * keys; i += SMALL_LAYER_THREADS) {
-        const int32_t row = small_quotient(i, keys), key = i - row * keys, head = small_quotient(row, queries),
-                      query = row - head * queries;
+        const int32_t row = small_quotient(i, keys), key = i - row * keys,
+                      head = small_quotient(row, queries), query = row - head * queries;
         logits[row * (keys | 1) + key] = logit(
             &params, q + query * pitch + head * params.width,
             shared + params.projected[1] + key * pitch + head * params.width, head, query, key);
@@ -112,8 +112,8 @@ KERNEL(KERNEL_NAME, SmallLayerParams, SMALL_LAYER_THREADS, 1) {
     for (int32_t i = thread_index(); i < queries * embedding; i += SMALL_LAYER_THREADS) {
         const int32_t query = small_quotient(i, embedding), column = i - query * embedding;
         q[query * pitch + column] =
-            attended(logits + (small_quotient(column, params.width) * queries + query) * (keys | 1), keys,
-                     shared + params.projected[2] + column, pitch);
+            attended(logits + (small_quotient(column, params.width) * queries + query) * (keys | 1),
+                     keys, shared + params.projected[2] + column, pitch);
     }
     sync_block();
 

@@ -110,10 +110,11 @@ void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *r,
     const int32_t most = 4 * r->device.processors;
     const BlockMaskParams fill = {*params, r->problem, variant->rows, variant->keys,
                                   finds_seen_keys ? clamp_to_i32(params->seen.words, 1, most) : 0};
-    rapt_add_launch(plan,
-                    LAUNCH(block_mask, fill_block_masks,
-                           fill.seen_blocks + clamp_to_i32(cells, 1, (p->mask.dtype ? 8 : 2) * most), BLOCK_MASK_THREADS,
-                           sizeof(uint32_t),
-                           .note = cells ? "hidden tiles will be skipped" : "clears a counter"),
-                    &fill, sizeof fill);
+    rapt_add_launch(
+        plan,
+        LAUNCH(block_mask, fill_block_masks,
+               fill.seen_blocks + clamp_to_i32(cells, 1, (p->mask.dtype ? 8 : 2) * most),
+               BLOCK_MASK_THREADS, sizeof(uint32_t),
+               .note = cells ? "hidden tiles will be skipped" : "clears a counter"),
+        &fill, sizeof fill);
 }

@@ -106,7 +106,8 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t mean = p->q_len / (p->q_offsets.dtype ? max_i32(p->sequences, 1) : 1);
     /* Every block would read all the lengths, even if there were no long sequence. */
-    if (p->last_skipped == MOST_SHORT_QUERIES && mean <= MOST_SHORT_QUERIES && r->has_workspace) return 0;
+    if (p->last_skipped == MOST_SHORT_QUERIES && mean <= MOST_SHORT_QUERIES && r->has_workspace)
+        return 0;
     if (!fills_half(p, v, min_i32(s.q_len, mean))) return 0;
     Load load = rapt_estimate_load(p, max_i32(v->rows / p->group, 1), v->keys * v->key_warps);
     load.tiles =
@@ -167,8 +168,8 @@ static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t uns
     if (p->q_offsets.dtype && v->rows > WARP_ROWS) /* more would not fill half of each tile */
         p->sequences = (int32_t)min_i64(p->sequences, (int64_t)p->q_len * p->group / (v->rows / 2));
     if (p->batch_invariant || p->k_len <= KEY_BLOCK) return unsplit_bytes;
-    int64_t splits =
-        most_splits(r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)));
+    int64_t splits = most_splits(
+        r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)));
     if (!is_ragged(p))
         splits = min_i64(splits, 2L * (MOST_SPLITS_PER_PROCESSOR * r->device.processors + 1));
     Arena arena = {NULL, unsplit_bytes};

@@ -15,7 +15,6 @@ static const Variant variants[] = {
 enum { MOST_SPLITS = 8, MOST_SPLITS_FOR_EACH_PROCESSOR = 2 };
 
 static bool is_bf16x3(const Problem *p) { return p->q.dtype == RAPT_FLOAT32; }
-static bool hides_keys(const Problem *p) { return p->features & (FEATURE_BOUNDS | FEATURE_MASK); }
 
 typedef struct Pace {
     double step, tile;
@@ -60,7 +59,8 @@ static double whole_time(const Request *r, double busy) {
     const Costs *c = r->device.costs;
     const double bytes = rapt_estimate_bytes(p);
     const double time =
-        c->hopper.start + overlapped(busy, c->hopper.byte * bytes, c->hopper.overlap);
+        (c->hopper.start + overlapped(busy, c->hopper.byte * bytes, c->hopper.overlap)) *
+        (p->q_len <= MOST_SHORT_QUERIES ? c->hopper.few_queries : 1);
     /* Such a cache is likely to be misaligned, and the other families need no copy of it. */
     const bool may_copy_cache = p->features & FEATURE_CACHE && (p->qk_width % 8 || p->v_width % 8);
     return (may_copy_cache ? 16 : raggedness(p)) *
@@ -80,15 +80,15 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
                   last = count_split_tiles(r, v);
     const Pace pace = pace_of(costs, &r->problem, v);
     const Load load = rapt_estimate_load(&r->problem, v->rows, v->keys * v->key_warps);
-    const double unsplit = makespan(load, pace.step, pace.tile, processors);
+    const double unsplit = makespan(load, pace.step, pace.tile, costs->tail, processors);
     double best = INFINITY;
     for (int32_t splits = 2;
          last && splits <= most && last * splits <= MOST_SPLITS_FOR_EACH_PROCESSOR * processors;
          splits++) {
         const double steps = ceil(load.most / splits);
-        const double time =
-            makespan((Load){last * splits, steps, steps}, pace.step, pace.tile, processors) +
-            costs->combine + costs->partial * last * splits * v->rows * v->v_width;
+        const double time = makespan((Load){last * splits, steps, steps}, pace.step, pace.tile,
+                                     costs->tail, processors) +
+                            costs->combine + costs->partial * last * splits * v->rows * v->v_width;
         if (time < 0.98 * best) best = time, offers[1].splits = splits; /* worth the memory */
     }
     offers[0].time = whole_time(r, unsplit);
@@ -198,7 +198,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
 
 /* A smaller problem may want a counter, and may be split. */
 static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
- if (is_too_small_for_parts(r)) return 0;
+    if (is_too_small_for_parts(r)) return 0;
     const int64_t tiles = count_work_tiles(&r->problem, v->rows), processors = r->device.processors,
                   each = most_splits(r, v);
     Arena arena = {NULL, unsplit_bytes + (tiles > processors ? WORKSPACE_ALIGNMENT : 0)};

@@ -11,7 +11,9 @@
  * cost precise weights their last bits. */
 enum {
     HAS_RANGE = ELEMENT_DTYPE == RAPT_BFLOAT16 && !PRECISE && !BF16X3,
-    SLACK = HAS_RANGE ? 60 : BF16X3 ? 12 : 15,
+    SLACK = HAS_RANGE ? 60
+            : BF16X3  ? 12
+                      : 15,
     WARNING = HAS_RANGE ? 42 : SLACK - 4,
     CAREFUL_STEPS = HAS_RANGE ? 3 : 12
 };
@@ -25,7 +27,8 @@ typedef struct Softmax {
     bool missed;           /* this step's weights were too large */
 } Softmax;
 
-/* From a work tile's first scores. With nothing to decay, this is much shorter than look_at_peaks. */
+/* From a work tile's first scores. With nothing to decay, this is much shorter than look_at_peaks.
+ */
 DEVICE Softmax start_softmax(const float *scores, float log2_unit) {
     Softmax s = {no_totals()};
     float peaks[2];

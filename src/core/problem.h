@@ -8,18 +8,19 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
 
 /* All that a call can ask for beyond plain attention. A kernel is given only those that it
  * declares. */
-#define FEATURES(X)                                                                             \
-    X(BOUNDS, "a causal mask or a window")                                                      \
-    X(MASK, "a mask")                                                                           \
-    X(SINKS, "sinks") X(OFFSETS, "packed sequences") X(CACHE, "lengths or pages")               \
-        X(NARROW_KV, "16-bit keys under float32 queries") X(BIAS, "a bias") X(ALIBI, "ALiBi")   \
-            X(SOFTCAP, "a softcap") X(DROPOUT, "dropout")                                       \
-                X(ANY_SCALE, "a scale that is not positive, or is extreme")                     \
-                    X(BATCH_INVARIANT, "batch_invariant") X(PRECISE, "precise")                 \
-                        X(LSE_REST, "a call that a backward pass will follow")                  \
-                            X(NO_KEYS, "a call without keys") X(EMPTY_QK, "queries of width 0") \
-                                X(EMPTY_V, "values of width 0") X(D_BIAS, "d_bias")             \
-                                    X(DETERMINISTIC, "deterministic")
+#define FEATURES(X)                                                                         \
+    X(BOUNDS, "a causal mask or a window")                                                  \
+    X(MASK, "a mask")                                                                       \
+    X(SINKS, "sinks")                                                                       \
+    X(OFFSETS, "packed sequences")                                                          \
+    X(CACHE, "lengths or pages") X(NARROW_KV, "16-bit keys under float32 queries")          \
+        X(BIAS, "a bias") X(ALIBI, "ALiBi") X(SOFTCAP, "a softcap") X(DROPOUT, "dropout")   \
+            X(ANY_SCALE, "a scale that is not positive, or is extreme")                     \
+                X(BATCH_INVARIANT, "batch_invariant") X(PRECISE, "precise")                 \
+                    X(LSE_REST, "a call that a backward pass will follow")                  \
+                        X(NO_KEYS, "a call without keys") X(EMPTY_QK, "queries of width 0") \
+                            X(EMPTY_V, "values of width 0") X(D_BIAS, "d_bias")             \
+                                X(DETERMINISTIC, "deterministic")
 
 #define FEATURE_NUMBER(name, words) FEATURE_NUMBER_##name,
 #define FEATURE_BIT(name, words) FEATURE_##name = 1 << FEATURE_NUMBER_##name,

@@ -43,12 +43,13 @@ const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, boo
     if (call->gradients.size &&
         call->gradients.deterministic != plan->arguments.gradients.deterministic)
         return "deterministic";
-#define OPTIONS(X)                                                                       \
-    X(device)                                                                            \
-    X(device_index)                                                                      \
-    X(backend) X(threads) X(has_scale) X(scale) X(softcap) X(causal) X(has_window_left)  \
-        X(window_left) X(has_window_right) X(window_right) X(precise) X(batch_invariant) \
-            X(dropout)
+#define OPTIONS(X)                                                               \
+    X(device)                                                                    \
+    X(device_index)                                                              \
+    X(backend)                                                                   \
+    X(threads)                                                                   \
+    X(has_scale) X(scale) X(softcap) X(causal) X(has_window_left) X(window_left) \
+        X(has_window_right) X(window_right) X(precise) X(batch_invariant) X(dropout)
 #define COMPARE(name) \
     if (memcmp(&a->name, &planned->name, sizeof a->name) != 0) return #name;
     OPTIONS(COMPARE) // NOLINT(bugprone-suspicious-memory-comparison): an unused scale may be NaN

@@ -33,11 +33,12 @@ SHARED_INLINE int32_t clamp_to_i32(int64_t x, int32_t low, int32_t high) {
     return (int32_t)min_i64(max_i64(x, low), high);
 }
 
-#define DTYPES(X)                                                                       \
-    X(RAPT_FLOAT16, "float16", 2)                                                       \
-    X(RAPT_BFLOAT16, "bfloat16", 2)                                                     \
-    X(RAPT_FLOAT32, "float32", 4) X(RAPT_FLOAT64, "float64", 8) X(RAPT_BOOL, "bool", 1) \
-        X(RAPT_INT32, "int32", 4) X(RAPT_INT64, "int64", 8)
+#define DTYPES(X)                   \
+    X(RAPT_FLOAT16, "float16", 2)   \
+    X(RAPT_BFLOAT16, "bfloat16", 2) \
+    X(RAPT_FLOAT32, "float32", 4)   \
+    X(RAPT_FLOAT64, "float64", 8)   \
+    X(RAPT_BOOL, "bool", 1) X(RAPT_INT32, "int32", 4) X(RAPT_INT64, "int64", 8)
 #define DTYPE_BIT(dtype) (1U << (dtype))
 
 /* 0 for an absent tensor. With no default case, a dtype that DTYPES lacks does not compile. */

@@ -109,6 +109,7 @@ rapt_status run_with_workspace(rapt_attention_args args, const rapt_gradient_arg
 const char *check_case(const Case *c);
 
 /* Compares the call's d_q, d_k and d_v with those that follow from arguments in host memory. */
-void compare_input_gradients(const Case *c, const Call *call, const rapt_attention_args *args, const rapt_gradient_args *gradients, double unit);
+void compare_input_gradients(const Case *c, const Call *call, const rapt_attention_args *args,
+                             const rapt_gradient_args *gradients, double unit);
 
 #endif

@@ -117,12 +117,13 @@ static void compare_gradient(const Case *c, const char *what, const Tensor *actu
 static void compare_gradients(const Case *c, const Call *call, const Call *oracle, double unit) {
     rapt_attention_args args = args_on_host(oracle);
     rapt_gradient_args gradients = gradients_of(oracle, false);
- gradients.d_q = gradients.d_k = gradients.d_v = (rapt_tensor){0};
+    gradients.d_q = gradients.d_k = gradients.d_v = (rapt_tensor){0};
     if (c->expand_heads) args = with_expanded_heads(args);
     args.backend = RAPT_BACKEND_REFERENCE;
     if (!c->precise) args.out = call->tensors[OUT].host;
     EXPECT(!rapt_attention_backward(&args, &gradients), "%s: %s", c->name, rapt_last_error());
-    compare_input_gradients(c, call, &args, &gradients, c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit);
+    compare_input_gradients(c, call, &args, &gradients,
+                            c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit);
     const double terms =
         (double)c->batch * c->heads * c->q_len * (c->v_width ? c->v_width : c->width);
     for (int32_t i = D_BIAS; i < TENSORS; i++)

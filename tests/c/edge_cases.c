@@ -141,7 +141,9 @@ static const Case cases[] = {
     {"precise, width 64", 1, 1, 1, 130, 200, 64, .precise = true},
 };
 
-static bool suits_decode(const Case *c) { return c->q_len <= 16 || c->q_len * c->heads <= 64 * c->kv_heads; }
+static bool suits_decode(const Case *c) {
+    return c->q_len <= 16 || c->q_len * c->heads <= 64 * c->kv_heads;
+}
 
 /* The emulator is slow on mma.sync, so there a case that is not asked for by name gets half the
  * dtypes on mma, and one if it is a prefill on decode. */
@@ -170,8 +172,9 @@ int main(int count, char **words) {
             c.seed = (uint32_t)i;
             c.backward = !c.page_size && (c.data == NORMAL || c.data == RISING);
             c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
-            c.backward &= target.backend != RAPT_BACKEND_DECODE || suits_decode(&c); /* it has none of its own */
- c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
+            c.backward &= target.backend != RAPT_BACKEND_DECODE ||
+                          suits_decode(&c); /* it has none of its own */
+            c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
             c.deterministic = (i + dtype) % 2;
             const char *kernel = check_case(&c);
             printf("%s, dtype %d: %s\n", c.name, dtype, kernel ? kernel : rapt_last_error());

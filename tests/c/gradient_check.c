@@ -22,7 +22,8 @@ static double dot(const double *a, const double *b, int32_t width) {
 }
 
 /* Adds factor * x to a row of a gradient, where `size` is that of a typical factor. */
-static void add_term(const Sums *sums, int32_t which, KeyPlace place, int32_t head, double factor, double size, const double *x) {
+static void add_term(const Sums *sums, int32_t which, KeyPlace place, int32_t head, double factor,
+                     double size, const double *x) {
     double *gradient = row_at(&sums->gradients[which], place.batch, head, place.row);
     double *squares = row_at(&sums->squares[which], place.batch, head, place.row);
     for (int64_t i = 0, width = sums->gradients[which].host.shape[COLUMN]; i < width; i++) {
@@ -35,7 +36,8 @@ static void add_row(const Request *r, const QueryRow *row, const Sums *sums, dou
     const Problem *p = &r->problem;
     const KeyPlace query = {row->sequence.q_batch, row->sequence.q_start + row->query};
     const int32_t kv_head = row->head / p->group;
-    const double lse = row_value(&p->lse, query.batch, row->head, query.row) + (double)row_value(&p->lse_rest, query.batch, row->head, query.row);
+    const double lse = row_value(&p->lse, query.batch, row->head, query.row);
+    const double rest = row_value(&p->lse_rest, query.batch, row->head, query.row);
     const double d_lse = row_value(&r->gradients.d_lse, query.batch, row->head, query.row);
     const double *q = row_at(&sums->inputs[Q], query.batch, row->head, query.row);
     double d_out[MAX_WIDTH], delta = -d_lse;
@@ -48,14 +50,16 @@ static void add_row(const Request *r, const QueryRow *row, const Sums *sums, dou
     /* A subnormal weight or d_logit rounds like one of this size. */
     const double least = p->q.dtype == RAPT_FLOAT16 ? 0x1p-25 / unit : 0x1p-100;
     for (int32_t key = row->keys.begin; key < row->keys.end; key++) {
-        const double score = score_of(p, row, key), weight = exp(score - lse);
+        const double score = score_of(p, row, key), weight = exp(score - lse - rest);
         if (score == -INFINITY) continue;
         const KeyPlace place = locate_key(p, &row->sequence, key);
         const double *k = row_at(&sums->inputs[K], place.batch, kv_head, place.row);
         const double *v = row_at(&sums->inputs[V], place.batch, kv_head, place.row);
         const double kept = dropout_factor(p, row, key);
-        const double squashed = p->softcap > 0 ? tanh(p->scale * dot(q, k, p->qk_width) / p->softcap) : 0;
-        const double d_product = weight * (kept * dot(d_out, v, p->v_width) - delta) * (1 - squashed * squashed) * p->scale;
+        const double squashed =
+            p->softcap > 0 ? tanh(p->scale * dot(q, k, p->qk_width) / p->softcap) : 0;
+        const double d_product = weight * (kept * dot(d_out, v, p->v_width) - delta) *
+                                 (1 - squashed * squashed) * p->scale;
         const double d_size = fmax(fmax(weight, least) * size, least) * p->scale;
         add_term(sums, Q, query, row->head, d_product, d_size, k);
         add_term(sums, K, place, kv_head, d_product, d_size, q);
@@ -63,14 +67,17 @@ static void add_row(const Request *r, const QueryRow *row, const Sums *sums, dou
     }
 }
 
-static void compare(const Case *c, int32_t which, const Tensor *actual, const Sums *sums, double unit) {
+static void compare(const Case *c, int32_t which, const Tensor *actual, const Sums *sums,
+                    double unit) {
     const double spacing = actual->view.dtype == RAPT_FLOAT16 ? 0x1p-24 : 0;
     for (int64_t n = 0; n < element_count(actual); n++) {
         int32_t at[4];
-        const double a = load_double(&actual->view, locate(actual, n, at)), e = load_double(&sums->gradients[which].view, n);
+        const double a = load_double(&actual->view, locate(actual, n, at)),
+                     e = load_double(&sums->gradients[which].view, n);
         const double terms = sqrt(load_double(&sums->squares[which].view, n));
-        if (!EXPECT(fabs(a - e) <= unit * (4 * terms + fabs(e)) + (terms ? spacing : 0), "%s: d_%c[%d, %d, %d, %d] is %.9g, not %.9g, of terms %.3g",
-                    c->name, "qkv"[which], at[0], at[1], at[2], at[3], a, e, terms))
+        if (!EXPECT(fabs(a - e) <= unit * (4 * terms + fabs(e)) + (terms ? spacing : 0),
+                    "%s: d_%c[%d, %d, %d, %d] is %.9g, not %.9g, of terms %.3g", c->name,
+                    "qkv"[which], at[0], at[1], at[2], at[3], a, e, terms))
             return;
     }
 }
@@ -81,18 +88,24 @@ static Tensor new_zeros(const int64_t *shape) {
     return t;
 }
 
-void compare_input_gradients(const Case *c, const Call *call, const rapt_attention_args *args, const rapt_gradient_args *gradients, double unit) {
+void compare_input_gradients(const Case *c, const Call *call, const rapt_attention_args *args,
+                             const rapt_gradient_args *gradients, double unit) {
     Request request;
-    if (!EXPECT(!rapt_validate(&(Arguments){*args, *gradients}, &request), "%s: %s", c->name, rapt_last_error())) return;
+    if (!EXPECT(!rapt_validate(&(Arguments){*args, *gradients}, &request), "%s: %s", c->name,
+                rapt_last_error()))
+        return;
     const View inputs[] = {request.problem.q, request.problem.k, request.problem.v};
     Sums sums;
     for (int32_t i = Q; i <= V; i++) {
         const int64_t *shape = call->tensors[D_Q + i].host.shape;
-        sums.inputs[i] = new_zeros(shape), sums.gradients[i] = new_zeros(shape), sums.squares[i] = new_zeros(shape);
+        sums.inputs[i] = new_zeros(shape), sums.gradients[i] = new_zeros(shape),
+        sums.squares[i] = new_zeros(shape);
         for (int64_t n = 0; n < element_count(&sums.inputs[i]); n++) {
             int32_t at[4];
             locate(&sums.inputs[i], n, at);
-            set_element(&sums.inputs[i], n, load_double(&inputs[i], view_index(&inputs[i], at[0], at[1], at[2], at[3])));
+            set_element(
+                &sums.inputs[i], n,
+                load_double(&inputs[i], view_index(&inputs[i], at[0], at[1], at[2], at[3])));
         }
     }
     QueryRow row;
@@ -100,6 +113,7 @@ void compare_input_gradients(const Case *c, const Call *call, const rapt_attenti
         if (find_row(&request.problem, number, &row)) add_row(&request, &row, &sums, unit);
     for (int32_t i = Q; i <= V; i++) {
         compare(c, i, &call->tensors[D_Q + i], &sums, unit);
-        free_tensor(&sums.inputs[i]), free_tensor(&sums.gradients[i]), free_tensor(&sums.squares[i]);
+        free_tensor(&sums.inputs[i]), free_tensor(&sums.gradients[i]),
+            free_tensor(&sums.squares[i]);
     }
 }

@@ -73,7 +73,7 @@ static void run_mma(Thread *lanes) {
         for (int32_t i = 0; i < 4; i++)
             operands.b[lane % 4 * 2 + i / 2 * 8 + i % 2][lane / 4] = b[i];
     }
-multiply(&operands, 8, true);
+    multiply(&operands, 8, true);
 }
 
 void emulate_mma(int32_t dtype, float *sums, const uint32_t *a, const uint32_t *b) {
@@ -92,11 +92,13 @@ static Eight described_vector(uint64_t descriptor, int32_t dtype, uint32_t line,
 }
 
 /* Reads `count` rows or columns from `first` on, each SIDE deep, into to[i * step + k * k_step]. */
-static inline void read_operand(float *to, int32_t step, int32_t k_step, uint64_t descriptor, const Deferred *product, int32_t first, int32_t count) {
+static inline void read_operand(float *to, int32_t step, int32_t k_step, uint64_t descriptor,
+                                const Deferred *product, int32_t first, int32_t count) {
     const bool transposed = product->transposed;
     for (int32_t i = 0; i < count; i += transposed ? 8 : 1) {
         for (int32_t k = 0; k < SIDE; k += transposed ? 1 : 8) {
-            const Eight x = transposed ? described_vector(descriptor, product->dtype, k, first + i) : described_vector(descriptor, product->dtype, first + i, k);
+            const Eight x = transposed ? described_vector(descriptor, product->dtype, k, first + i)
+                                       : described_vector(descriptor, product->dtype, first + i, k);
             for (int32_t n = 0; n < 8; n++)
                 to[i * step + k * k_step + n * (transposed ? step : k_step)] = x[n];
         }
@@ -114,9 +116,10 @@ static void run_wgmma(Thread *lanes, int32_t entry) {
         if (own->source) read_a_registers(&operands, lane, own->dtype, own->source);
     }
     const int32_t first_row = lanes->index % WARPGROUP / WARP * SIDE;
-    if (!first->source) read_operand((float *)operands.a, SIDE, 1, first->a, first, first_row, SIDE);
+    if (!first->source)
+        read_operand((float *)operands.a, SIDE, 1, first->a, first, first_row, SIDE);
     read_operand((float *)operands.b, 1, MAX_COLUMNS, first->b, first, 0, first->n);
-multiply(&operands, first->n, first->accumulate);
+    multiply(&operands, first->n, first->accumulate);
 }
 
 void start_wgmma(Deferred product) {

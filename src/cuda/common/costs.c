@@ -4,17 +4,20 @@ const Costs rapt_hopper_costs = {
 #include "cuda/common/hopper_costs.inc"
 };
 
-/* Lengths that divide evenly are taken to be even. Otherwise, over a cache, short sequences are
- * taken to be single tokens, and long ones to be a few large chunks. */
+/* Lengths that divide evenly are taken to be even. Otherwise short sequences are taken to be single
+ * tokens, and long ones to be chunks of the size whose tiles suit any other tolerably. */
+enum { TYPICAL_CHUNK = 128 };
+
 Sequence rapt_typical_sequence(const Problem *p, int32_t *count) {
     const int32_t sequences = *count = max_i32(p->sequences, 1);
     Sequence s = {.q_len = max_i32(p->q_len / (p->q_offsets.dtype ? sequences : 1), 1),
                   .k_len = p->k_len / (p->k_offsets.dtype ? sequences : 1)};
     const bool is_short = s.q_len <= MOST_SHORT_QUERIES, is_even = p->q_len % sequences == 0;
     if (p->first_skipped && !(is_short && is_even)) s.q_len = 1;
-    if (p->last_skipped == MOST_SHORT_QUERIES && (is_short || !is_even)) {
-        *count = is_short ? 1 : clamp_to_i32(p->q_len / 256, 1, sequences);
-        s.q_len = max_i32((p->q_len - sequences) / *count + 1, MOST_SHORT_QUERIES + 1);
+    if (p->last_skipped == MOST_SHORT_QUERIES && !(is_even && s.q_len >= TYPICAL_CHUNK)) {
+        const int32_t rows = max_i32(p->q_len - sequences + 1, MOST_SHORT_QUERIES + 1);
+        *count = (int32_t)ceil_div(rows, TYPICAL_CHUNK);
+        s.q_len = min_i32(rows, TYPICAL_CHUNK);
     }
     if (p->bottom_right) s.shift = s.k_len - s.q_len;
     return s;

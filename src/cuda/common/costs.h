@@ -34,6 +34,7 @@ typedef struct Costs {
     PipelineCosts hopper;
     BlockCosts decode[2], mma[2]; /* in 16 bits, and in fp32 */
     double combine, partial;      /* after decoding */
+    double many_queries;          /* a factor on decoding, whose tiles then read the same keys */
     double part_byte;             /* of a copy in bfloat16 parts */
     BlockCosts mma_backward[2];
     BlockCosts hopper_backward[3];               /* for each Pass, from PASS_DQ */

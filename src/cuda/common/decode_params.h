@@ -22,6 +22,7 @@ typedef struct DecodeTile {
     int32_t split, splits; /* there are no splits if the block is spare */
     int32_t split_stride;  /* between the blocks that have the same rows */
     Range keys;
+    bool has_successor; /* the block also has the tile whose number is a grid's worth higher */
 } DecodeTile;
 
 /* For each decode tile that is one of several splits. */
@@ -35,6 +36,7 @@ typedef struct DecodeParams {
     Problem problem;
     Scaling scaling;
     int32_t tile_rows, processors;
+    int32_t most_tiles; /* more than the blocks, if packed sequences are unlikely to need them */
     bool out_takes_quads, gathers_cache;
     int32_t split_blocks; /* the most key blocks in a split; 0 if the device must work it out */
     Partials partials;

@@ -10,6 +10,7 @@ DEVICE DecodeTile tile_of_sequence(const DecodeParams *params, int32_t index, ui
                                    int32_t split_blocks) {
     const Problem *p = &params->problem;
     DecodeTile work;
+    work.has_successor = false;
     work.sequence = sequence_at(p, index);
     work.sequence_index = index;
     const Demand demand = demand_of(p, &work.sequence, params->tile_rows);
@@ -45,17 +46,8 @@ DEVICE Demand lane_demand(const DecodeParams *params, int32_t first, int32_t end
     return demand_of(&params->problem, &s, params->tile_rows);
 }
 
-/* Offsets that do not rise can ask for more decode tiles than there are blocks. Those are dropped.
- */
-DEVICE DecodeTile within_grid(DecodeTile work) {
-    const int64_t first = block_index() - (int64_t)work.split * work.split_stride;
-    if (first < 0 || first + (work.splits - 1L) * work.split_stride >= block_count())
-        work.splits = 0;
-    return work;
-}
-
-/* Each warp adds up the lengths, and then counts decode tiles up to its block's. */
-DEVICE DecodeTile find_ragged_tile(const DecodeParams *params) {
+/* Each warp adds up the lengths, and then counts tiles up to the one with this number. */
+DEVICE DecodeTile find_ragged_tile(const DecodeParams *params, uint32_t number) {
     const Problem *p = &params->problem;
     const int32_t begin = p->q_offsets.dtype ? -1 : 0, end = p->sequences - begin;
     float total = 0;
@@ -71,21 +63,30 @@ DEVICE DecodeTile find_ragged_tile(const DecodeParams *params) {
                                      : choose_split_blocks(total * (float)p->kv_heads,
                                                            params->processors, SHORT_SPLIT_BLOCKS);
 
-    uint32_t number = block_index();
-    for (int32_t first = begin; first < end; first += WARP) {
+    uint32_t before = 0, in_sequence = 0;
+    int32_t sequence = end;
+    for (int32_t first = begin;
+         first < end && before <= number + (params->most_tiles > block_count() ? block_count() : 0);
+         first += WARP) {
         const Demand demand = lane_demand(params, first, end);
         const uint32_t own = demand.tiles * p->kv_heads * count_splits(demand, split_blocks);
-        const uint32_t through = warp_prefix_sum(own);
-        const uint32_t holder = warp_ballot(number - (through - own) < own);
+        const uint32_t through = before + warp_prefix_sum(own),
+                       holder = warp_ballot(number - (through - own) < own);
         if (holder) {
-            const int32_t lane = highest_bit(holder);
-            return within_grid(tile_of_sequence(
-                params, first + lane, number - shuffle(through - own, lane), split_blocks));
+            sequence = first + highest_bit(holder);
+            in_sequence = number - shuffle(through - own, highest_bit(holder));
         }
-        number -= shuffle(through, WARP - 1);
+        before = shuffle(through, WARP - 1);
     }
     const DecodeTile spare = {{0}};
-    return spare;
+    if (sequence == end) return spare;
+    DecodeTile work = tile_of_sequence(params, sequence, in_sequence, split_blocks);
+    work.has_successor = number + block_count() < min_i64(before, params->most_tiles);
+    /* Offsets that do not rise can ask for more tiles than there is room for. Those are dropped. */
+    const int64_t first = number - (int64_t)work.split * work.split_stride;
+    if (first < 0 || first + (work.splits - 1L) * work.split_stride >= params->most_tiles)
+        work.splits = 0;
+    return work;
 }
 
 DEVICE int32_t position_of(const Problem *p, const DecodeTile *work, int32_t row) {

@@ -54,15 +54,14 @@ typedef struct BlockMask {
  * on a word of its own. Strides count words, and are 0 where the bits would repeat. */
 typedef struct SeenKeys {
     uint32_t *bits; /* NULL without a mask or bias */
-    int64_t head_stride, words;
-    int32_t sequence_stride;
+    uint32_t words, head_stride, sequence_stride;
 } SeenKeys;
 
 /* Packed keys have the numbers of their query slots, for tiles of 32. */
 SHARED_INLINE const uint32_t *seen_words(const SeenKeys *seen, int32_t kv_head, int32_t sequence,
                                          int32_t k_start) {
-    return seen->bits + kv_head * seen->head_stride + (int64_t)sequence * seen->sequence_stride +
-           k_start / 32 + 1;
+    return seen->bits +
+           (kv_head * seen->head_stride + sequence * seen->sequence_stride + k_start / 32 + 1);
 }
 
 /* For the kernels that give each block tiles of one head's queries. */

@@ -10,7 +10,7 @@ typedef struct ScoreTile {
     const Sequence *sequence;
     int32_t sequence_index, first_key; /* the key counts within the sequence */
     Row rows[2];
-    bool biased;
+    bool biased, is_bias_staged;
     const Vector *staged_bias; /* the warp's rows, if TMA has brought the bias to shared memory */
 } ScoreTile;
 
@@ -136,7 +136,7 @@ DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
         for (int32_t i = 0; gradients && i < SCORE_COUNT; i++)
             gradients[i] *= fmaf(-scores[i], scores[i], 1);
     }
-    if (tile->staged_bias) {
+    if (tile->is_bias_staged) {
         add_staged_bias(scores, factor, tile->staged_bias);
     } else if (tile->biased) {
         UNROLL

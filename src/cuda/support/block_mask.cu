@@ -38,8 +38,10 @@ typedef struct Run {
 DEVICE Run run_at(const View *source, Cell cell, int32_t round) {
     const int32_t number = round * BLOCK_MASK_THREADS + thread_index(),
                   row_runs = (cell.keys + RUN - 1) / RUN;
-    Run run = {number / row_runs, number % row_runs * RUN};
-    if (source->stride[ROW] == 1 && run.row < cell.rows) {
+    const int32_t row =
+        (int32_t)(((float)number + 0.5F) * fast_reciprocal((float)row_runs)); /* exact for so few */
+    Run run = {row, (number - row * row_runs) * RUN};
+    if (source->stride[ROW] == 1 && source->stride[COLUMN] != 1 && run.row < cell.rows) {
         run.row = number % cell.rows;
         run.key = number / cell.rows * RUN;
     }
@@ -49,17 +51,29 @@ DEVICE Run run_at(const View *source, Cell cell, int32_t round) {
 DEVICE void classify_cell(const Overlay *overlay, int64_t number, uint32_t *block_flags) {
     const BlockMask *s = overlay->result;
     const Cell cell = cell_at(overlay, number);
+    const View *source = overlay->source;
+    const int64_t corner =
+        view_index(source, cell.batch, cell.head, cell.first_row, cell.first_key);
     uint32_t runs[RUNS_PER_THREAD] = {0}, flags = 0;
-
+    /* With no branch between them, all of a thread's loads are in flight at once. */
+    const bool is_batched =
+        source->dtype == RAPT_BOOL && source->stride[COLUMN] == 1 &&
+        (((uintptr_t)source->data + corner) | source->stride[ROW] | cell.keys) % RUN == 0;
+    UNROLL
+    for (int32_t i = 0; is_batched && i < RUNS_PER_THREAD; i++) {
+        const Run run = run_at(source, cell, i);
+        const int64_t index =
+            corner + min_i32(run.row, cell.rows - 1) * source->stride[ROW] + run.key;
+        runs[i] = classify_vectors((const Vector *)((const char *)source->data + index), RAPT_BOOL);
+    }
     UNROLL
     for (int32_t i = 0; i < RUNS_PER_THREAD; i++) {
-        const Run run = run_at(overlay->source, cell, i);
-        const int32_t row = run.row, key = run.key;
-        if (row >= cell.rows) continue;
-        const int32_t count = min_i32(RUN, cell.keys - key);
-        const int64_t index = view_index(overlay->source, cell.batch, cell.head,
-                                         cell.first_row + row, cell.first_key + key);
-        runs[i] = classify_run(overlay->source, index, count);
+        const Run run = run_at(source, cell, i);
+        if (run.row >= cell.rows) continue;
+        const int32_t count = min_i32(RUN, cell.keys - run.key);
+        if (!is_batched)
+            runs[i] =
+                classify_run(source, corner + view_index(source, 0, 0, run.row, run.key), count);
         if (runs[i]) flags |= CELL_VISIBLE;
         if (~runs[i] & low_bits(count)) flags |= CELL_HIDDEN;
         if (runs[i] & RUN_BIASED) flags |= CELL_BIASED;
@@ -112,8 +126,7 @@ KERNEL(KERNEL_NAME, BlockMaskParams, BLOCK_MASK_THREADS, 4) {
     if (tiled->schedule.counter && block_index() == 0 && thread_index() == 0)
         *tiled->schedule.counter = 0;
     if (block_index() < params.seen_blocks) {
-        for (int64_t word = block_index(); word < tiled->seen.words; word += params.seen_blocks)
-            find_seen_keys(&params.forward, &tiled->seen, word, scratch);
+        find_seen_keys(&params.forward, &tiled->seen, params.seen_blocks, scratch);
         return;
     }
     NO_UNROLL

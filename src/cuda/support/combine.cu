@@ -11,8 +11,8 @@ typedef struct Partial {
 
 /* Each of `lanes` lanes adds up a run of splits, and a binary tree adds up the runs. So further
  * splits that saw no key change no bits. */
-DEVICE Partial gather(const DecodeParams *params, const DecodeTile *work, int32_t row, int32_t quad,
-                      int32_t lane, int32_t lanes) {
+DEVICE Partial gather(const DecodeParams *params, const DecodeTile *work, int32_t number,
+                      int32_t row, int32_t quad, int32_t lane, int32_t lanes) {
     const float unit_of_scores = params->scaling.log2_unit;
     const int32_t quads = quads_in_row(&params->problem);
     Partial whole = {-INFINITY, 0, {{0}}};
@@ -23,8 +23,7 @@ DEVICE Partial gather(const DecodeParams *params, const DecodeTile *work, int32_
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
             const int32_t split = base + lane * IN_FLIGHT + i;
             const int64_t slot =
-                (int64_t)(block_index() + (split - work->split) * work->split_stride) *
-                    params->tile_rows +
+                (int64_t)(number + (split - work->split) * work->split_stride) * params->tile_rows +
                 row;
             const FloatPair no_total = {{-INFINITY, 0}};
             const FloatQuad zeros = {{0}};
@@ -57,34 +56,40 @@ DEVICE Partial gather(const DecodeParams *params, const DecodeTile *work, int32_
     return whole;
 }
 
-KERNEL(KERNEL_NAME, DecodeParams, COMBINE_THREADS, 1) {
-    const Problem *p = &params.problem;
-    pdl_launch_dependents();
-    if (params.partials.tiles) pdl_wait();
-    const DecodeTile work =
-        params.partials.tiles ? params.partials.tiles[block_index()] : find_even_tile(&params);
-    if (work.splits <= 1) {
-        pdl_wait(); /* or the grid could end before the one that it follows */
-        return;
-    }
+DEVICE void combine_share(const DecodeParams *params, const DecodeTile *work, int32_t number) {
+    const Problem *p = &params->problem;
     const int32_t quads = quads_in_row(p),
-                  share = (work.rows * quads + work.splits - 1) / work.splits;
-    const int32_t end = min_i32((work.split + 1) * share, work.rows * quads);
+                  share = (work->rows * quads + work->splits - 1) / work->splits;
+    const int32_t end = min_i32((work->split + 1) * share, work->rows * quads);
     /* The lanes that share one quad. */
     const int32_t lanes =
-        min_i32(1 << highest_bit(2 * ((work.splits + IN_FLIGHT - 1) / IN_FLIGHT) - 1), WARP);
-    int32_t first = work.split * share;
+        min_i32(1 << highest_bit(2 * ((work->splits + IN_FLIGHT - 1) / IN_FLIGHT) - 1), WARP);
+    int32_t first = work->split * share;
     do {
         const int32_t own = first + thread_index() / lanes,
-                      real = min_i32(own, work.rows * quads - 1);
+                      real = min_i32(own, work->rows * quads - 1);
         const int32_t row = real / quads, quad = real % quads;
-        OutputRow out = output_row(p, &work, row);
+        OutputRow out = output_row(p, work, row);
         out.index = opaque(out.index);
         pdl_wait();
-        const Partial whole = gather(&params, &work, row, quad, thread_index() % lanes, lanes);
+        const Partial whole =
+            gather(params, work, number, row, quad, thread_index() % lanes, lanes);
         if (own < end && thread_index() % lanes == 0)
-            store_quad(&params, out, quad, whole.values,
-                       finish_row(&params, &work, out, whole.maximum, whole.sum, quad == 0));
+            store_quad(params, out, quad, whole.values,
+                       finish_row(params, work, out, whole.maximum, whole.sum, quad == 0));
         first += COMBINE_THREADS / lanes;
     } while (first < end);
+}
+
+KERNEL(KERNEL_NAME, DecodeParams, COMBINE_THREADS, 1) {
+    pdl_launch_dependents();
+    if (params.partials.tiles) pdl_wait();
+    NO_UNROLL
+    for (int32_t number = block_index();; number += block_count()) {
+        const DecodeTile work =
+            params.partials.tiles ? params.partials.tiles[number] : find_even_tile(&params);
+        if (work.splits > 1) combine_share(&params, &work, number);
+        if (!work.has_successor) break;
+    }
+    pdl_wait(); /* or a grid with nothing to combine could end before the one that it follows */
 }

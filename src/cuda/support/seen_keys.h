@@ -1,62 +1,92 @@
-/* Fills a word of SeenKeys. A thread takes a query at a time, from the diagonal on, where most
- * masks show all 32 keys at once. Only a word that does hold padding has all its queries read. */
+/* Fills SeenKeys. A warp first tries a word's 32 keys on the queries at the diagonal, where most
+ * masks show them all. Only a word that may hold padding has its other queries read, by the whole
+ * block. */
 #ifndef RAPT_CUDA_SUPPORT_SEEN_KEYS_H
 #define RAPT_CUDA_SUPPORT_SEEN_KEYS_H
 
 #include "cuda/support/mask_runs.h"
 #include "cuda/support/params.h"
 
-/* Keys [first, first + count) of a sequence. */
-DEVICE uint32_t keys_seen_by(const Problem *p, const Sequence *s, int32_t head, int32_t position,
-                             int32_t first, int32_t count) {
-    uint32_t seen = ~0U;
+typedef struct Word {
+    Sequence sequence;
+    int32_t first_head, first_key, keys; /* no keys if the word is unused */
+    Range queries;                       /* that the bounds let see one of them */
+    uint32_t rows, heads;                /* to read: one stands for all that share the mask's */
+} Word;
+
+DEVICE Word word_at(const Problem *p, const SeenKeys *seen, uint32_t number) {
+    const uint32_t kv_head = seen->head_stride ? number / seen->head_stride : 0,
+                   slot = number - kv_head * seen->head_stride;
+    const uint32_t index = seen->sequence_stride ? (slot - 1) / seen->sequence_stride : 0;
+    QueryTile keys = {(int32_t)index, (int32_t)((slot - 1 - index * seen->sequence_stride) * 32)};
+    if (p->k_offsets.dtype) keys = packed_tile_at(&p->k_offsets, p->sequences, p->k_len, slot, 32);
+    Word w = {{0}, (int32_t)kv_head * p->group, keys.first_row};
+    if (!slot || keys.sequence < 0 || keys.sequence >= p->sequences) return w;
+    w.sequence = sequence_at(p, keys.sequence);
+    w.keys = clamp_to_i32(w.sequence.k_len - w.first_key, 0, 32);
+    const int64_t diagonal = (int64_t)w.first_key - w.sequence.shift;
+    w.queries.begin = clamp_to_i32(diagonal - p->right, 0, w.sequence.q_len);
+    w.queries.end = clamp_to_i32(diagonal + w.keys + p->left, w.queries.begin, w.sequence.q_len);
+    w.rows = min_i32(w.queries.end - w.queries.begin, !w.keys ? 0
+                                                      : p->mask.stride[ROW] || p->bias.stride[ROW]
+                                                          ? INT32_MAX
+                                                          : 1);
+    w.heads = seen->head_stride ? p->group : 1;
+    return w;
+}
+
+/* Rows count round from the diagonal. Keys that do not exist count as seen: they need no zeroing.
+ */
+DEVICE uint32_t keys_seen_by(const Problem *p, const Word *w, uint32_t head, uint32_t row) {
+    const Sequence *s = &w->sequence;
+    if (row >= w->rows) return ~low_bits(w->keys);
+    const uint32_t start =
+        clamp_to_i32((int64_t)w->first_key - s->shift - w->queries.begin, 0, (int32_t)w->rows - 1) +
+        row;
+    const int32_t position =
+        w->queries.begin + (int32_t)(start < w->rows ? start : start - w->rows);
+    const Range reach = visible_keys(p, s, position, w->rows > 1 ? position : w->queries.end - 1);
+    uint32_t seen = low_bits(max_i32(reach.end - w->first_key, 0)) &
+                    ~low_bits(max_i32(reach.begin - w->first_key, 0));
     NO_UNROLL
     for (int32_t i = 0; i < 2; i++) {
         const View *source = i ? &p->bias : &p->mask;
         if (!source->dtype) continue;
-        const int64_t index = view_index(source, s->q_batch, head, s->q_start + position,
-                                         (int64_t)s->k_start + first);
-        seen &= (classify_run(source, index, min_i32(count, RUN)) & low_bits(RUN)) |
-                classify_run(source, index + RUN * source->stride[COLUMN], count - RUN) << RUN;
+        const int64_t index = view_index(source, s->q_batch, w->first_head + head,
+                                         s->q_start + position, (int64_t)s->k_start + w->first_key);
+        seen &= classify_two_runs(source, index, w->keys);
     }
-    return seen;
+    return seen | ~low_bits(w->keys);
 }
 
-DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, int64_t number,
+DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, uint32_t blocks,
                            uint32_t *scratch) {
-    const int32_t kv_head = seen->head_stride ? (int32_t)(number / seen->head_stride) : 0;
-    const int64_t slot = number - kv_head * seen->head_stride;
-    const int32_t index = seen->sequence_stride ? (int32_t)((slot - 1) / seen->sequence_stride) : 0;
-    QueryTile keys = {index, (int32_t)(slot - 1 - (int64_t)index * seen->sequence_stride) * 32};
-    if (p->k_offsets.dtype) keys = packed_tile_at(&p->k_offsets, p->sequences, p->k_len, slot, 32);
-    if (!slot || keys.sequence < 0 || keys.sequence >= p->sequences) return;
-    const Sequence s = sequence_at(p, keys.sequence);
-    const int32_t first = keys.first_row, count = min_i32(s.k_len - first, 32);
-    if (count <= 0) return;
-
-    /* One query stands for all if they share the mask's row, and likewise one head. */
-    const int64_t diagonal = (int64_t)first - s.shift;
-    const int32_t begin = clamp_to_i32(diagonal - p->right, 0, s.q_len),
-                  end = clamp_to_i32(diagonal + count + p->left, begin, s.q_len);
-    const bool by_row = p->mask.stride[ROW] || p->bias.stride[ROW];
-    const uint32_t rows = by_row ? end - begin : end > begin,
-                   start = clamp_to_i32(diagonal, begin, end) - begin;
-    const int32_t heads = seen->head_stride ? p->group : 1;
-    uint32_t bits = ~low_bits(count); /* keys that do not exist need no zeroing */
-    for (int32_t head = 0; head < heads; head++) {
-        for (uint32_t done = 0, takers = WARP; done < rows && bits != ~0U;
-             done += takers, takers = BLOCK_MASK_THREADS) {
-            if ((uint32_t)thread_index() < takers && done + thread_index() < rows) {
-                const int32_t position = begin + (int32_t)((start + done + thread_index()) % rows);
-                const Range reach = visible_keys(p, &s, position, by_row ? position : end - 1);
-                bits |= keys_seen_by(p, &s, kv_head * p->group + head, position, first, count) &
-                        low_bits(max_i32(reach.end - first, 0)) &
-                        ~low_bits(max_i32(reach.begin - first, 0));
+    enum { WARPS = BLOCK_MASK_THREADS / WARP };
+    for (uint32_t first = block_index(); first < seen->words; first += WARPS * blocks) {
+        const uint32_t own = first + warp_index() * blocks;
+        uint32_t bits = ~0U;
+        bool is_open = false;
+        if (own < seen->words) {
+            const Word w = word_at(p, seen, own);
+            bits = warp_or(keys_seen_by(p, &w, 0, lane_index()));
+            if (lane_index() == 0) seen->bits[own] = bits;
+            is_open = bits != ~0U && (w.rows > WARP || w.heads > 1);
+        }
+        for (uint32_t open = block_or((uint32_t)is_open << warp_index(), scratch); open;
+             open ^= 1U << highest_bit(open)) {
+            const uint32_t number = first + highest_bit(open) * blocks;
+            const Word w = word_at(p, seen, number);
+            bits = 0;
+            for (uint32_t head = 0; head < w.heads && bits != ~0U; head++) {
+                NO_UNROLL
+                for (uint32_t row = thread_index(); row < w.rows && bits != ~0U;
+                     row += BLOCK_MASK_THREADS)
+                    bits |= keys_seen_by(p, &w, head, row);
+                bits = block_or(bits | ~low_bits(w.keys), scratch);
             }
-            bits = block_or(bits, scratch);
+            if (thread_index() == 0) seen->bits[number] = bits;
         }
     }
-    if (thread_index() == 0) seen->bits[number] = bits;
 }
 
 #endif

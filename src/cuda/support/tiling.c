@@ -3,6 +3,11 @@
 #include "cuda/support/params.h"
 
 const char *rapt_size_refusal(const Request *r) {
+    const Problem *p = &r->problem;
+    const double words =
+        (double)p->kv_heads * (p->k_offsets.dtype ? 1 : p->sequences) * (p->k_len / 32.0 + 1);
+    if (p->features & (FEATURE_MASK | FEATURE_BIAS) && words > 0x1p30)
+        return "a mask covers more than 2^35 keys";
     return count_work_tiles(&r->problem, 16) > INT32_MAX / 16
                ? "there are more than 2^27 query tiles"
                : NULL;
@@ -73,7 +78,7 @@ static SeenKeys take_seen_keys(Arena *arena, const Problem *p) {
     const bool by_sequence = p->mask.stride[BATCH] || p->bias.stride[BATCH] || is_ragged(p);
     const int32_t own = (int32_t)ceil_div(p->k_len, 32);
     SeenKeys seen = {.sequence_stride = p->k_offsets.dtype ? 1 : by_sequence ? own : 0};
-    const int64_t head_words =
+    const uint32_t head_words =
         1 + own + (p->sequences - (p->k_offsets.dtype ? 0L : 1L)) * seen.sequence_stride;
     seen.head_stride = by_head ? head_words : 0;
     seen.words = head_words * (by_head ? p->kv_heads : 1);
@@ -107,14 +112,14 @@ void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *r,
     if (!cells && !params->schedule.counter) return;
     const bool finds_seen_keys = cells && !params->seen.bits && r->problem.sequences;
     if (finds_seen_keys) params->seen = take_seen_keys(&plan->arena, &r->problem);
-    const int32_t most = 4 * r->device.processors;
-    const BlockMaskParams fill = {*params, r->problem, variant->rows, variant->keys,
-                                  finds_seen_keys ? clamp_to_i32(params->seen.words, 1, most) : 0};
-    rapt_add_launch(
-        plan,
-        LAUNCH(block_mask, fill_block_masks,
-               fill.seen_blocks + clamp_to_i32(cells, 1, (p->mask.dtype ? 8 : 2) * most),
-               BLOCK_MASK_THREADS, sizeof(uint32_t),
-               .note = cells ? "hidden tiles will be skipped" : "clears a counter"),
-        &fill, sizeof fill);
+    const int32_t processors = r->device.processors;
+    const BlockMaskParams fill = {
+        *params, r->problem, variant->rows, variant->keys,
+        finds_seen_keys ? clamp_to_i32(ceil_div(params->seen.words, 2), 1, 2 * processors) : 0};
+    rapt_add_launch(plan,
+                    LAUNCH(block_mask, fill_block_masks,
+                           fill.seen_blocks + clamp_to_i32(cells, 1, 8 * processors),
+                           BLOCK_MASK_THREADS, sizeof(uint32_t),
+                           .note = cells ? "hidden tiles will be skipped" : "clears a counter"),
+                    &fill, sizeof fill);
 }

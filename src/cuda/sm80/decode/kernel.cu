@@ -209,7 +209,7 @@ DEVICE void share_results(Shared *shared, const float *values, const Totals *tot
 
 /* ROW_THREADS threads join the warps' parts of each row. */
 DEVICE void store_results(const DecodeParams *params, const DecodeTile *work, const Shared *shared,
-                          OutputRow out) {
+                          OutputRow out, int32_t number) {
     const int32_t row = thread_index() / ROW_THREADS, first_quad = thread_index() % ROW_THREADS;
     const int32_t quads = quads_in_row(&params->problem);
     if (row >= work->rows) return;
@@ -223,7 +223,7 @@ DEVICE void store_results(const DecodeParams *params, const DecodeTile *work, co
         shares[warp] = share_of(total.value[0], maximum, params->scaling.log2_unit);
         sum = fmaf(total.value[1], shares[warp], sum);
     }
-    const int64_t slot = (int64_t)block_index() * TILE_ROWS + row;
+    const int64_t slot = (int64_t)number * TILE_ROWS + row;
     const FloatPair total = {{maximum, sum}};
     const float factor =
         work->splits == 1 ? finish_row(params, work, out, maximum, sum, first_quad == 0) : 0;
@@ -256,14 +256,9 @@ DEVICE void prefetch_keys(const Problem *p, const DecodeTile *work, const View *
 }
 
 /* Without lengths, all that precedes the first load is done before the wait for the last kernel. */
-KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
-    const Problem *p = &params.problem;
+DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) {
+    const Problem *p = &params->problem;
     Shared *shared = (Shared *)shared_memory();
-    if (is_ragged(p)) pdl_wait();
-    DecodeTile work = params.split_blocks && !p->q_offsets.dtype ? find_even_tile(&params)
-                                                                 : find_ragged_tile(&params);
-    if (params.partials.tiles && thread_index() == 0) params.partials.tiles[block_index()] = work;
-    if (!work.splits) return;
     if (p->features & FEATURE_BOUNDS) skip_hidden_blocks(p, &work);
     const Row rows[2] = {tile_row(p, &work, thread_row()), tile_row(p, &work, thread_row() + 8)};
     const uint32_t *const query_rows[2] = {query_words(p, &work, rows[0]),
@@ -284,7 +279,7 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
     load_queries(&queries, query_rows, p->qk_width);
     NO_UNROLL
     for (uint32_t step = 0; step < DECODE_STAGES - 1; step++, early_page = second_page) {
-        copy_stage(&params, &work, shared, step, early_page);
+        copy_stage(params, &work, shared, step, early_page);
         copy_async_commit();
     }
     OutputRow out = output_row(p, &work, thread_index() / ROW_THREADS);
@@ -297,7 +292,7 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                        offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
-        copy_stage(&params, &work, shared, ahead, page);
+        copy_stage(params, &work, shared, ahead, page);
         copy_async_commit();
         page = fetch_page(p, &work, ahead + 1);
         if (offset >= (uint32_t)keys) continue;
@@ -310,13 +305,27 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                                 p->bias.dtype != 0};
         float scores[SCORE_COUNT] = {0};
         score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
-        shape_scores(scores, &params, &tile);
-        weigh_scores(scores, values, &totals, params.scaling.log2_unit);
+        shape_scores(scores, params, &tile);
+        weigh_scores(scores, values, &totals, params->scaling.log2_unit);
         if (SCORE_MODS && p->dropout_threshold) apply_dropout(scores, p, &tile);
         add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
                           PITCH, p->precise);
     }
     sync_block();
     share_results(shared, values, &totals);
-    store_results(&params, &work, shared, out);
+    store_results(params, &work, shared, out, number);
+}
+
+KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
+    if (is_ragged(&params.problem)) pdl_wait();
+    NO_UNROLL
+    for (int32_t number = block_index();; number += block_count()) {
+        const DecodeTile work = params.split_blocks && !params.problem.q_offsets.dtype
+                                    ? find_even_tile(&params)
+                                    : find_ragged_tile(&params, number);
+        if (params.partials.tiles && thread_index() == 0) params.partials.tiles[number] = work;
+        if (work.splits) attend(&params, work, number);
+        if (!work.has_successor) return;
+        sync_block();
+    }
 }

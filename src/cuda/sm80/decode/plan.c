@@ -27,6 +27,12 @@ static int64_t count_tiles(const Problem *p, int32_t tile_rows) {
     return p->first_skipped ? min_i64(tiles, count_short_tiles(p, tile_rows)) : tiles;
 }
 
+static int64_t count_typical_tiles(const Problem *p, int32_t tile_rows) {
+    int32_t sequences;
+    const Sequence s = rapt_typical_sequence(p, &sequences);
+    return (int64_t)sequences * p->kv_heads * ceil_div((int64_t)s.q_len * p->group, tile_rows);
+}
+
 /* Long sequences are split only while their tiles leave the GPU idle, which bounds the workspace.
  */
 static int64_t most_tiles_to_split(const Problem *p, const Device *device, int32_t tile_rows) {
@@ -39,7 +45,7 @@ static int64_t most_splits(const Request *r, int64_t tiles) {
                  processors = r->device.processors;
     const double aimed = fmin(fmax(processors, (double)tiles * each / SHORT_SPLIT_BLOCKS),
                               MOST_SPLITS_PER_PROCESSOR * processors);
-    return tiles + (int64_t)fmin(aimed + 1, (double)tiles * (each - 1));
+    return tiles + (int64_t)fmin(aimed + 1, (double)tiles * fmax(each - 1, 0));
 }
 
 /* A batch-invariant call has splits of one size, and the smallest tiles. */
@@ -87,7 +93,9 @@ static int32_t even_split_blocks(const Request *r, const Sequence *s, int64_t ti
 static double estimate(const Request *r, const Variant *v, Load load, int32_t splits) {
     const Costs *costs = r->device.costs;
     const Load split = {load.tiles * splits, ceil(load.most / splits), ceil(load.mean / splits)};
-    return rapt_estimate_time(&costs->decode[r->problem.q.dtype == RAPT_FLOAT32], r, v, split) +
+    const bool has_many = r->problem.q_len > MOST_SHORT_QUERIES && !r->problem.first_skipped;
+    return (has_many ? costs->many_queries : 1) *
+               rapt_estimate_time(&costs->decode[r->problem.q.dtype == RAPT_FLOAT32], r, v, split) +
            (splits > 1 ? costs->combine + costs->partial * split.tiles * v->rows * v->v_width : 0);
 }
 
@@ -110,8 +118,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
         return 0;
     if (!fills_half(p, v, min_i32(s.q_len, mean))) return 0;
     Load load = rapt_estimate_load(p, max_i32(v->rows / p->group, 1), v->keys * v->key_warps);
-    load.tiles =
-        (double)sequences * p->kv_heads * (double)ceil_div((int64_t)s.q_len * p->group, v->rows);
+    load.tiles = (double)count_typical_tiles(p, v->rows);
     even_split_blocks(r, &s, (int64_t)load.tiles, &splits);
     offers[0].time = estimate(r, v, load, 1);
     if (!may_split(p) || count_tiles(p, v->rows) > most_tiles_to_split(p, &r->device, v->rows) ||
@@ -134,7 +141,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Problem *p = &r->problem;
     const Variant *v = chosen->variant;
     DecodeParams params = {*p, scaling_of(p, has_score_mods(v)), v->rows, r->device.processors,
-                           takes_four_elements(&p->out, p->v_width)};
+                           .out_takes_quads = takes_four_elements(&p->out, p->v_width)};
     params.gathers_cache = rapt_make_readable_or_gather(plan, r, &params.problem);
     const int64_t tiles = count_tiles(p, v->rows);
     int64_t blocks = tiles * chosen->splits;
@@ -154,6 +161,10 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     if (combines)
         params.partials =
             rapt_take_partials(&plan->arena, blocks, v->rows, p->v_width, is_ragged(p));
+    params.most_tiles = (int32_t)blocks;
+    if (p->q_offsets.dtype)
+        blocks =
+            min_i64(blocks, most_splits(r, count_typical_tiles(p, v->rows) + 2L * p->kv_heads));
     Launch launch =
         launch_of(v, rapt_run_decode_tiles, blocks, WARP * v->key_warps * v->rows / WARP_ROWS,
                   shared_bytes(&r->device, blocks));

@@ -98,12 +98,16 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     const TiledParams *tiled = &params->tiled;
     const WorkTile *work = &shared->work_tiles[c->work_number % RING];
     if (SCORE_MODS && params->scales_scores) {
-        ScoreTile tile = score_tile_of(work, c->step, thread_row());
-        if (has_staged_bias(params, c->step))
-            tile.staged_bias = shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector) +
-                               warp_row() * ROW_VECTORS;
+        /* Reading the rows would delay the commonest steps, which do not need them. */
+        ScoreTile tile = {&work->sequence};
+        const bool is_staged = has_staged_bias(params, c->step);
+        if (tiled->problem.alibi.dtype || (c->step.flags & STEP_BIASED && !is_staged))
+            tile = score_tile_of(work, c->step, thread_row());
+        tile.is_bias_staged = is_staged;
+        tile.staged_bias = shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector) +
+                           warp_row() * ROW_VECTORS;
         apply_score_mods(c->scores, NULL, &tiled->problem, &tiled->scaling, &tile);
-        if (has_staged_bias(params, c->step)) {
+        if (is_staged) {
             sync_warp();
             release(&shared->k, c->step_number, STAGES);
         }

@@ -29,7 +29,10 @@ static Pace pace_of(const PipelineCosts *c, const Problem *p, const Variant *v) 
     const double softmax = c->softmax + scores * (c->score + c->score_value * v->v_width);
     const double latency =
         v->rows * v->key_warps == 128 ? c->latency + c->exposed_product * products : 0;
-    const double masking = hides_keys(p) ? c->masking * v->rows / v->keys : 0;
+    /* A mask's edges are unknown, and the taller a tile is, the more of its steps they cross. */
+    const double aspect = (double)v->rows / v->keys;
+    const double masking =
+        hides_keys(p) * c->masking * (aspect + (p->mask.dtype ? 2 * fmax(aspect - 1, 0) : 0));
     const double dead_step = v->key_warps > 1 && p->k_len <= v->keys ? c->dead_step : 0;
     const double extras =
         (has_score_mods(v) && !is_bf16x3(p)) + (v->features & FEATURE_PRECISE ? 1 : 0);

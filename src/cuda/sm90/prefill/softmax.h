@@ -14,8 +14,8 @@ enum {
     SLACK = HAS_RANGE ? 60
             : BF16X3  ? 12
                       : 15,
-    WARNING = HAS_RANGE ? 42 : SLACK - 4,
-    CAREFUL_STEPS = HAS_RANGE ? 3 : 12
+    WARNING = HAS_RANGE ? 46 : SLACK - 4,
+    CAREFUL_STEPS = HAS_RANGE ? 2 : 12
 };
 
 typedef struct Softmax {
@@ -24,6 +24,7 @@ typedef struct Softmax {
     float tile_sums[2];    /* not yet in the totals */
     int32_t careful_steps; /* still to come */
     bool has_looked;       /* at this step's peaks */
+    bool is_unfolded;      /* some row of the warp is; see raise_maxima */
     bool missed;           /* this step's weights were too large */
 } Softmax;
 
@@ -40,21 +41,24 @@ DEVICE Softmax start_softmax(const float *scores, float log2_unit) {
         s.offsets[row] = s.totals.maximum[row] * log2_unit;
         is_unfolded |= !folds(s.totals.maximum[row], log2_unit);
     }
-    s.careful_steps = warp_any(is_unfolded);
+    s.careful_steps = s.is_unfolded = warp_any(is_unfolded);
     return s;
 }
 
 DEVICE void look_at_peaks(Softmax *s, float *scores, float *values, float log2_unit) {
     float peaks[2];
     find_peaks(peaks, scores);
+    s->has_looked = true;
+    s->careful_steps = s->missed ? CAREFUL_STEPS : s->careful_steps - 1;
+    const float excess = fmaxf(peaks[0] - s->totals.maximum[0], peaks[1] - s->totals.maximum[1]);
+    if (!s->is_unfolded && !warp_any(excess * log2_unit > SLACK)) return;
     const Raise raise = raise_maxima(&s->totals, scores, peaks, log2_unit, SLACK);
     s->offsets[0] = raise.offset[0];
     s->offsets[1] = raise.offset[1];
-    s->careful_steps = s->missed ? CAREFUL_STEPS : max_i32(s->careful_steps - 1, raise.is_unfolded);
-    s->has_looked = true;
-    if (!warp_any(raise.grew)) return;
-    decay_values(values, raise.decay);
-    if (!HAS_RANGE) s->careful_steps = CAREFUL_STEPS;
+    s->is_unfolded = raise.is_unfolded;
+    s->careful_steps =
+        HAS_RANGE || !warp_any(raise.grew) ? s->careful_steps | raise.is_unfolded : CAREFUL_STEPS;
+    if (warp_any(raise.grew)) decay_values(values, raise.decay);
 }
 
 DEVICE void take_weights(Softmax *s, float *weights, const float *scores, float log2_unit) {

@@ -18,14 +18,16 @@ def _with_errors_in_layout(
     function: Callable[_Arguments, _Result], token_major_at: int
 ) -> Callable[_Arguments, _Result]:
     """C sees only (batch, heads, length, width) views, and prints those."""
+    name = function.__name__  # looked up at each call, so that one wrapper on _binding sees all
 
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         try:
-            return function(*arguments, **keywords)
+            result: _Result = getattr(_binding, name)(*arguments, **keywords)
         except ValueError as error:
             if arguments[token_major_at] and _FOLLOWS_LAYOUT.match(str(error)):
                 error.args = (_FOUR_ITEMS.sub(r"(\1, \3, \2, \4)", str(error)),)
             raise
+        return result
 
     return call
 

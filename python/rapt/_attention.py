@@ -126,7 +126,11 @@ def attention(
 
 @dataclass(frozen=True)
 class Explanation:
-    """How a call would run. Printing it also shows any copies, and why other backends lost."""
+    """How a call would run. Printing it also shows every launch, and why other backends lost.
+
+    If an input requires a gradient, `text` goes on with the backward pass. The other attributes
+    describe the forward call alone.
+    """
 
     backend: str
     kernel: str

@@ -61,17 +61,20 @@ def _stored(gradient: Tensor) -> Tensor:
     return gradient.resolve_neg()
 
 
-def backward(
-    fields: Fields, token_major: bool, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
-) -> list[Tensor]:
-    """`fields` includes the forward pass's results. Returns the gradients that are wanted."""
-    gradients = new_gradients(fields, wanted)
-    given = {
+def backward_inputs(fields: Fields, d_out: Tensor, d_lse: Tensor | None) -> Fields:
+    return {
         "d_out": _stored(d_out.to(fields["q"].dtype)),
         "d_lse": d_lse if d_lse is None else _stored(d_lse),
         "deterministic": fields.get("deterministic")
         or torch.are_deterministic_algorithms_enabled(),
     }
+
+
+def backward(
+    fields: Fields, token_major: bool, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
+) -> list[Tensor]:
+    """`fields` includes the forward pass's results. Returns the gradients that are wanted."""
+    given, gradients = backward_inputs(fields, d_out, d_lse), new_gradients(fields, wanted)
     _library.attention_backward(fields, given | gradients, token_major, allocate)
     return list(gradients.values())
 

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 from . import _binding, _kernels, _library, _operators
+from ._explain import explain_both_passes
 from ._frameworks import Fields
 from ._kernels import DIFFERENTIABLE, allocate, new_lse, new_output
 from ._options import with_current_options
@@ -199,9 +200,11 @@ def attend_quickly(
 
 
 def explain(fields: Fields, token_major: bool) -> tuple[str, str, int, str]:
-    return _library.explain(
-        {"out": new_output(fields["q"], fields["v"]), **with_current_options(fields)}, token_major
-    )
+    fields = with_current_options(fields)
+    wanted = [is_tracked(fields.get(name)) for name in DIFFERENTIABLE]
+    if any(wanted) and "out" not in fields:  # which rules out a gradient
+        return explain_both_passes(fields, token_major, wanted)
+    return _library.explain({"out": new_output(fields["q"], fields["v"]), **fields}, token_major)
 
 
 def merge(

@@ -19,6 +19,14 @@ def normal(*shapes, dtype=torch.float32, device="cpu", grad=False):
     return [torch.randn(shape, device=device).to(dtype).requires_grad_(grad) for shape in shapes]
 
 
+def grouped_product(x, shared):
+    """Consecutive heads of x multiply one head of `shared`, which is not copied for them."""
+    heads, rows = x.shape[1:3]
+    groups = shared.shape[1], heads // shared.shape[1]
+    product = x.unflatten(1, groups).flatten(2, 3) @ shared.double()
+    return product.unflatten(2, (groups[1], rows)).flatten(1, 2)
+
+
 def plain_attention(
     q,
     k,
@@ -35,8 +43,7 @@ def plain_attention(
     return_lse=False,
 ):
     """In float64, on (batch, heads, length, width)."""
-    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q.double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = grouped_product(q.double(), k.mT) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     queries, keys = scores.shape[-2:]
@@ -59,9 +66,11 @@ def plain_attention(
         scores = torch.cat(
             [scores, sinks.double().view(-1, 1, 1).expand(*scores.shape[:-1], 1)], -1
         )
-    out = (scores.softmax(-1)[..., :keys] * visible) @ v
+    out = grouped_product(scores.softmax(-1)[..., :keys] * visible, v)
+    if not return_lse:
+        return out
     lse = scores.logsumexp(-1)
-    return (out, lse.masked_fill(lse < -1e299, -torch.inf)) if return_lse else out
+    return out, lse.masked_fill(lse < -1e299, -torch.inf)
 
 
 def relative_error(actual, expected):

@@ -1,8 +1,9 @@
-"""Each test starts this file as a program, which forks ranks that each check their shard."""
+"""The test starts this file as a program, which forks ranks that each check their shard."""
 
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
@@ -11,19 +12,20 @@ import torch.distributed as dist
 from plain import assert_near, normal, plain_attention
 from rapt.distributed import all_to_all_attention, ring_attention, shard, unshard
 
+RANK_COUNTS = (2, 4)
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_matches_one_process(ranks, tmp_path):
+
+def test_matches_one_process(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, __file__, str(ranks), (tmp_path / "store").as_uri()],
+        [sys.executable, __file__, tmp_path.as_uri()],
         env=environment,
         capture_output=True,
         text=True,
         timeout=200,
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    assert done.stdout.count("checked") == ranks
+    assert done.stdout.count("checked") == sum(RANK_COUNTS)
 
 
 def check_rank(rank, ranks, store):
@@ -62,7 +64,8 @@ def check_rank(rank, ranks, store):
 
 
 if __name__ == "__main__":
-    ranks = int(sys.argv[1])
-    torch.multiprocessing.start_processes(
-        check_rank, (ranks, sys.argv[2]), ranks, start_method="fork"
-    )
+    import_module("torch.fx.experimental.symbolic_shapes")  # or autograd does, on every rank
+    for ranks in RANK_COUNTS:
+        torch.multiprocessing.start_processes(
+            check_rank, (ranks, f"{sys.argv[1]}/store{ranks}"), ranks, start_method="fork"
+        )

@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import emulator
+from rapt import _binding
+
 settings.register_profile(
     "quick",
     derandomize=True,
@@ -11,6 +14,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+WHY_NO_EMULATOR = emulator.load()
 
 
 def pytest_collection_modifyitems(items):
@@ -20,24 +24,48 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    """Makes tensors on each device in turn."""
-    if request.param == "cuda" and not torch.cuda.is_available():
+def take_gpu(request, monkeypatch):
+    """Where to make tensors for the GPU backends. The emulator's are on the CPU."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if not request.node.get_closest_marker("emulated"):
         pytest.skip("there is no GPU")
+    if WHY_NO_EMULATOR:
+        pytest.skip(f"there is no GPU, and no emulator as {WHY_NO_EMULATOR}")
+    emulator.divert(monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request, monkeypatch):
+    """Makes tensors on each device in turn."""
+    name = take_gpu(request, monkeypatch) if request.param == "cuda" else "cpu"
     torch.manual_seed(0)
-    return request.param
+    return name
 
 
 @pytest.fixture
-def gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
+def on_gpu(request, device):
+    """Whether the GPU backends serve `device`, which its name does not tell on the emulator."""
+    return request.node.callspec.params["device"] == "cuda"
+
+
+@pytest.fixture
+def gpu(request, monkeypatch):
+    name = take_gpu(request, monkeypatch)
     torch.manual_seed(0)
-    return "cuda"
+    return name
 
 
 @pytest.fixture
 def hopper(gpu):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if "sm_90," not in _binding.describe_device(1, 0):
         pytest.skip("the GPU is not a Hopper")
+
+
+@pytest.fixture(params=["decode", "hopper", "mma"])
+def gpu_backend(request, gpu):
+    """Each in turn, for a test that must reach it whatever the costs say."""
+    if request.param == "hopper":
+        request.getfixturevalue("hopper")
+    return request.param

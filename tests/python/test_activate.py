@@ -69,6 +69,7 @@ def test_any_other_refusal(device):
     assert_handed_back(lambda: stock(x, x, x, mask), "refuses the call: Inference tensors")
 
 
+@pytest.mark.emulated
 def test_errors_are_pytorchs_unless_a_backend_is_forced(device):
     (x,) = normal((1, 2, 3, 8), dtype=torch.float64, device=device)
     with activate(), warnings.catch_warnings(action="error"):
@@ -78,6 +79,7 @@ def test_errors_are_pytorchs_unless_a_backend_is_forced(device):
             stock(x, x, x)
 
 
+@pytest.mark.emulated
 def test_batched_gradients(device):
     q, k, v = normal((2, 4, 5, 8), *[(2, 2, 7, 8)] * 2, device=device, grad=True)
     k, (directions,) = k.detach(), normal((3, 2, 4, 5, 8), device=device)
@@ -101,6 +103,7 @@ def test_batched_gradients(device):
         assert_near(forward_ad.unpack_dual(d_q).tangent, wanted[0][0])
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dropout", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("tracked", [slice(None), slice(2, 3)], ids=["all", "v"])
 def test_second_derivatives(device, dropout, tracked):
@@ -125,6 +128,7 @@ def under_a_dispatch_mode(x):
         return stock(x, x, x, is_causal=True)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     "attend",
     [
@@ -186,6 +190,7 @@ def test_a_compiled_encoder(device, encoder):
     assert stats()["served"]
 
 
+@pytest.mark.emulated
 def test_fused_layers_are_served(device, encoder):
     (x,), layer = normal((2, 6, 16), device=device), encoder.layers[0].self_attn
     padding = torch.tensor([[0, 1, 0, 0, 1, 0], [0] * 6], dtype=torch.bool, device=device)

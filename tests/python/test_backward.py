@@ -55,15 +55,18 @@ def test_options_combine(device, backend, queries, keys, dtype, causal, shared, 
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("length", "width"), [(100, 64), (2000, 128), (600, 256)])
-def test_accuracy(device, dtype, length, width):
+@pytest.mark.parametrize(
+    ("length", "width"),
+    [pytest.param(100, 64, marks=pytest.mark.emulated), (2000, 128), (600, 256)],
+)
+def test_accuracy(device, on_gpu, dtype, length, width):
     inputs = normal(*[(1, 2, length, width)] * 3, dtype=dtype, device=device, grad=True)
     wide, direction = (
         [x.detach().double().requires_grad_() for x in inputs],
         torch.randn_like(inputs[0]),
     )
     exact = torch.autograd.grad(plain_attention(*wide), wide, direction.double())
-    for backend in ("auto", "mma") if device == "cuda" else ("auto",):
+    for backend in ("auto", "mma") if on_gpu else ("auto",):
         found = torch.autograd.grad(rapt.attention(*inputs, backend=backend), inputs, direction)
         for one, wanted in zip(found, exact, strict=True):
             assert relative_error(one, wanted) <= (
@@ -90,6 +93,7 @@ def test_many_tiles_for_each_multiprocessor(gpu, width, causal):
             torch.testing.assert_close(one, other, atol=4e-3, rtol=4e-3)
 
 
+@pytest.mark.emulated
 def test_finite_differences_with_dropout_and_lse(device):
     def attend(q, k, v, bias, sinks):
         torch.manual_seed(1)
@@ -115,6 +119,7 @@ def test_finite_differences_with_dropout_and_lse(device):
     )
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_lowest_bias_shares_the_gradient(device, dtype):
     q, k, v = normal((1, 1, 1, 16), *[(1, 1, 300, 16)] * 2, dtype=dtype, device=device, grad=True)
@@ -123,6 +128,7 @@ def test_lowest_bias_shares_the_gradient(device, dtype):
     assert_near(v.grad, torch.full_like(v, 1 / 300, dtype=torch.float64))
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("query", "rest", "first"), [(256, -220, -200), (57344, 49152, 57344)])
 def test_huge_scores_give_the_leading_key_all(device, dtype, query, rest, first):
@@ -132,6 +138,7 @@ def test_huge_scores_give_the_leading_key_all(device, dtype, query, rest, first)
     assert (v.grad[:, :, 0] == 70).all() and not v.grad[:, :, 1:].any()
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_unused_tokens_get_zeros(device, dtype):
     inputs = normal(*[(1, 2, 300, 32)] * 3, dtype=dtype, device=device, grad=True)
@@ -143,6 +150,7 @@ def test_unused_tokens_get_zeros(device, dtype):
         assert used == [*range(50), *range(200, 280)]
 
 
+@pytest.mark.emulated
 def test_expanded_heads_subsets_and_layout(device):
     q, k, v = normal((2, 70, 4, 16), *[(2, 90, 1, 16)] * 2, device=device, grad=True)
     views = [x.transpose(1, 2).expand(-1, 4, -1, -1) for x in (q, k, v)]
@@ -155,6 +163,7 @@ def test_expanded_heads_subsets_and_layout(device):
     )
 
 
+@pytest.mark.emulated
 def test_shared_pages(device):
     q, k, v = normal((2, 2, 5, 16), *[(3, 2, 4, 16)] * 2, device=device, grad=True)
     pages = torch.tensor([[0, 2], [0, 1]], device=device)
@@ -164,9 +173,10 @@ def test_shared_pages(device):
     )
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("layout", ["bhld", "blhd"])
 @pytest.mark.parametrize("number", [-1, 3, 2**40])
-def test_a_page_out_of_range(device, layout, number):
+def test_a_page_out_of_range(device, on_gpu, layout, number):
     """It is an error on the CPU, and zeros on a GPU, as it is without gradients."""
 
     def attend(pages, **keywords):
@@ -183,7 +193,7 @@ def test_a_page_out_of_range(device, layout, number):
     lengths = torch.tensor([8, 4], device=device)
     mask = torch.arange(8, device=device) < lengths.view(2, 1, 1, 1)
     assert_same_gradients(attend(pages, k_lengths=lengths), expected(mask), inputs)
-    if device == "cpu":
+    if not on_gpu:
         with pytest.raises(ValueError, match=rf"pages\[1\]\[1\] is {number}"):
             attend(pages)
     else:
@@ -200,6 +210,7 @@ def test_paged_gradients_do_not_wait_for_the_gpu(gpu):
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.emulated
 def test_arguments_that_change_before_the_backward_pass(device):
     q, k, v = normal((1, 2, 5, 16), *[(1, 2, 9, 16)] * 2, device=device)
     scale, pages = torch.tensor(0.5), torch.zeros(1, 1, dtype=torch.int32, device=device)
@@ -210,6 +221,7 @@ def test_arguments_that_change_before_the_backward_pass(device):
     assert_same_gradients(out, expected, [q])
 
 
+@pytest.mark.emulated
 def test_a_gradient_of_zeros_without_memory(device):
     (x,) = normal((1, 2, 5, 16), device=device, grad=True)
     assert not torch.autograd.grad(rapt.attention(x, x, x).sgn().sum(), x)[0].any()
@@ -245,6 +257,7 @@ def test_dropout_is_seeded_even_and_the_same_everywhere(device):
         assert torch.equal(kept_weights(device, dtype, backend=backend) != 0, kept)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_under_checkpointing(device, reentrant):
     (x,) = normal((1, 2, 60, 16), device=device, grad=True)

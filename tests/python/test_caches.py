@@ -23,6 +23,7 @@ def rotate(x, angles, interleaved):
     return result
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("layout", ["bhld", "blhd"])
 def test_paged_generation_matches_one_causal_call(device, layout, interleaved):
@@ -59,6 +60,7 @@ def test_paged_generation_matches_one_causal_call(device, layout, interleaved):
     assert lengths.tolist() == [23, 23]
 
 
+@pytest.mark.emulated
 def test_packed_append(device):
     k_cache, v_cache = torch.zeros(2, 3, 1, 4, 8, dtype=torch.float16, device=device)
     new = torch.arange(1.0, 6, device=device).view(1, 1, 5, 1).expand(1, 1, 5, 8)
@@ -74,6 +76,7 @@ def test_packed_append(device):
     )
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("lengths", "pages", "message"),
     [
@@ -83,10 +86,10 @@ def test_packed_append(device):
         ([0, 0], [[0], [-1]], "pages"),
     ],
 )
-def test_append_out_of_range(device, lengths, pages, message):
+def test_append_out_of_range(device, on_gpu, lengths, pages, message):
     memory, new = torch.zeros(2, 4, 1, 4, 8, device=device), torch.ones(2, 1, 1, 8, device=device)
     lengths, pages = torch.tensor(lengths, device=device), torch.tensor(pages, device=device)
-    if device == "cpu":
+    if not on_gpu:
         with pytest.raises(ValueError, match=message):
             rapt.append(*memory[:, 1:3], new, new, lengths, pages=pages)
         assert not memory.any()
@@ -125,6 +128,7 @@ def test_two_streams_decode_at_once(gpu):
     assert all(torch.equal(out, expected[i % 2]) for i, out in enumerate(outs))
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("parts", [1, 3, 20])
 def test_merge(device, parts):
     q, k, v = inputs = normal((2, 9, 2, 16), *[(2, 60, 2, 16)] * 2, device=device, grad=True)

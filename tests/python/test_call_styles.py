@@ -9,6 +9,8 @@ from plain import assert_near, assert_same_gradients, normal, plain_attention
 from rapt import flash_attn
 from test_caches import rotate
 
+pytestmark = pytest.mark.emulated
+
 
 def plain(*tensors, **keywords):
     return plain_attention(*(x.transpose(1, 2) for x in tensors), **keywords).transpose(1, 2)

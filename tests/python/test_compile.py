@@ -57,6 +57,7 @@ def test_layer(device):
     )
 
 
+@pytest.mark.emulated
 def test_append(device):
     k_cache, v_cache, new = normal(*[(1, 1, 4, 8)] * 2, (1, 1, 1, 8), device=device)
     lengths = torch.compile(rapt.append, fullgraph=True, backend="aot_eager")(

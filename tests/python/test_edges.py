@@ -16,6 +16,8 @@ from plain import (
     relative_error,
 )
 
+pytestmark = pytest.mark.emulated
+
 
 def in_place_of_math(q, k, v):
     served = rapt.torch.stats()["served"]
@@ -91,14 +93,19 @@ def test_keys_of_width_0_weigh_the_same(device, dtype):
     ],
     ids=["width 59", "width 36 of 40", "misaligned", "fp32 over fp16", "fp32 over bf16"],
 )
-def test_cache_is_read_where_it_lies(device, q_dtype, dtype, columns, stride, queries, paged):
+def test_cache_is_read_where_it_lies(
+    device, on_gpu, q_dtype, dtype, columns, stride, queries, paged
+):
+    def unwritten_pools(capacity):
+        shape = (capacity // 8, 2, 16) if paged else (2, 2, capacity)
+        return torch.empty((2, *shape, stride), dtype=dtype, device=device)
+
     width, lengths = columns.stop - columns.start, torch.tensor([37, 320], device=device)
     (q,) = normal((2, 4, queries, width), dtype=q_dtype, device=device)
     used = normal(*[(2, 2, 320, width)] * 2, dtype=dtype, device=device)
-    capacity = 2**18 if device == "cuda" else 2**10  # only a GPU's workspace is measured
-    shape = (capacity // 8, 2, 16) if paged else (2, 2, capacity)
-    pools = torch.full((2, *shape, stride), torch.nan, dtype=dtype, device=device)[..., columns]
-    pages = torch.randperm(shape[0], device=device)[:40].view(2, 20) if paged else None
+    capacity = 2**18 if device == "cuda" else 2**10  # the host fills memory slowly
+    pools = unwritten_pools(capacity).fill_(torch.nan)[..., columns]
+    pages = torch.randperm(pools.shape[1], device=device)[:40].view(2, 20) if paged else None
     for pool, x in zip(pools, used, strict=True):
         if paged:
             pool[pages] = x.unflatten(2, (20, 16)).transpose(1, 2)
@@ -107,8 +114,9 @@ def test_cache_is_read_where_it_lies(device, q_dtype, dtype, columns, stride, qu
     keywords = {"k_lengths": lengths, "pages": pages}
     mask = torch.arange(320, device=device) < lengths.view(2, 1, 1, 1)
     assert_near(rapt.attention(q, *pools, **keywords), plain_attention(q, *used, mask=mask))
-    if device == "cuda":
-        assert rapt.explain(q, *pools, **keywords).workspace_bytes < pools.nbytes / 8
+    if on_gpu:
+        roomy = unwritten_pools(2**18)[..., columns]
+        assert rapt.explain(q, *roomy, **keywords).workspace_bytes < roomy.nbytes / 8
 
 
 @pytest.mark.parametrize("number", [-1, 2**31 - 1, 2])

@@ -100,10 +100,11 @@ def test_wrong_types():
         rapt.attention(*[X.numpy()] * 3, out=np.broadcast_to(X.numpy().copy(), X.shape))
 
 
-def test_forced_backend_gives_its_reason(device):
+@pytest.mark.emulated
+def test_forced_backend_gives_its_reason(device, on_gpu):
     x = X.to(device).double()
     with pytest.raises(rapt.UnsupportedError, match="float64"):
-        rapt.attention(x, x, x, backend="cpu" if device == "cpu" else "mma")
+        rapt.attention(x, x, x, backend="mma" if on_gpu else "cpu")
     assert "far slower" in str(rapt.explain(x, x, x))
 
 

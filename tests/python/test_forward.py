@@ -9,11 +9,15 @@ from hypothesis import strategies as st
 
 import rapt
 from plain import FLOATS, HALVES, assert_near, normal, plain_attention, relative_error
+from rapt import _kernels
+from rapt._kernels import DIFFERENTIABLE
+from rapt._operators import RESULTS
+from rapt._options import BACKENDS
 
 SIDE = st.none() | st.integers(0, 60)
 
 
-@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("backend", [pytest.param("auto", marks=pytest.mark.emulated), "reference"])
 @given(
     queries=st.integers(1, 150),
     keys=st.integers(1, 300),
@@ -55,18 +59,13 @@ def test_options_combine(
     torch.testing.assert_close(lse, expected_lse.float(), atol=2e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(
-    ("queries", "keys", "width"),
-    [(256, 16, 64), (256, 1000, 128), (8, 16384, 64), (100, 16384, 256)],
-)
-def test_accuracy(device, dtype, queries, keys, width):
+def check_accuracy(device, backends, dtype, queries, keys, width):
     q, k, v = normal(
         (1, 8, queries, width), (1, 2, keys, width), (1, 2, keys, width), dtype=dtype, device=device
     )
     exact = plain_attention(q, k, v)
     rounding = relative_error(exact.to(dtype), exact)
-    for backend in ("auto", "mma") if device == "cuda" else ("auto",):
+    for backend in backends:
         error = relative_error(rapt.attention(q, k, v, backend=backend), exact)
         assert error <= (1.5 * rounding if dtype in HALVES else 2e-6)
         if dtype in HALVES:
@@ -76,10 +75,26 @@ def test_accuracy(device, dtype, queries, keys, width):
             )
 
 
-def test_output_follows_the_query(device):
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("queries", "keys", "width"),
+    [(256, 16, 64), (256, 1000, 128), (8, 16384, 64), (100, 16384, 256)],
+)
+def test_accuracy(device, on_gpu, dtype, queries, keys, width):
+    check_accuracy(device, ("auto", "mma") if on_gpu else ("auto",), dtype, queries, keys, width)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("keys", "width"), [(16, 64), (1000, 128)])
+def test_accuracy_on_hopper(gpu, hopper, dtype, keys, width):
+    check_accuracy(gpu, ("hopper",), dtype, 256, keys, width)
+
+
+def test_output_follows_the_query(device, on_gpu):
     (packed,) = normal((1, 2048, 3, 8, 64), dtype=torch.float16, device=device)
     q, k, v = packed.permute(2, 0, 3, 1, 4)
-    for backend in ("hopper", "mma", "reference") if device == "cuda" else ("cpu",):
+    for backend in ("hopper", "mma", "reference") if on_gpu else ("cpu",):
         out = rapt.attention(q, k, v, causal=True, backend=backend)
         assert out.stride()[1:] == (64, 512, 1)
         assert out.transpose(1, 2).view(1, 2048, 512).data_ptr() == out.data_ptr()
@@ -87,6 +102,7 @@ def test_output_follows_the_query(device):
     assert rapt.attention(q[:, :, :9], k, v[..., :32]).stride()[1:] == (32, 256, 1)
 
 
+@pytest.mark.emulated
 def test_layouts_agree(device):
     q, k, v = normal(*[(2, 50, 4, 16)] * 3, device=device)
     assert torch.equal(
@@ -95,6 +111,7 @@ def test_layouts_agree(device):
     )
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize("queries", [2, 70])
 class TestKnownValues:
@@ -138,6 +155,7 @@ class TestKnownValues:
         ]
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("keywords", "seen"),
     [
@@ -155,6 +173,7 @@ def test_keys_seen(device, keywords, seen):
     )
 
 
+@pytest.mark.emulated
 def test_packed_sequences(device):
     q, k, v = normal(*[(1, 2, 946, 32)] * 3, dtype=torch.float16, device=device)
     bounds = [0, 144, 432, 944]
@@ -170,27 +189,27 @@ def test_packed_sequences(device):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
-    ("queries", "keys", "width", "kernel"),
+    ("queries", "keys", "width"),
     [
-        (60, 900, 64, "d64v64_64x128"),
-        (120, 500, 64, "d64v64_128x128"),
-        (190, 77, 64, "d64v64_192x80"),
-        (190, 500, 64, "d64v64_192x128"),
-        (250, 170, 64, "d64v64_256x64"),
-        (120, 250, 72, "d80v80_128x128"),
-        (190, 180, 72, "d80v80_192x96"),
-        (120, 250, 96, "d96v96_128x128"),
-        (190, 180, 88, "d96v96_192x96"),
-        (60, 900, 128, "d128v128_64x64"),
-        (190, 150, 128, "d128v128_192x80"),
+        (60, 900, 64),
+        (120, 500, 64),
+        (190, 77, 64),
+        (190, 500, 64),
+        (250, 170, 64),
+        (120, 250, 72),
+        (190, 180, 72),
+        (120, 250, 96),
+        (190, 180, 88),
+        (60, 900, 128),
+        (190, 150, 128),
     ],
 )
-def test_each_tile_shape_on_hopper(gpu, hopper, dtype, queries, keys, width, kernel):
+def test_a_full_hopper(gpu, hopper, dtype, queries, keys, width):
+    """The sizes suit different tile shapes. tests/c/variants.c forces each one."""
     heads = torch.cuda.get_device_properties().multi_processor_count
     q, k, v = normal(
         (7, heads, queries, width), *[(7, heads, keys, width)] * 2, dtype=dtype, device=gpu
     )
-    assert kernel in rapt.explain(q, k, v, backend="hopper").kernel
     for mask in (None, torch.rand(1, 1, queries, keys, device=gpu) < 0.7):
         assert_near(
             rapt.attention(q, k, v, mask=mask, backend="hopper"),
@@ -209,29 +228,40 @@ def test_queries_that_overflow_the_cache(gpu, width):
 def test_float_parts_keep_accuracy_and_range(gpu, hopper, width, size):
     q, k, v = normal((1, 8, 600, width), *[(1, 2, 16384, width)] * 2, device=gpu)
     q, k, v = q * size, k / size, v * size
-    assert "bf16x3" in rapt.explain(q, k, v).kernel
-    assert relative_error(rapt.attention(q, k, v), plain_attention(q, k, v)) <= 2e-6
+    assert "bf16x3" in rapt.explain(q, k, v, backend="hopper").kernel
+    exact = plain_attention(q, k, v)
+    for backend in ("auto", "hopper"):
+        assert relative_error(rapt.attention(q, k, v, backend=backend), exact) <= 2e-6
 
 
-def test_huge_float_scores_have_their_gradient(gpu):
-    """The backward pass must round the scores as the forward pass did."""
-    q, k, v, d_out = normal(*[(1, 2, 1024, 64)] * 4, device=gpu)
-    q, k = q * 1e5, k * 1e5
-    (d_v,) = torch.autograd.grad(rapt.attention(q, k, v.requires_grad_()), v, d_out)
+def d_v_of_huge_scores(q, k, v, d_out, forward_backend):
+    """Whichever backend the costs pick, it must round the scores as the backward pass does."""
+    fields = {"q": q * 1e5, "k": k * 1e5, "v": v}
+    forced = fields | {"backend": BACKENDS.index(forward_backend)}
+    fields.update(zip(RESULTS, _kernels.forward(forced, False, False), strict=True))
+    return _kernels.backward(fields, False, d_out, None, [x == "v" for x in DIFFERENTIABLE])[0]
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("backend", ["decode", "mma"])
+@pytest.mark.parametrize("length", [40, 1024])
+def test_huge_float_scores_have_their_gradient(gpu, length, backend):
+    q, k, v, d_out = normal(*[(1, 2, length, 64)] * 4, device=gpu)
+    d_v = d_v_of_huge_scores(q, k, v, d_out, backend)
     torch.testing.assert_close(d_v.sum(2), d_out.sum(2), atol=1e-3, rtol=1e-4)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("width", [64, 128])
 @pytest.mark.parametrize("queries, keys", [(4, 300), (50, 50), (300, 300)])
-def test_huge_half_scores_have_their_gradient(gpu, queries, keys, width):
-    """On Hopper these take three forward backends, and one backward."""
+def test_huge_half_scores_have_their_gradient(gpu, gpu_backend, queries, keys, width):
     shapes = (2, 4, queries, width), (2, 4, keys, width)
     q, k, d_out, v = normal(*shapes, *shapes, dtype=torch.bfloat16, device=gpu)
-    q, k = q * 1e5, k * 1e5
-    (d_v,) = torch.autograd.grad(rapt.attention(q, k, v.requires_grad_()), v, d_out)
+    d_v = d_v_of_huge_scores(q, k, v, d_out, gpu_backend)
     assert relative_error(d_v.double().sum(2), d_out.double().sum(2)) < 1e-2
 
 
+@pytest.mark.emulated
 def test_a_short_sequence_is_batch_invariant(gpu):
     """By default, it alone would take a smaller tile than with padding."""
     q, k, v = normal(*[(2, 4, 200, 64)] * 3, dtype=HALVES[0], device=gpu)
@@ -240,23 +270,23 @@ def test_a_short_sequence_is_batch_invariant(gpu):
         assert torch.equal(alone, rapt.attention(q, k, v, causal=True)[:1, :, :50])
 
 
-def test_a_forced_backend_overrides_a_drawback(gpu, hopper):
-    for dtype, usual, forced in (
-        (torch.float32, "decode", "hopper"),
-        (HALVES[0], "mma", "decode"),
-        (HALVES[0], "mma", "hopper"),
-    ):
-        q, k, v = normal(*[(2, 4, 50, 64)] * 3, dtype=dtype, device=gpu)
-        assert rapt.explain(q, k, v).backend == usual
-        assert_near(rapt.attention(q, k, v, backend=forced), plain_attention(q, k, v))
+@pytest.mark.emulated
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_forced_backend_overrides_the_costs(gpu, gpu_backend, dtype):
+    q, k, v = normal(*[(2, 4, 50, 64)] * 3, dtype=dtype, device=gpu)
+    assert rapt.explain(q, k, v, backend=gpu_backend).backend == gpu_backend
+    assert_near(rapt.attention(q, k, v, backend=gpu_backend), plain_attention(q, k, v))
 
 
+@pytest.mark.emulated
 def test_calls_with_and_without_workspace_alternate(gpu):
+    """On mma, a mask alone needs one."""
     q, k, v = normal(*[(1, 4, 200, 64)] * 3, dtype=torch.float16, device=gpu)
     mask = torch.rand(1, 1, 200, 200, device=gpu) < 0.5
     for given_mask in (None, None, mask, mask, None, mask, None):
         assert_near(
-            rapt.attention(q, k, v, mask=given_mask), plain_attention(q, k, v, mask=given_mask)
+            rapt.attention(q, k, v, mask=given_mask, backend="mma"),
+            plain_attention(q, k, v, mask=given_mask),
         )
     with pytest.raises(ValueError, match="overlaps q"):
         rapt.attention(q, k, v, out=q)
@@ -269,18 +299,20 @@ def test_previous_call_does_not_change_the_plan(gpu):
     assert torch.equal(rapt.attention(large, large, large), rapt.attention(large, large, large))
 
 
-def test_views_of_one_address(gpu):
+@pytest.mark.emulated
+def test_views_of_one_address(gpu, hopper):
     """Each has the same data pointer, so a remembered tensor map must not serve the next."""
     (x,) = normal((2, 4, 256, 64), dtype=torch.float16, device=gpu)
     for view in (x, x[:1], x[:, ::2], x[:, :2], x[:, :, :128], x[:, :, ::2], x[..., :32], x):
-        assert_near(rapt.attention(view, view, view), plain_attention(view, view, view))
+        out = rapt.attention(view, view, view, backend="hopper")
+        assert_near(out, plain_attention(view, view, view))
 
 
-def test_mask_changed_between_replays(gpu):
+def test_mask_changed_between_replays(gpu, gpu_backend):
     q, k, v = normal(*[(1, 4, 300, 64)] * 3, dtype=torch.float16, device=gpu)
     mask, graph = torch.ones(1, 1, 300, 300, dtype=torch.bool, device=gpu), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        out = rapt.attention(q, k, v, mask=mask)
+        out = rapt.attention(q, k, v, mask=mask, backend=gpu_backend)
     for diagonal in (50, -200):
         mask.tril_(diagonal)
         graph.replay()
@@ -311,11 +343,13 @@ def test_cupy(gpu):
     assert_near(torch.from_numpy(out), plain_attention(q, k, v))
 
 
+@pytest.mark.emulated
 def test_lazily_negated_view(device):
     q, k, v = normal(*[(1, 2, 20, 8)] * 3, device=device)
     assert torch.equal(rapt.attention(q, k, torch._neg_view(v)), rapt.attention(q, k, -v))
 
 
+@pytest.mark.emulated
 def test_options_nest(device):
     (x,) = normal((1, 1, 40, 8), device=device)
     best = rapt.explain(x, x, x).backend

@@ -82,6 +82,7 @@ def test_pytorchs_own_samples(device):
     assert len(samples) >= 16
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_tiny_layer(device, dtype):
     layer, stock = (module.to(dtype) for module in both(device, 16, 4, batch_first=True))
@@ -95,6 +96,7 @@ def test_tiny_layer(device, dtype):
         assert_near(one.grad, other.grad)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("weights", [False, True])
 def test_float_masks_add_and_hidden_queries_get_zeros(device, weights):
     layer, stock = both(device, 16, 4, batch_first=True, bias=False)
@@ -107,6 +109,7 @@ def test_float_masks_add_and_hidden_queries_get_zeros(device, weights):
     assert out[0].all() and not out[1].any() and not (weights and found[1].any())
 
 
+@pytest.mark.emulated
 def test_convert_shares_parameters(device):
     stock = (
         nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2)

@@ -16,6 +16,7 @@ def exact(*tensors, **keywords):
         return stock(*(x.double() if x.is_floating_point() else x for x in tensors), **keywords)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize(
     ("q", "k", "v", "mask", "gqa"),
     [
@@ -59,6 +60,7 @@ def test_pytorchs_own_samples(device):
     assert compared >= 10
 
 
+@pytest.mark.emulated
 def test_conventions(device):
     q, k, v = normal((1, 2, 5, 8), *[(1, 2, 9, 8)] * 2, device=device)
     visible = torch.ones(5, 9, dtype=torch.bool, device=device)
@@ -80,6 +82,7 @@ def test_conventions(device):
         scaled_dot_product_attention(q.repeat(1, 2, 1, 1), k, v)
 
 
+@pytest.mark.emulated
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_activate(device, mode):
     x, layer = (
@@ -97,6 +100,7 @@ def test_activate(device, mode):
         assert_same_gradients(out, exact(x, x, x, is_causal=True), [x])
 
 
+@pytest.mark.emulated
 def test_hands_back_what_it_cannot_serve(device):
     (x,) = normal((2, 2, 40, 16), dtype=torch.bfloat16, device=device)
     expected = exact(x, x, x)
@@ -113,6 +117,7 @@ def test_hands_back_what_it_cannot_serve(device):
         assert torch.equal(stock(x, x, x), rapt.attention(x, x, x, precise=True))
 
 
+@pytest.mark.emulated
 def test_options_keep_the_short_cut(device, monkeypatch):
     x, bias = normal((1, 2, 40, 16), (40, 40), device=device)
     calls = [(x, x, x), (x, x, x, bias), (x, x, x, bias > 0)]

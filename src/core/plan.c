@@ -164,7 +164,8 @@ static bool may_mix_decodes_and_prefills(const Request *r) {
     const Problem *p = &r->problem;
     if (!p->q_offsets.dtype || p->q_len <= MOST_SHORT_QUERIES) return false;
     if (p->batch_invariant) return !r->backend || r->backend == RAPT_BACKEND_DECODE;
-    return !r->backend && p->sequences > 1 && (int64_t)p->q_len * p->group > 256 &&
+    return !r->backend && p->sequences > 1 &&
+           (int64_t)p->q_len * p->group > MOST_UNPARTITIONED_ROWS &&
            !(p->k_offsets.dtype && p->k_len <= 2L * p->q_len);
 }
 

@@ -111,7 +111,7 @@ static inline bool serves(const Variant *variant, const Problem *p) {
 }
 
 /* A packed call is cut in two parts: sequences of up to so many queries, and longer ones. */
-enum { MOST_SHORT_QUERIES = 16 };
+enum { MOST_SHORT_QUERIES = 16, MOST_UNPARTITIONED_ROWS = 256 /* of a K/V head */ };
 
 /* ---- Planning ---- */
 

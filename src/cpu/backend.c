@@ -113,19 +113,25 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
                     &params, sizeof params);
 }
 
+static int64_t most_scratch(const Problem *p, const Device *device, int64_t tile_rows) {
+    const CpuKernels *kernels = kernels_for(p, device);
+    const int32_t rows = (int32_t)max_i64(min_i64(tile_rows, rows_per_kv_head(p)),
+                                          (int64_t)MOST_TOGETHER * kernels->panel_rows);
+    return rapt_cpu_workers(p, device, INT32_MAX) *
+           max_i64(rapt_cpu_kernels(device, false)->scratch_bytes(p, rows),
+                   kernels->scratch_bytes(p, rows));
+}
+
+/* A smaller problem may have fewer rows, and then split its keys. */
 static uint64_t workspace_bound(const Request *r, const Variant *variant, uint64_t unsplit_bytes) {
     const Problem *p = &r->problem;
-    const Device *device = &r->device;
-    const int32_t rows = (int32_t)min_i64(
-        MAX_TILE_ROWS,
-        max_i64(rows_per_kv_head(p), MOST_TOGETHER * kernels_for(p, device)->panel_rows));
-    const int64_t scratch = max_i64(rapt_cpu_kernels(device, false)->scratch_bytes(p, rows),
-                                    kernels_for(p, device)->scratch_bytes(p, rows));
-    const int64_t split_rows = p->k_len < 2 * LEAST_SPLIT_KEYS
-                                   ? 0
-                                   : SPLIT_ITEMS * min_i64(rows_per_kv_head(p), MAX_SPLIT_ROWS);
-    return rapt_cpu_workers(p, device, INT32_MAX) * scratch +
-           round_up(partial_bytes(p, split_rows), WORKSPACE_ALIGNMENT);
+    const bool may_split = p->k_len >= 2 * LEAST_SPLIT_KEYS && !p->batch_invariant &&
+                           2L * p->kv_heads * (p->q_offsets.dtype ? 3 : 1) <= SPLIT_ITEMS;
+    const int64_t partials = partial_bytes(
+        p, may_split ? SPLIT_ITEMS * min_i64(rows_per_kv_head(p), MAX_SPLIT_ROWS) : 0);
+    return max_i64(most_scratch(p, &r->device, MAX_TILE_ROWS),
+                   most_scratch(p, &r->device, MAX_SPLIT_ROWS) +
+                       round_up(partials, WORKSPACE_ALIGNMENT));
 }
 
 const Family rapt_cpu_forward = {RAPT_BACKEND_CPU, .variants = rapt_cpu_variants, .offer = offer,

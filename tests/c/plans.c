@@ -40,7 +40,7 @@ static rapt_attention_args args_of(Shape s) {
 
 /* Often the limit itself, and otherwise of any order of magnitude below it. */
 static int64_t up_to(int64_t limit, uint32_t bits) {
-    return bits % 3 ? (int64_t)ceil(pow((double)limit, bits / 0x1p32)) : limit;
+    return bits % 3 ? lround(pow((double)limit, bits / 0x1p32)) : limit;
 }
 
 static void check_bound(Shape largest, bool is_tight) {
@@ -52,6 +52,9 @@ static void check_bound(Shape largest, bool is_tight) {
         s.batch = up_to(s.batch, mix(seed, 0)), s.queries = up_to(s.queries, mix(seed, 1)),
         s.keys = up_to(s.keys, mix(seed, 2));
         a = args_of(s);
+        if (s.packed && !s.masked) /* fewer sequences may hold as many rows */
+            a.q.shape[ROW] = a.out.shape[ROW] =
+                up_to(largest.batch * largest.queries, mix(seed, 3));
         status = rapt_attention_workspace(&a, &bytes);
         if (bytes > most) most = bytes;
     }

@@ -34,8 +34,8 @@ typedef struct Costs {
     PipelineCosts hopper;
     BlockCosts decode[2], mma[2]; /* in 16 bits, and in fp32 */
     double combine, partial;      /* after decoding */
-    double many_queries;          /* a factor on decoding, whose tiles then read the same keys */
-    double part_byte;             /* of a copy in bfloat16 parts */
+    double many_queries; /* for each column, as the decode kernel's tiles then read the same keys */
+    double part_byte;    /* of a copy in bfloat16 parts */
     BlockCosts mma_backward[2];
     BlockCosts hopper_backward[3];               /* for each Pass, from PASS_DQ */
     double dq_accum_byte, spilled_dq_accum_byte; /* the second past half of the L2 cache */

@@ -13,6 +13,9 @@ static const Variant variants[] = {
 /* Where the device deals out the work, every block reads all the lengths. */
 enum { MOST_RAGGED_SEQUENCES = 1024, UNSPLIT_BLOCKS = INT32_MAX / KEY_BLOCK + 1 };
 
+/* Even sequences have no long tail to fear, so their splits may be longer. */
+enum { EVEN_SPLIT_BLOCKS = 2 * SHORT_SPLIT_BLOCKS };
+
 /* If every sequence had as many queries as a short one can. */
 static int64_t count_short_tiles(const Problem *p, int32_t tile_rows) {
     return p->kv_heads * (p->sequences + (p->q_offsets.dtype ? 2L : 0)) *
@@ -36,15 +39,19 @@ static int64_t count_typical_tiles(const Problem *p, int32_t tile_rows) {
 /* Long sequences are split only while their tiles leave the GPU idle, which bounds the workspace.
  */
 static int64_t most_tiles_to_split(const Problem *p, const Device *device, int32_t tile_rows) {
-    return max_i64(count_short_tiles(p, tile_rows), device->processors);
+    return count_short_tiles(p, tile_rows) +
+           (p->q_offsets.dtype ? p->kv_heads * MOST_UNPARTITIONED_ROWS / tile_rows
+                               : device->processors);
 }
 
 /* No tile's last split counts towards those that choose_split_blocks aims for. */
 static int64_t most_splits(const Request *r, int64_t tiles) {
     const double each = (double)ceil_div(r->problem.k_len, KEY_BLOCK),
                  processors = r->device.processors;
-    const double aimed = fmin(fmax(processors, (double)tiles * each / SHORT_SPLIT_BLOCKS),
-                              MOST_SPLITS_PER_PROCESSOR * processors);
+    const double aimed = fmin(
+        fmax(processors, (double)tiles * each /
+                             (is_ragged(&r->problem) ? SHORT_SPLIT_BLOCKS : EVEN_SPLIT_BLOCKS)),
+        MOST_SPLITS_PER_PROCESSOR * processors);
     return tiles + (int64_t)fmin(aimed + 1, (double)tiles * fmax(each - 1, 0));
 }
 
@@ -71,14 +78,18 @@ static const char *refusal(const Request *r) {
                                                  : rapt_size_refusal(r);
 }
 
+static int64_t most_even_splits(const Request *r, const Variant *v) {
+    return (v->rows == WARP_ROWS ? 3L : r->problem.group > 2 ? 2L : 1L) * r->device.processors;
+}
+
 /* For sequences that are all like `s`. */
-static int32_t even_split_blocks(const Request *r, const Sequence *s, int64_t tiles,
-                                 int32_t *splits) {
+static int32_t even_split_blocks(const Request *r, const Variant *v, const Sequence *s,
+                                 int64_t tiles, int32_t *splits) {
     const Problem *p = &r->problem;
     const int32_t processors = r->device.processors;
     const Demand demand = demand_of(p, s, WARP_ROWS);
-    int32_t blocks = choose_split_blocks((float)tiles * (float)demand.key_blocks, processors,
-                                         2 * SHORT_SPLIT_BLOCKS);
+    int32_t blocks =
+        choose_split_blocks((float)tiles * (float)demand.key_blocks, processors, EVEN_SPLIT_BLOCKS);
     /* Two splits fit a multiprocessor. If they nearly fill the GPU, a few more would only make a
      * tail that runs below the memory's speed. Rows that end inside a cache line are slower
      * unsplit. */
@@ -86,6 +97,8 @@ static int32_t even_split_blocks(const Request *r, const Sequence *s, int64_t ti
     if (fitting >= (p->qk_width % 64 || p->v_width % 64 ? 2 : 1) &&
         fitting * tiles >= 7 * processors / 4)
         blocks = max_i32(blocks, (int32_t)ceil_div(demand.key_blocks, fitting));
+    blocks = max_i32(
+        blocks, (int32_t)ceil_div(demand.key_blocks, max_i64(most_even_splits(r, v) / tiles, 1)));
     *splits = count_splits(demand, blocks);
     return blocks;
 }
@@ -94,14 +107,16 @@ static double estimate(const Request *r, const Variant *v, Load load, int32_t sp
     const Costs *costs = r->device.costs;
     const Load split = {load.tiles * splits, ceil(load.most / splits), ceil(load.mean / splits)};
     const bool has_many = r->problem.q_len > MOST_SHORT_QUERIES && !r->problem.first_skipped;
-    return (has_many ? costs->many_queries : 1) *
+    return (1 + has_many * costs->many_queries * v->qk_width) *
                rapt_estimate_time(&costs->decode[r->problem.q.dtype == RAPT_FLOAT32], r, v, split) +
            (splits > 1 ? costs->combine + costs->partial * split.tiles * v->rows * v->v_width : 0);
 }
 
-/* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. */
-static bool fills_half(const Problem *p, const Variant *v, int64_t queries) {
-    return v->rows == WARP_ROWS || (queries * p->group > v->rows / 2 && !p->batch_invariant);
+/* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. Ragged
+ * calls with no heads to pack would seldom gain, but would all have to reserve for large ones. */
+static bool suits_large_tiles(const Problem *p, int64_t queries) {
+    return queries * p->group > 2L * WARP_ROWS && (p->group > 2 || !is_ragged(p)) &&
+           !p->batch_invariant && dtype_bytes(p->q.dtype) == 2;
 }
 
 static bool may_split(const Problem *p) {
@@ -116,10 +131,10 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     /* Every block would read all the lengths, even if there were no long sequence. */
     if (p->last_skipped == MOST_SHORT_QUERIES && mean <= MOST_SHORT_QUERIES && r->has_workspace)
         return 0;
-    if (!fills_half(p, v, min_i32(s.q_len, mean))) return 0;
+    if ((v->rows > WARP_ROWS) != suits_large_tiles(p, min_i32(s.q_len, mean))) return 0;
     Load load = rapt_estimate_load(p, max_i32(v->rows / p->group, 1), v->keys * v->key_warps);
     load.tiles = (double)count_typical_tiles(p, v->rows);
-    even_split_blocks(r, &s, (int64_t)load.tiles, &splits);
+    even_split_blocks(r, v, &s, (int64_t)load.tiles, &splits);
     offers[0].time = estimate(r, v, load, 1);
     if (!may_split(p) || count_tiles(p, v->rows) > most_tiles_to_split(p, &r->device, v->rows) ||
         (splits == 1 && !is_ragged(p)))
@@ -154,7 +169,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
         const Sequence whole = whole_sequence(p, 0);
         params.split_blocks = chosen->splits == 1
                                   ? UNSPLIT_BLOCKS
-                                  : even_split_blocks(r, &whole, tiles, &(int32_t){0});
+                                  : even_split_blocks(r, v, &whole, tiles, &(int32_t){0});
     }
     const bool combines =
         p->batch_invariant ? p->k_len > INVARIANT_SPLIT_BLOCKS * KEY_BLOCK : chosen->splits != 1;
@@ -175,14 +190,13 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
 
 static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
     Problem fewer = r->problem, *p = &fewer;
-    if (!fills_half(p, v, p->q_len)) return 0;
+    if (v->rows > WARP_ROWS && !suits_large_tiles(p, p->q_len)) return 0;
     if (p->q_offsets.dtype && v->rows > WARP_ROWS) /* more would not fill half of each tile */
         p->sequences = (int32_t)min_i64(p->sequences, (int64_t)p->q_len * p->group / (v->rows / 2));
     if (p->batch_invariant || p->k_len <= KEY_BLOCK) return unsplit_bytes;
     int64_t splits = most_splits(
         r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)));
-    if (!is_ragged(p))
-        splits = min_i64(splits, 2L * (MOST_SPLITS_PER_PROCESSOR * r->device.processors + 1));
+    if (!is_ragged(p)) splits = min_i64(splits, most_even_splits(r, v));
     Arena arena = {NULL, unsplit_bytes};
     rapt_take_partials(&arena, splits, v->rows, p->v_width, is_ragged(p));
     return arena.used;

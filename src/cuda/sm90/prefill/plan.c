@@ -12,7 +12,7 @@ static const Variant variants[] = {
 #include "cuda/sm90/prefill/variants.h"
     {0}};
 
-enum { MOST_SPLITS = 8, MOST_SPLITS_FOR_EACH_PROCESSOR = 2 };
+enum { MOST_SPLITS = 8 };
 
 static bool is_bf16x3(const Problem *p) { return p->q.dtype == RAPT_FLOAT32; }
 
@@ -53,6 +53,11 @@ static int32_t most_splits(const Request *r, const Variant *v) {
                : 1;
 }
 
+/* Of all tiles together, which bounds the workspace. */
+static int32_t room_for_splits(const Request *r, const Variant *v) {
+    return r->device.processors * 256 / max_i32(v->rows, 128);
+}
+
 static int32_t count_split_tiles(const Request *r, const Variant *v) {
     return (int32_t)(count_work_tiles(&r->problem, v->rows) % r->device.processors);
 }
@@ -70,10 +75,12 @@ static double whole_time(const Request *r, double busy) {
            (time + (is_bf16x3(p) ? 3 * c->hopper.start + c->part_byte * bytes : 0));
 }
 
-/* Only the bound needs this, as the costs would say the same. */
+/* Parts seldom pay for these, and would swell the workspace's bound. */
 static bool is_too_small_for_parts(const Request *r) {
     const Problem *p = &r->problem;
-    return is_bf16x3(p) && !r->backend && ((int64_t)p->q_len * p->group <= 64 || p->k_len <= 32);
+    return is_bf16x3(p) && !r->backend &&
+           ((int64_t)p->q_len * p->group <= 64 || p->k_len <= 32 ||
+            (p->q_offsets.dtype && !p->k_offsets.dtype));
 }
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
@@ -85,8 +92,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Load load = rapt_estimate_load(&r->problem, v->rows, v->keys * v->key_warps);
     const double unsplit = makespan(load, pace.step, pace.tile, costs->tail, processors);
     double best = INFINITY;
-    for (int32_t splits = 2;
-         last && splits <= most && last * splits <= MOST_SPLITS_FOR_EACH_PROCESSOR * processors;
+    for (int32_t splits = 2; last && splits <= most && last * splits <= room_for_splits(r, v);
          splits++) {
         const double steps = ceil(load.most / splits);
         const double time = makespan((Load){last * splits, steps, steps}, pace.step, pace.tile,
@@ -206,8 +212,7 @@ static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t uns
                   each = most_splits(r, v);
     Arena arena = {NULL, unsplit_bytes + (tiles > processors ? WORKSPACE_ALIGNMENT : 0)};
     if (each > 1)
-        take_partials(&arena, &r->problem, v,
-                      min_i64(tiles * each, MOST_SPLITS_FOR_EACH_PROCESSOR * processors));
+        take_partials(&arena, &r->problem, v, min_i64(tiles * each, room_for_splits(r, v)));
     return arena.used;
 }
 

@@ -115,8 +115,9 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
 
 static int64_t most_scratch(const Problem *p, const Device *device, int64_t tile_rows) {
     const CpuKernels *kernels = kernels_for(p, device);
-    const int32_t rows = (int32_t)max_i64(min_i64(tile_rows, rows_per_kv_head(p)),
-                                          (int64_t)MOST_TOGETHER * kernels->panel_rows);
+    const int32_t rows =
+        (int32_t)max_i64(min_i64(tile_rows, rows_per_kv_head(p)),
+                         (p->q_offsets.dtype ? 1L : MOST_TOGETHER) * kernels->panel_rows);
     return rapt_cpu_workers(p, device, INT32_MAX) *
            max_i64(rapt_cpu_kernels(device, false)->scratch_bytes(p, rows),
                    kernels->scratch_bytes(p, rows));

@@ -52,7 +52,7 @@ typedef struct Case {
     int32_t k_lengths[MAX_SEQUENCES];
     int32_t page_size; /* divides k_len */
     bool backward, d_bias, deterministic;
-    bool omits_workspace; /* from the forward call, which asks for one */
+    bool omits_workspace, asks_for_workspace; /* in the forward call */
     bool too_large_to_emulate;
     uint32_t seed;
 } Case;

@@ -58,7 +58,7 @@ static int32_t run_on_target(const Case *c, Call *call, bool plain, rapt_explana
     if (!status) status = rapt_attention_workspace(&args, &bytes);
     if (!status) status = rapt_attention_workspace_bound(&args, &bound);
     if (!status) EXPECT(bound >= bytes, "%s: the workspace exceeds its bound", c->name);
-    if (!status && c->omits_workspace) EXPECT(bytes, "%s: no workspace is asked for", c->name);
+    if (!status && c->asks_for_workspace) EXPECT(bytes, "%s: no workspace is asked for", c->name);
     if (!status) status = c->omits_workspace ? rapt_attention(&args) : run_pass(args, NULL);
     if (!expect_status(c, status, false)) return 0;
     const bool has_gradients =

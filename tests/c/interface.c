@@ -71,21 +71,25 @@ static void check_refusals(void) {
     free_call(&call);
 }
 
-/* On Hopper, the plans for these use a workspace for speed alone. */
+/* On Hopper these run without a workspace, though all but the two smallest ask for one. */
 static void check_omitted_workspace(void) {
     char device[256];
     if (rapt_describe_device(target.device, 0, device, sizeof device) || !strstr(device, "sm_90"))
         return;
     const int32_t heads = target.emulated ? 1 : 40; /* in proportion to the multiprocessors */
     Case cases[] = {
-        {"fp32 parts", 1, 1, 1, 330, 330, 40, .dtype = RAPT_FLOAT32},
+        {"fp32 parts", 1, heads, heads, 330, 330, 64, .dtype = RAPT_FLOAT32},
         {"a short prefill", 1, 2, 2, 40, 90, 16, .dtype = RAPT_FLOAT16, .mask = {SCATTERED}},
         {"one small tile", 1, 2, 2, 40, 40, 16, .dtype = RAPT_FLOAT16, .mask = {SCATTERED}},
+        {"a masked prefill", 1, heads, heads, 330, 330, 16, .dtype = RAPT_FLOAT16,
+         .mask = {SCATTERED}},
         {"split keys", 1, heads, heads, 65, 6000, 16, .dtype = RAPT_BFLOAT16},
-        {"a counter", 12, heads, heads, 70, 70, 16, .dtype = RAPT_FLOAT16,
+        {"a split decode", 1, 4, 1, 1, 6000, 16, .dtype = RAPT_BFLOAT16},
+        {"a counter", 12, heads, heads, 260, 260, 16, .dtype = RAPT_FLOAT16,
          .causal = RAPT_CAUSAL_TOP_LEFT}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         cases[i].omits_workspace = true;
+        cases[i].asks_for_workspace = cases[i].q_len != 40;
         check_case(&cases[i]);
     }
 }

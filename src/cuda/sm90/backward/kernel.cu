@@ -15,12 +15,13 @@ typedef struct Consumer {
 } Consumer;
 
 /* Padding may hold NaN, which neither a weight nor a d_logit of 0 would cancel. */
-DEVICE void zero_padded_keys(const GradientParams *params, const WorkTile *work, Vector *k_and_v) {
-    const int32_t row = (int32_t)opaque(warp_row() + lane_index() / 2);
+DEVICE void zero_padded_keys(Shared *shared, uint32_t resident) {
+    const int32_t own = (int32_t)opaque(thread_index()) - WARPGROUP, row = own / 2;
     const Vector zeros = {{0}};
-    if (!is_padding_row(&params->tiled, work, row)) return;
+    Vector *k_and_v = (Vector *)shared->residents[resident];
+    if (!is_set(shared->padded_rows[resident], row)) return;
     NO_UNROLL
-    for (int32_t i = lane_index() % 2; i < 2 * SLABS * ROW_VECTORS; i += 2)
+    for (int32_t i = own % 2; i < 2 * SLABS * ROW_VECTORS; i += 2)
         k_and_v[i / ROW_VECTORS * SLAB_VECTORS + row * ROW_VECTORS + i % ROW_VECTORS] = zeros;
     fence_async_proxy();
 }
@@ -32,7 +33,7 @@ DEVICE void start_work(Consumer *c, const GradientParams *params, Shared *shared
         c->rows[row] = stats_of(params, work, work->first_row, thread_row() + 8 * row);
     await_full(&shared->resident, ++c->work_number, RESIDENTS);
     if (!TRANSPOSED) return;
-    zero_padded_keys(params, work, (Vector *)shared->residents[c->work_number % RESIDENTS]);
+    zero_padded_keys(shared, c->work_number % RESIDENTS);
     sync_warp();
 }
 

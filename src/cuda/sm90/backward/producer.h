@@ -44,6 +44,8 @@ typedef struct Shared {
     Pipe resident, stage;
     FloatQuad *dq_accum[RING]; /* by step; read up to two steps after the stage is released */
     Barrier padded_landed;
+    uint32_t padded_rows[RESIDENTS]
+                        [TILE_ROWS / WARP]; /* a bit for each resident key that is padding */
     Step steps[STAGES];
     WorkTile work_tiles[RING];
 } Shared;
@@ -65,7 +67,17 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const W
                            work->sequence.q_start + work->first_row, resident_head(work),
                            work->sequence.q_batch);
     }
+    uint32_t padded = 0; /* lane i keeps word i */
+    NO_UNROLL
+    for (int32_t i = 0; TRANSPOSED && i < TILE_ROWS / WARP; i++) {
+        const uint32_t word =
+            warp_ballot(is_padding_row(&params->tiled, work, i * WARP + lane_index()));
+        if (lane_index() == i) padded = word;
+    }
     await_empty(&shared->resident, n, RESIDENTS);
+    if (TRANSPOSED && lane_index() < TILE_ROWS / WARP)
+        shared->padded_rows[n % RESIDENTS][lane_index()] = padded;
+    sync_warp();
     if (is_elected()) {
         barrier_arrive_expecting(full, RESIDENT_BYTES);
         UNROLL

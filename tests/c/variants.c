@@ -41,7 +41,7 @@ static rapt_status run_forced(rapt_attention_args args, const rapt_gradient_args
 static Case case_for(const Variant *v) {
     const bool forward = v->pass == PASS_FORWARD, transposed = v->pass >= PASS_DKV,
                mods = v->features & FEATURE_BIAS;
-    const int32_t rows = v->rows + 13, keys = 2 * v->keys * v->key_warps + 7;
+    const int32_t rows = v->rows == 16 ? 15 : v->rows + 13, keys = 2 * v->keys * v->key_warps + 7;
     return (Case){v->name,
                   1,
                   2,

@@ -38,7 +38,9 @@ Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) 
         load.most = fmax(load.most, (double)steps);
         load.mean += (double)steps;
     }
-    load.mean /= samples;
+    /* A guess at the chunks says nothing of whole rounds. */
+    load.mean /= p->last_skipped == MOST_SHORT_QUERIES && s.q_len <= TYPICAL_CHUNK ? 1.25 * samples
+                                                                                   : samples;
     return load;
 }
 

@@ -93,8 +93,18 @@ DEVICE PageEntry fetch_page(const Problem *p, const DecodeTile *work, uint32_t s
     return entry;
 }
 
+DEVICE bool is_masked(const Problem *p) { return SCORE_MODS && (p->mask.dtype || p->bias.dtype); }
+
+/* From this key on, rows are evenly spaced, and none before the end is padding. */
+DEVICE int32_t first_even_key(const DecodeParams *params, const DecodeTile *work) {
+    const Problem *p = &params->problem;
+    return p->pages.dtype || is_masked(p) || params->gathers_cache
+               ? INT32_MAX
+               : visible_keys(p, &work->sequence, 0, 0).begin;
+}
+
 DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Shared *shared,
-                       uint32_t step, PageEntry page) {
+                       uint32_t step, PageEntry page, int32_t first_even) {
     const Problem *p = &params->problem;
     if (step * STAGE_KEYS >= (uint32_t)(work->keys.end - work->keys.begin)) return;
     const int32_t first_key = work->keys.begin + (int32_t)step * STAGE_KEYS;
@@ -103,9 +113,7 @@ DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Share
     const TileCopy k = {stage->k, STAGE_KEYS, PITCH, &p->k, work->kv_head, 0, p->qk_width, true};
     const TileCopy v = {stage->v, STAGE_KEYS, PITCH, &p->v, work->kv_head, 0, p->v_width, true};
     const int32_t present = work->keys.end - first_key;
-    const int32_t first_seen = visible_keys(p, s, 0, 0).begin;
-    const bool is_masked = SCORE_MODS && (p->mask.dtype || p->bias.dtype);
-    if (!p->pages.dtype && !is_masked && !params->gathers_cache && first_key >= first_seen) {
+    if (first_key >= first_even) {
         copy_even_rows(k, s->k_batch, s->k_start + first_key, present);
         copy_even_rows(v, s->k_batch, s->k_start + first_key, present);
         return;
@@ -116,8 +124,8 @@ DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Share
         place.batch = page.high || page.low >= (uint32_t)p->k_batch ? -1 : (int32_t)page.low;
         place.row = (int32_t)page.row;
     }
-    if (row >= present || first_key + row < first_seen ||
-        (is_masked && is_padding(p, work, first_key + row)))
+    if (row >= present || first_key + row < visible_keys(p, s, 0, 0).begin ||
+        (is_masked(p) && is_padding(p, work, first_key + row)))
         place.batch = -1;
     copy_placed_rows(k, place, params->gathers_cache);
     copy_placed_rows(v, place, params->gathers_cache);
@@ -264,6 +272,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
     const uint32_t *const query_rows[2] = {query_words(p, &work, rows[0]),
                                            query_words(p, &work, rows[1])};
     const int32_t keys = work.keys.end - work.keys.begin;
+    const int32_t first_even = (int32_t)opaque(first_even_key(params, &work));
 
     if (!is_ragged(p) && !p->pages.dtype && thread_index() % WARP == 0 && warp_index() < 2)
         prefetch_keys(p, &work, warp_index() ? &p->v : &p->k,
@@ -279,7 +288,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
     load_queries(&queries, query_rows, p->qk_width);
     NO_UNROLL
     for (uint32_t step = 0; step < DECODE_STAGES - 1; step++, early_page = second_page) {
-        copy_stage(params, &work, shared, step, early_page);
+        copy_stage(params, &work, shared, step, early_page, first_even);
         copy_async_commit();
     }
     OutputRow out = output_row(p, &work, thread_index() / ROW_THREADS);
@@ -292,7 +301,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
                        offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
-        copy_stage(params, &work, shared, ahead, page);
+        copy_stage(params, &work, shared, ahead, page, first_even);
         copy_async_commit();
         page = fetch_page(p, &work, ahead + 1);
         if (offset >= (uint32_t)keys) continue;

@@ -125,12 +125,12 @@ DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared
         shape_scores(c, params, shared);
         if (first) c->softmax = start_softmax(c->scores, params->tiled.scaling.log2_unit);
     }
-    if (c->softmax.missed || c->softmax.careful_steps)
-        look_at_peaks(&c->softmax, c->scores, c->values, params->tiled.scaling.log2_unit);
+
+    look_at_peaks(&c->softmax, c->scores, c->values, params->tiled.scaling.log2_unit);
 }
 
 DEVICE bool needs_preparing(const Consumer *c, const HopperParams *params) {
-    return (SCORE_MODS && params->scales_scores) || c->softmax.careful_steps ||
+    return (SCORE_MODS && params->scales_scores) || c->softmax.has_looked ||
            c->step.flags & (STEP_FIRST | STEP_STOP | STEP_EDGE | STEP_MASK_BITS);
 }
 

@@ -1,7 +1,7 @@
 /* The softmax of the Hopper kernel, which lets a row's maximum lag by up to SLACK powers of two.
  * Most steps therefore never look for their peaks: they weigh the scores against the old maximum,
- * and their sums show whether that was safe. A step that was not is weighed again. Careful steps,
- * which look first, follow a large sum or such a miss. They give the same bits as the others. */
+ * and their sums show whether that was safe. A miss is weighed again. After a few, the rest of the
+ * work tile looks first. That gives the same bits, so no row's result depends on another row. */
 #ifndef RAPT_CUDA_SM90_PREFILL_SOFTMAX_H
 #define RAPT_CUDA_SM90_PREFILL_SOFTMAX_H
 
@@ -14,18 +14,17 @@ enum {
     SLACK = HAS_RANGE ? 60
             : BF16X3  ? 12
                       : 15,
-    WARNING = HAS_RANGE ? 46 : SLACK - 4,
-    CAREFUL_STEPS = HAS_RANGE ? 2 : 12
+    MOST_MISSES = HAS_RANGE ? 2 : 1
 };
 
 typedef struct Softmax {
     Totals totals;
     float offsets[2];
-    float tile_sums[2];    /* not yet in the totals */
-    int32_t careful_steps; /* still to come */
-    bool has_looked;       /* at this step's peaks */
-    bool is_unfolded;      /* some row of the warp is; see raise_maxima */
-    bool missed;           /* this step's weights were too large */
+    float tile_sums[2]; /* not yet in the totals */
+    int32_t misses;
+    bool has_looked;  /* at this step's peaks */
+    bool is_unfolded; /* some row of the warp is; see raise_maxima */
+    bool missed;      /* this step's weights were too large */
 } Softmax;
 
 /* From a work tile's first scores. With nothing to decay, this is much shorter than look_at_peaks.
@@ -41,23 +40,23 @@ DEVICE Softmax start_softmax(const float *scores, float log2_unit) {
         s.offsets[row] = s.totals.maximum[row] * log2_unit;
         is_unfolded |= !folds(s.totals.maximum[row], log2_unit);
     }
-    s.careful_steps = s.is_unfolded = warp_any(is_unfolded);
+    s.is_unfolded = warp_any(is_unfolded);
     return s;
 }
 
+/* Raises the maxima that lag too far, unless the step may go on without looking. */
 DEVICE void look_at_peaks(Softmax *s, float *scores, float *values, float log2_unit) {
+    s->misses += s->missed;
+    s->has_looked = s->missed || s->is_unfolded || s->misses >= MOST_MISSES;
+    if (!s->has_looked) return;
     float peaks[2];
     find_peaks(peaks, scores);
-    s->has_looked = true;
-    s->careful_steps = s->missed ? CAREFUL_STEPS : s->careful_steps - 1;
     const float excess = fmaxf(peaks[0] - s->totals.maximum[0], peaks[1] - s->totals.maximum[1]);
     if (!s->is_unfolded && !warp_any(excess * log2_unit > SLACK)) return;
     const Raise raise = raise_maxima(&s->totals, scores, peaks, log2_unit, SLACK);
     s->offsets[0] = raise.offset[0];
     s->offsets[1] = raise.offset[1];
     s->is_unfolded = raise.is_unfolded;
-    s->careful_steps =
-        HAS_RANGE || !warp_any(raise.grew) ? s->careful_steps | raise.is_unfolded : CAREFUL_STEPS;
     if (warp_any(raise.grew)) decay_values(values, raise.decay);
 }
 
@@ -75,8 +74,6 @@ DEVICE bool accept_weights(Softmax *s) {
     const float sum = fmaxf(s->tile_sums[0], s->tile_sums[1]);
     s->missed = warp_any(sum > 0.99F * (float)(1LL << SLACK)) && !s->has_looked;
     if (s->missed) return false;
-    s->careful_steps |= warp_any(sum > (float)(1LL << WARNING));
-    s->has_looked = false;
     s->totals.sum[0] += s->tile_sums[0];
     s->totals.sum[1] += s->tile_sums[1];
     return true;

@@ -49,6 +49,16 @@ def test_a_model_that_computes_with_the_mask_finds_eagers(device):
     assert torch.equal(ours.to(torch.float64), eager.double())
 
 
+def test_questions_about_a_mask_do_not_build_it(device):
+    ours, eager = masks(device)
+    # Checkpointing calls get_device, though only on a GPU.
+    for name in ("get_device", "size", "ndimension", "nelement", "element_size", "is_signed"):
+        assert getattr(ours, name)() == getattr(eager, name)()
+        assert ours.elements is None, name
+    assert ours.is_same_size(eager)
+    assert ours.elements is None
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_an_edit_in_place_reaches_the_attention(device, mode):
     q, k, v = tensors(device)

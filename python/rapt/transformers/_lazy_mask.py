@@ -13,6 +13,7 @@ _ALIASES = (Tensor.contiguous, Tensor.detach)
 _METADATA = (
     *("size", "dim", "numel", "stride", "storage_offset", "is_floating_point", "is_contiguous"),
     *("is_complex", "is_conj", "is_neg", "is_inference", "untyped_storage", "_is_view"),
+    *("get_device", "ndimension", "nelement", "element_size", "is_signed", "is_same_size"),
     *("__get__", "__set__", "__len__"),  # properties, such as shape and requires_grad
 )
 _VIEWS = tuple(getattr(Tensor, name).__get__ for name in ("data", "T", "mT", "H", "mH", "real"))

@@ -42,9 +42,17 @@ LOCAL_CONFIGS = {
 }
 
 
+def summary_of(fields):
+    """Holds no tensor: those made inside a compiler's CUDA graph must not outlive it."""
+    summary = {name: x.shape for name, x in fields.items() if isinstance(x, torch.Tensor)}
+    if "q_offsets" in summary:
+        summary["q_offsets"] = fields["q_offsets"].tolist()
+    return summary
+
+
 @pytest.fixture(autouse=True)
 def calls(monkeypatch, request):
-    """The fields of each call that reached the C library. A test must cause some."""
+    """A summary of each call that reached the C library. A test must cause some."""
     for name in {"device", "gpu"}.intersection(request.fixturenames):
         request.getfixturevalue(name)  # which may skip
     rapt.transformers.register()
@@ -52,7 +60,7 @@ def calls(monkeypatch, request):
     monkeypatch.setattr(
         rapt._binding,
         "attention",
-        lambda fields, *rest: (seen.append(fields), attention(fields, *rest)),
+        lambda fields, *rest: (seen.append(summary_of(fields)), attention(fields, *rest)),
     )
     yield seen
     assert seen
@@ -66,9 +74,9 @@ def both(name, device, kind=transformers.AutoModelForCausalLM):
 
 
 def assert_no_full_mask(calls):
-    for fields in calls:
-        assert fields.get("bias") is None
-        assert fields.get("mask") is None or fields["mask"].shape[2] == 1
+    for call in calls:
+        assert "bias" not in call
+        assert "mask" not in call or call["mask"][2] == 1
 
 
 def left_padded(device, length=12):
@@ -107,9 +115,9 @@ def test_generation(device, name, cache, calls):
         logits_of(model, ids, mask, cache_implementation=cache) for model in both(name, device)
     )
     assert_near(ours, stock, factor=10)
-    assert all(fields["k"].shape[2] == 2 for fields in calls)
+    assert all(call["k"][2] == 2 for call in calls)
     assert_no_full_mask(calls)
-    assert any(fields.get("k_lengths") is not None for fields in calls) == (cache == "static")
+    assert any("k_lengths" in call for call in calls) == (cache == "static")
 
 
 def test_a_static_cache_filled_in_pieces(device, calls):
@@ -141,7 +149,7 @@ def test_packed_checkpointed_training_step(device, name, rows, calls):
     expected = gradients_of(stock, *({"input_ids": ids[None]} for ids in documents))
     assert_near(gradients_of(ours, inputs | offsets), expected, factor=10)
     assert_no_full_mask(calls)
-    assert all(call["q_offsets"].tolist() == offsets["cu_seq_lens_q"].tolist() for call in calls)
+    assert all(call["q_offsets"] == offsets["cu_seq_lens_q"].tolist() for call in calls)
 
 
 @pytest.mark.parametrize("name", LOCAL_CONFIGS)

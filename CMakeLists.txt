@@ -53,7 +53,7 @@ endif()
 add_library(rapt_objects OBJECT
   src/core/attention.c src/core/device.c src/core/overlap.c src/core/tensor.c src/core/text.c
   src/core/validate.c src/core/append.c src/core/layer.c src/core/merge.c src/core/plan.c src/core/run.c
-  src/reference/backward.c src/reference/reference.c)
+  src/reference/reference.c)
 target_include_directories(rapt_objects PUBLIC include PRIVATE src)
 target_link_libraries(rapt_objects PUBLIC m Threads::Threads ${CMAKE_DL_LIBS})
 add_subdirectory(src/cpu)

@@ -1,7 +1,6 @@
 /* Memory on the best device there is. A real program would call cudaMalloc and cudaMemcpy; these
  * examples open the driver themselves so that one build runs with and without a GPU. */
-#ifndef RAPT_EXAMPLES_DEVICE_H
-#define RAPT_EXAMPLES_DEVICE_H
+#pragma once
 
 #include <rapt.h>
 
@@ -25,5 +24,3 @@ rapt_tensor heads_first(rapt_tensor tensor);
 
 /* The relative L2 distance of the first `count` elements in memory. */
 double relative_error(const rapt_tensor *actual, const rapt_tensor *expected, size_t count);
-
-#endif

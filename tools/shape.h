@@ -1,6 +1,5 @@
 /* A line of the files that measure_costs and fit_costs read. */
-#ifndef RAPT_TOOLS_SHAPE_H
-#define RAPT_TOOLS_SHAPE_H
+#pragma once
 
 #include "core/attention.h"
 #include <stdio.h>
@@ -47,5 +46,3 @@ static inline Arguments arguments_of(Shape s, int32_t device) {
     a.gradients = (rapt_gradient_args){sizeof a.gradients, .d_out = q, .d_q = q, k, k};
     return a;
 }
-
-#endif

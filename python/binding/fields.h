@@ -1,6 +1,5 @@
 /* Fills rapt's argument structs from dictionaries whose keys are the names of their fields. */
-#ifndef RAPT_BINDING_FIELDS_H
-#define RAPT_BINDING_FIELDS_H
+#pragma once
 
 #include "tensors.h"
 
@@ -31,5 +30,3 @@ bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *p
 void swap_heads_and_rows(rapt_tensor *tensor);
 
 extern FieldTable attention_fields, gradient_fields, merge_fields, cache_fields, layer_fields;
-
-#endif

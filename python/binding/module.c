@@ -140,7 +140,7 @@ static PyObject *attention_backward(PyObject *self, PyObject *const *arguments, 
 /* Cuts a weight or bias that was given as Q's, but holds all three, into its parts. */
 static void split_packed(rapt_tensor *q, rapt_tensor *k, rapt_tensor *v) {
     if (!q->dtype || k->dtype || q->shape[0] % 3) return;
-    const int64_t bytes = q->dtype == RAPT_FLOAT64 ? 8 : q->dtype == RAPT_FLOAT32 ? 4 : 2;
+    const int64_t bytes = dtype_bytes(q->dtype);
     q->shape[0] /= 3;
     *k = *v = *q;
     k->data = (char *)q->data + q->shape[0] * q->stride[0] * bytes;

@@ -1,6 +1,5 @@
 /* Reads Python objects as tensors. */
-#ifndef RAPT_BINDING_TENSORS_H
-#define RAPT_BINDING_TENSORS_H
+#pragma once
 
 #include <Python.h>
 
@@ -18,5 +17,3 @@ typedef struct Place {
 /* Takes an object with DLPack's exchange table, or a tuple of (address, dtype, shape, strides,
  * device, index, stream). Returns false with an exception set. */
 bool read_tensor(PyObject *object, const char *name, Place *place, rapt_tensor *tensor);
-
-#endif

@@ -1,23 +1,37 @@
 /* The entry point that writes new tokens into a cache. */
-#include "core/device.h"
 #include "core/validate.h"
 
-static rapt_status check_tensors(const rapt_cache_args *a) {
-    TRY(rapt_check_tensor("k", &a->k, FLOAT_DTYPES, 4));
-    TRY(rapt_check_tensor("v", &a->v, FLOAT_DTYPES, 4));
-    TRY(rapt_check_tensor("k_cache", &a->k_cache, FLOAT_DTYPES, 4));
-    TRY(rapt_check_tensor("v_cache", &a->v_cache, FLOAT_DTYPES, 4));
-    TRY(rapt_check_tensor("k_lengths", &a->k_lengths, INTEGER_DTYPES, 1));
-    TRY(check_optional("pages", &a->pages, INTEGER_DTYPES, 2));
-    TRY(check_optional("offsets", &a->offsets, INTEGER_DTYPES, 1));
-    TRY(check_optional("new_lengths", &a->new_lengths, INTEGER_DTYPES, 1));
-    if (is_given(&a->cos) || is_given(&a->sin)) {
-        TRY(rapt_check_tensor("cos", &a->cos, FLOAT_DTYPES, 2));
-        TRY(rapt_check_tensor("sin", &a->sin, FLOAT_DTYPES, 2));
+enum { TENSORS = 12 };
+
+/* Lists the call's tensors. One that is rightly absent is cleared. */
+static rapt_status check_tensors(rapt_cache_args *a, Argument *arguments) {
+    const bool rotates = is_given(&a->cos) || is_given(&a->sin);
+    const bool has_queries = is_given(&a->q) || is_given(&a->q_out);
+    const struct {
+        const char *name;
+        rapt_tensor *tensor;
+        uint32_t dtypes, rank;
+        bool needed, written;
+    } all[TENSORS] = {{"k", &a->k, FLOAT_DTYPES, 4, true},
+                      {"v", &a->v, FLOAT_DTYPES, 4, true},
+                      {"k_cache", &a->k_cache, FLOAT_DTYPES, 4, true, .written = true},
+                      {"v_cache", &a->v_cache, FLOAT_DTYPES, 4, true, .written = true},
+                      {"k_lengths", &a->k_lengths, INTEGER_DTYPES, 1, true},
+                      {"pages", &a->pages, INTEGER_DTYPES, 2},
+                      {"offsets", &a->offsets, INTEGER_DTYPES, 1},
+                      {"new_lengths", &a->new_lengths, INTEGER_DTYPES, 1, .written = true},
+                      {"cos", &a->cos, FLOAT_DTYPES, 2, rotates},
+                      {"sin", &a->sin, FLOAT_DTYPES, 2, rotates},
+                      {"q", &a->q, FLOAT_DTYPES, 4, has_queries},
+                      {"q_out", &a->q_out, FLOAT_DTYPES, 4, has_queries, .written = true}};
+    for (int32_t i = 0; i < TENSORS; i++) {
+        arguments[i] = (Argument){all[i].name, all[i].tensor, all[i].written};
+        if (all[i].needed || is_given(all[i].tensor))
+            TRY(rapt_check_tensor(all[i].name, all[i].tensor, all[i].dtypes, all[i].rank));
+        else
+            *all[i].tensor = (rapt_tensor){0};
     }
-    if (!is_given(&a->q) && !is_given(&a->q_out)) return RAPT_OK;
-    TRY(rapt_check_tensor("q", &a->q, FLOAT_DTYPES, 4));
-    return rapt_check_tensor("q_out", &a->q_out, FLOAT_DTYPES, 4);
+    return RAPT_OK;
 }
 
 static rapt_status check_shapes(const rapt_cache_args *a, int64_t sequences) {
@@ -102,11 +116,8 @@ static rapt_status check_room(const Append *a, int32_t sequence) {
 rapt_status rapt_cache_append(const rapt_cache_args *given) {
     rapt_cache_args a;
     TRY(rapt_read_struct("args", given, &a, sizeof a, END_OF(rapt_cache_args, interleaved)));
-    TRY(check_tensors(&a));
-    rapt_tensor *optional[] = {&a.pages, &a.offsets, &a.new_lengths, &a.cos,
-                               &a.sin,   &a.q,       &a.q_out};
-    for (size_t i = 0; i < sizeof optional / sizeof(rapt_tensor *); i++)
-        if (!optional[i]->dtype) *optional[i] = (rapt_tensor){0};
+    Argument arguments[TENSORS];
+    TRY(check_tensors(&a, arguments));
     const int64_t sequences = a.offsets.dtype ? a.offsets.shape[0] - 1 : a.k.shape[BATCH];
     TRY(check_shapes(&a, sequences));
     Task task = {TASK_APPEND, .append = make_append(&a, (int32_t)sequences)};
@@ -115,23 +126,9 @@ rapt_status rapt_cache_append(const rapt_cache_args *given) {
         return INVALID("k has more than 2^63 rows; expected fewer");
     task.rows += sequences;
 
-    const Argument arguments[] = {{"k", &a.k},
-                                  {"v", &a.v},
-                                  {"k_cache", &a.k_cache, true},
-                                  {"v_cache", &a.v_cache, true},
-                                  {"k_lengths", &a.k_lengths},
-                                  {"pages", &a.pages},
-                                  {"offsets", &a.offsets},
-                                  {"new_lengths", &a.new_lengths, true},
-                                  {"cos", &a.cos},
-                                  {"sin", &a.sin},
-                                  {"q", &a.q},
-                                  {"q_out", &a.q_out, true}};
     Device device;
-    const Platform *platform;
-    TRY(rapt_open_device(a.device, a.device_index, &device, &platform));
-    TRY(rapt_check_memory(platform, &device, a.stream, arguments,
-                          sizeof arguments / sizeof *arguments));
+    TRY(rapt_open_device(a.device, a.device_index, &device));
+    TRY(rapt_check_memory(&device, arguments, TENSORS));
     Problem unpaged = *p; /* check_room checks the pages that are written; no other is read */
     unpaged.pages.dtype = 0;
     if (device.kind == RAPT_CPU) TRY(rapt_check_indices(&unpaged));

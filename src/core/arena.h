@@ -1,9 +1,8 @@
 /* Carves a workspace into aligned parts. The same code that lays a workspace out also measures
  * it, when given an arena with no memory. */
-#ifndef RAPT_CORE_ARENA_H
-#define RAPT_CORE_ARENA_H
+#pragma once
 
-#include "core/backend.h"
+#include "core/device.h"
 
 typedef struct Arena {
     char *memory;
@@ -15,5 +14,3 @@ static inline void *arena_take(Arena *arena, int64_t bytes) {
     arena->used += round_up(bytes, WORKSPACE_ALIGNMENT);
     return part;
 }
-
-#endif

@@ -2,7 +2,6 @@
  * plan or reads it. */
 #include "core/attention.h"
 
-#include "core/device.h"
 #include <inttypes.h>
 #include <stdlib.h>
 
@@ -124,7 +123,7 @@ void rapt_plan_destroy(rapt_plan *plan) { free(plan); }
 
 static void explain_others(const rapt_plan *plan, Text *text) {
     const Request *r = &plan->request;
-    for (const Family *const *each = rapt_platform_of(r->device.kind)->families; *each; each++) {
+    for (const Family *const *each = r->device.platform->families; *each; each++) {
         if ((*each)->backend == plan->plan.backend ||
             (*each)->is_backward != (plan->arguments.gradients.size != 0))
             continue;

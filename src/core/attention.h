@@ -1,6 +1,5 @@
 /* A call together with its plan, and the steps that the entry points are made of. */
-#ifndef RAPT_CORE_ATTENTION_H
-#define RAPT_CORE_ATTENTION_H
+#pragma once
 
 #include "core/validate.h"
 
@@ -24,5 +23,3 @@ const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, boo
 /* For a call that suits the plan. A caller that knows where its tensors are need not ask the
  * driver. */
 rapt_status rapt_run_plan(const rapt_plan *plan, const Arguments *call, bool checks_places);
-
-#endif

@@ -1,6 +1,5 @@
 /* The counter-based generator that decides which weights dropout keeps. */
-#ifndef RAPT_CORE_DROPOUT_H
-#define RAPT_CORE_DROPOUT_H
+#pragma once
 
 #include "core/problem.h"
 
@@ -26,5 +25,3 @@ SHARED_INLINE bool is_dropped(const Problem *p, uint32_t stream, uint32_t column
     uint32_t x;
     return DRAW(x, stream, column) < p->dropout_threshold;
 }
-
-#endif

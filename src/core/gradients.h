@@ -1,6 +1,5 @@
 /* What a backward pass reads and writes beside its Problem. */
-#ifndef RAPT_CORE_GRADIENTS_H
-#define RAPT_CORE_GRADIENTS_H
+#pragma once
 
 #include "core/dropout.h"
 
@@ -22,5 +21,3 @@ typedef struct Gradients {
 SHARED_INLINE float row_value(const View *view, int32_t batch, int32_t head, int32_t row) {
     return view->dtype ? ((const float *)view->data)[view_index(view, batch, head, row, 0)] : 0;
 }
-
-#endif

@@ -1,13 +1,11 @@
 /* The entry points of the multi-head layer. Q, K, V and the attention's output lie in the workspace
  * as (batch, length, E), which attention reads and writes in place. */
 #include "core/attention.h"
-#include "core/device.h"
 
 typedef struct LayerCall {
     rapt_layer_args given;
     rapt_plan attention;
     Layer layer;
-    const Platform *platform;
     bool is_small;
     uint64_t between_bytes, workspace_bytes; /* for the four tensors, and in all */
 } LayerCall;
@@ -52,9 +50,8 @@ static View features_view(const rapt_tensor *tensor) {
 
 static void place_between(LayerCall *call, void *workspace) {
     const rapt_layer_args *a = &call->given;
-    rapt_tensor *between[] = {&call->attention.arguments.args.q, &call->attention.arguments.args.k,
-                              &call->attention.arguments.args.v,
-                              &call->attention.arguments.args.out};
+    rapt_attention_args *inner = &call->attention.arguments.args;
+    rapt_tensor *between[] = {&inner->q, &inner->k, &inner->v, &inner->out};
     const int64_t batch = a->query.shape[0], embedding = a->q_weight.shape[0],
                   width = embedding / a->heads;
     Arena arena = {workspace, 0};
@@ -68,11 +65,11 @@ static void place_between(LayerCall *call, void *workspace) {
                                     {batch, a->heads, rows, width},
                                     {rows * embedding, width, embedding, 1}};
         const View own = features_view(l.x.tensor),
-                   inner = {data, {rows * embedding, 0, embedding, 1}, a->query.dtype};
-        call->layer.projections[i] = (Projection){i == INTO_OUT ? inner : own,
+                   middle = {data, {rows * embedding, 0, embedding, 1}, a->query.dtype};
+        call->layer.projections[i] = (Projection){i == INTO_OUT ? middle : own,
                                                   rapt_view_of(l.weight.tensor, 4),
                                                   rapt_view_of(l.bias.tensor, 4),
-                                                  i == INTO_OUT ? own : inner,
+                                                  i == INTO_OUT ? own : middle,
                                                   (int32_t)batch,
                                                   (int32_t)rows,
                                                   (int32_t)l.weight.tensor->shape[1],
@@ -103,15 +100,15 @@ static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_
     place_between(call, NULL);
     TRY(rapt_validate(&call->attention.arguments, &call->attention.request));
     call->layer.problem = call->attention.request.problem;
-    call->platform = rapt_platform_of(inner->device);
-    const LayerBackend *layers = call->platform->layers;
+    const Device *device = &call->attention.request.device;
+    const LayerBackend *layers = device->platform->layers;
     call->is_small = layers->is_small && !inner->backend && layers->is_small(&call->layer);
     call->workspace_bytes = 0;
     if (call->is_small) return RAPT_OK;
     TRY(rapt_make_plan(&call->attention, true));
     const uint64_t scratch =
         max_i64((int64_t)with_alignment_room(call->attention.plan.workspace_bytes),
-                (int64_t)layers->projection_workspace(&call->attention.request.device));
+                (int64_t)layers->projection_workspace(device));
     call->workspace_bytes = with_alignment_room(call->between_bytes + scratch);
     return RAPT_OK;
 }
@@ -133,42 +130,38 @@ static rapt_status check_memory(const LayerCall *call) {
     for (int32_t i = 0; i < PROJECTIONS; i++)
         linears[i] = linear_of(&call->given, i);
     memcpy(arguments, linears, sizeof arguments);
-    return rapt_check_call_memory(&options, call->platform, &call->attention.request.device,
+    return rapt_check_call_memory(&options, &call->attention.request.device, true,
                                   call->workspace_bytes, arguments, 3 * PROJECTIONS);
 }
 
-static rapt_status project(const LayerCall *call, int32_t which, const Resources *resources) {
-    const Projection *p = &call->layer.projections[which];
+static rapt_status project(const Request *r, const Projection *p, const Resources *resources) {
     const Task plain = {TASK_PROJECT, p->outputs ? (int64_t)p->batch * p->rows : 0,
                         .projection = *p};
-    if (p->x.dtype == RAPT_FLOAT64 ||
-        call->attention.arguments.args.backend == RAPT_BACKEND_REFERENCE || !plain.rows ||
+    if (p->x.dtype == RAPT_FLOAT64 || r->backend == RAPT_BACKEND_REFERENCE || !plain.rows ||
         !p->inputs)
-        return rapt_run_task(&call->attention.request.device, resources->stream, &plain);
-    return call->platform->layers->project(p, &call->attention.request.device, resources);
+        return rapt_run_task(&r->device, resources->stream, &plain);
+    return r->device.platform->layers->project(p, &r->device, resources);
 }
 
 static rapt_status run(LayerCall *call) {
+    const Request *r = &call->attention.request;
+    rapt_attention_args *inner = &call->attention.arguments.args;
     if (call->is_small)
-        return call->platform->layers->run_whole(&call->layer, &call->attention.request.device,
-                                                 call->attention.arguments.args.stream);
-    Resources resources = rapt_resources_of(&call->attention.arguments.args, call->workspace_bytes);
+        return r->device.platform->layers->run_whole(&call->layer, &r->device, inner->stream);
+    Resources resources = rapt_resources_of(inner, call->workspace_bytes);
     place_between(call, resources.workspace);
-    call->attention.arguments.args.workspace = resources.workspace =
-        (char *)resources.workspace + call->between_bytes;
-    call->attention.arguments.args.workspace_bytes =
+    inner->workspace = resources.workspace = (char *)resources.workspace + call->between_bytes;
+    inner->workspace_bytes =
         call->workspace_bytes - call->between_bytes - (WORKSPACE_ALIGNMENT - 1);
     for (int32_t i = INTO_Q; i <= INTO_V; i++)
-        TRY(project(call, i, &resources));
+        TRY(project(r, &call->layer.projections[i], &resources));
     TRY(rapt_run_plan(&call->attention, &call->attention.arguments, false));
-    return project(call, INTO_OUT, &resources);
+    return project(r, &call->layer.projections[INTO_OUT], &resources);
 }
 
 rapt_status rapt_layer(const rapt_layer_args *layer, const rapt_attention_args *attention) {
     LayerCall call;
     TRY(plan_call(layer, attention, &call));
     TRY(check_memory(&call));
-    bool state;
-    TRY(enter_device(call.platform, &call.attention.request.device, &state));
-    return leave_device(call.platform, state, run(&call));
+    RETURN_ON_DEVICE(&call.attention.request.device, run(&call));
 }

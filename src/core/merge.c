@@ -1,5 +1,4 @@
 /* The entry point that joins partial results. */
-#include "core/device.h"
 #include "core/tensor.h"
 
 static rapt_status check_part(const char *out_name, const rapt_tensor *out, const char *lse_name,
@@ -41,8 +40,7 @@ rapt_status rapt_merge(const rapt_merge_args *given) {
     if (__builtin_mul_overflow(shape[BATCH] * shape[HEAD], shape[ROW], &task.rows))
         return INVALID("out has more than 2^63 rows; expected fewer");
     Device device;
-    const Platform *platform;
-    TRY(rapt_open_device(a.device, a.device_index, &device, &platform));
-    TRY(rapt_check_memory(platform, &device, a.stream, arguments, 2 * a.count + 2));
+    TRY(rapt_open_device(a.device, a.device_index, &device));
+    TRY(rapt_check_memory(&device, arguments, 2 * a.count + 2));
     return rapt_run_task(&device, a.stream, &task);
 }

@@ -2,7 +2,6 @@
  * a call, and the cheapest that passes the filters lays out its launches. */
 #include "core/plan.h"
 
-#include "core/device.h"
 #include "core/tensor.h"
 #include <assert.h>
 
@@ -40,10 +39,6 @@ void rapt_add_task(Plan *plan, const char *name, const Task *task) {
 
 /* ---- Candidates ---- */
 
-static const Family *const *families_of(const Request *r) {
-    return rapt_platform_of(r->device.kind)->families;
-}
-
 static bool is_eligible(const Family *family, const Request *r) {
     return family->is_backward == (r->gradients.d_out.dtype != 0) && runs_on(family, &r->device) &&
            (!r->backend || r->backend == family->backend);
@@ -66,7 +61,7 @@ static const Variant *next_variant(const Variant *variant, const Variant *first,
 int32_t rapt_find_candidates(const Request *r, Candidate *candidates) {
     const Problem *p = &r->problem;
     int32_t count = 0;
-    for (const Family *const *each = families_of(r); *each; each++) {
+    for (const Family *const *each = r->device.platform->families; *each; each++) {
         const Family *family = *each;
         if (!is_eligible(family, r) || (family->refusal && family->refusal(r))) continue;
         const Variant *first = first_variant(family, p);
@@ -124,7 +119,7 @@ bool rapt_explain_refusal(const Family *family, const Request *r, Text *text) {
 static rapt_status refuse(const Request *r) {
     char reason[128];
     Text text = {reason, sizeof reason, 0};
-    for (const Family *const *family = families_of(r); *family; family++)
+    for (const Family *const *family = r->device.platform->families; *family; family++)
         if ((*family)->backend == r->backend &&
             (*family)->is_backward == (r->gradients.d_out.dtype != 0))
             rapt_explain_refusal(*family, r, &text);
@@ -216,7 +211,7 @@ uint64_t rapt_workspace_bound(const Request *given) {
     if (r.problem.batch_invariant && r.backend == RAPT_BACKEND_DECODE)
         r.backend = RAPT_BACKEND_AUTO;
     uint64_t most = 0;
-    for (const Family *const *each = families_of(&r); *each; each++) {
+    for (const Family *const *each = r.device.platform->families; *each; each++) {
         const Family *family = *each;
         const Variant *first = is_eligible(family, &r) ? first_variant(family, &r.problem) : NULL;
         for (const Variant *v = first; v; v = next_variant(v, first, &r.problem)) {

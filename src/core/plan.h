@@ -3,8 +3,7 @@
  *
  * It holds no pointers to a caller's memory. Each pointer in it is an address: the number of a
  * buffer in the top byte, and an offset below. A run binds those to its own buffers. */
-#ifndef RAPT_CORE_PLAN_H
-#define RAPT_CORE_PLAN_H
+#pragma once
 
 #include "core/arena.h"
 
@@ -132,5 +131,3 @@ uint64_t rapt_workspace_bound(const Request *request);
 
 /* Appends why the family cannot serve the request, and returns false, or else returns true. */
 bool rapt_explain_refusal(const Family *family, const Request *request, Text *text);
-
-#endif

@@ -1,6 +1,5 @@
 /* The one form in which every backend, on the host or the device, sees a valid call. */
-#ifndef RAPT_CORE_PROBLEM_H
-#define RAPT_CORE_PROBLEM_H
+#pragma once
 
 #include "core/view.h"
 
@@ -8,19 +7,26 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
 
 /* All that a call can ask for beyond plain attention. A kernel is given only those that it
  * declares. */
-#define FEATURES(X)                                                                         \
-    X(BOUNDS, "a causal mask or a window")                                                  \
-    X(MASK, "a mask")                                                                       \
-    X(SINKS, "sinks")                                                                       \
-    X(OFFSETS, "packed sequences")                                                          \
-    X(CACHE, "lengths or pages") X(NARROW_KV, "16-bit keys under float32 queries")          \
-        X(BIAS, "a bias") X(ALIBI, "ALiBi") X(SOFTCAP, "a softcap") X(DROPOUT, "dropout")   \
-            X(ANY_SCALE, "a scale that is not positive, or is extreme")                     \
-                X(BATCH_INVARIANT, "batch_invariant") X(PRECISE, "precise")                 \
-                    X(LSE_REST, "a call that a backward pass will follow")                  \
-                        X(NO_KEYS, "a call without keys") X(EMPTY_QK, "queries of width 0") \
-                            X(EMPTY_V, "values of width 0") X(D_BIAS, "d_bias")             \
-                                X(DETERMINISTIC, "deterministic")
+#define FEATURES(X)                                             \
+    X(BOUNDS, "a causal mask or a window")                      \
+    X(MASK, "a mask")                                           \
+    X(SINKS, "sinks")                                           \
+    X(OFFSETS, "packed sequences")                              \
+    X(CACHE, "lengths or pages")                                \
+    X(NARROW_KV, "16-bit keys under float32 queries")           \
+    X(BIAS, "a bias")                                           \
+    X(ALIBI, "ALiBi")                                           \
+    X(SOFTCAP, "a softcap")                                     \
+    X(DROPOUT, "dropout")                                       \
+    X(ANY_SCALE, "a scale that is not positive, or is extreme") \
+    X(BATCH_INVARIANT, "batch_invariant")                       \
+    X(PRECISE, "precise")                                       \
+    X(LSE_REST, "a call that a backward pass will follow")      \
+    X(NO_KEYS, "a call without keys")                           \
+    X(EMPTY_QK, "queries of width 0")                           \
+    X(EMPTY_V, "values of width 0")                             \
+    X(D_BIAS, "d_bias")                                         \
+    X(DETERMINISTIC, "deterministic")
 
 #define FEATURE_NUMBER(name, words) FEATURE_NUMBER_##name,
 #define FEATURE_BIT(name, words) FEATURE_##name = 1 << FEATURE_NUMBER_##name,
@@ -140,6 +146,26 @@ SHARED_INLINE Range visible_keys(const Problem *p, const Sequence *s, int32_t fi
     return keys;
 }
 
+/* Whether the bounds, the mask and the bias together hide a key from these queries and heads. */
+SHARED_INLINE bool is_key_hidden(const Problem *p, const Sequence *s, Range queries, Range heads,
+                                 int32_t key) {
+    const View *mask = &p->mask, *bias = &p->bias;
+    const int64_t facing = (int64_t)key - s->shift; /* the query at this key */
+    const int32_t first = clamp_to_i32(facing - p->right, queries.begin, queries.end);
+    const bool by_row = mask->stride[ROW] || bias->stride[ROW];
+    const int32_t end =
+        clamp_to_i32(min_i64(facing + p->left, by_row ? INT32_MAX : first) + 1, first, queries.end);
+    if (!mask->stride[HEAD] && !bias->stride[HEAD]) heads.end = heads.begin + 1;
+    const int32_t batch = s->q_batch, column = s->k_start + key;
+    for (int32_t row = s->q_start + end - 1; row >= s->q_start + first; row--)
+        for (int32_t head = heads.begin; head < heads.end; head++)
+            if ((!mask->dtype || load_bool(mask, view_index(mask, batch, head, row, column))) &&
+                (!bias->dtype ||
+                 load_float(bias, view_index(bias, batch, head, row, column)) != -INFINITY))
+                return false;
+    return true;
+}
+
 /* Where a sequence's key lies in k and v. A page number out of range gives a batch of -1. */
 typedef struct KeyPlace {
     int32_t batch, row;
@@ -204,5 +230,3 @@ SHARED_INLINE QueryTile query_tile_at(const Problem *p, int32_t batch, int64_t s
                ? packed_tile_at(&p->q_offsets, p->sequences, p->q_len, slot, tile_rows)
                : tile;
 }
-
-#endif

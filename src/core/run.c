@@ -1,6 +1,5 @@
 /* Runs a plan: checks a call's memory, binds the plan's addresses to it, and launches. */
 #include "core/attention.h"
-#include "core/device.h"
 #include <assert.h>
 #include <stdalign.h>
 
@@ -43,17 +42,15 @@ const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, boo
     if (call->gradients.size &&
         call->gradients.deterministic != plan->arguments.gradients.deterministic)
         return "deterministic";
-#define OPTIONS(X)                                                               \
-    X(device)                                                                    \
-    X(device_index)                                                              \
-    X(backend)                                                                   \
-    X(threads)                                                                   \
-    X(has_scale) X(scale) X(softcap) X(causal) X(has_window_left) X(window_left) \
-        X(has_window_right) X(window_right) X(precise) X(batch_invariant) X(dropout)
-#define COMPARE(name) \
-    if (memcmp(&a->name, &planned->name, sizeof a->name) != 0) return #name;
-    OPTIONS(COMPARE) // NOLINT(bugprone-suspicious-memory-comparison): an unused scale may be NaN
-    return NULL;
+#define DIFFERS(name) memcmp(&a->name, &planned->name, sizeof a->name) != 0 ? #name:
+    // clang-format off
+    // NOLINTBEGIN(bugprone-suspicious-memory-comparison): an unused scale may be NaN
+    return DIFFERS(device) DIFFERS(device_index) DIFFERS(backend) DIFFERS(threads) DIFFERS(causal)
+           DIFFERS(has_scale) DIFFERS(scale) DIFFERS(softcap) DIFFERS(dropout) DIFFERS(precise)
+           DIFFERS(has_window_left) DIFFERS(window_left) DIFFERS(has_window_right)
+           DIFFERS(window_right) DIFFERS(batch_invariant) NULL;
+    // NOLINTEND(bugprone-suspicious-memory-comparison)
+    // clang-format on
 }
 
 static rapt_status launch_all(const Plan *plan, const Run *run) {
@@ -68,9 +65,9 @@ static rapt_status launch_all(const Plan *plan, const Run *run) {
 
 rapt_status rapt_run_plan(const rapt_plan *plan, const Arguments *call, bool checks_places) {
     const Device *device = &plan->request.device;
-    const Platform *platform = rapt_platform_of(device->kind);
+
     const uint64_t bytes = with_alignment_room(plan->plan.workspace_bytes);
-    TRY(rapt_check_call_memory(call, checks_places ? platform : NULL, device, bytes, NULL, 0));
+    TRY(rapt_check_call_memory(call, device, checks_places, bytes, NULL, 0));
     Run run = {device, rapt_resources_of(&call->args, bytes), call->args.seed};
     run.shifts[WORKSPACE_BUFFER] =
         (uintptr_t)run.resources.workspace - (uintptr_t)address_in(WORKSPACE_BUFFER, 0);
@@ -84,7 +81,5 @@ rapt_status rapt_run_plan(const rapt_plan *plan, const Arguments *call, bool che
         rapt_bind_problem(&run, &problem);
         TRY(rapt_check_indices(&problem));
     }
-    bool state;
-    TRY(enter_device(platform, device, &state));
-    return leave_device(platform, state, launch_all(&plan->plan, &run));
+    RETURN_ON_DEVICE(device, launch_all(&plan->plan, &run));
 }

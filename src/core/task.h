@@ -1,7 +1,6 @@
 /* Simple jobs that are written once for both devices. A task is a number of independent rows, each
  * shared by TASK_LANES lanes: a warp on a GPU, and one thread on the host. */
-#ifndef RAPT_CORE_TASK_H
-#define RAPT_CORE_TASK_H
+#pragma once
 
 #include "core/gradients.h"
 
@@ -34,16 +33,17 @@ SHARED_INLINE int32_t heads_to_append(const Problem *p) {
     return 2 * p->kv_heads + (p->q.dtype ? p->heads : 0);
 }
 
-typedef struct ReferenceGradient {
+typedef struct Reference {
     Problem problem;
     Gradients gradients;
-} ReferenceGradient;
+} Reference;
 
 typedef enum TaskKind {
     TASK_FILL,
     TASK_PROJECT,
     TASK_MERGE,
     TASK_APPEND,
+    TASK_ATTEND,
     TASK_QUERY_GRADIENT,
     TASK_KEY_GRADIENT,
     TASK_BIAS_GRADIENT,
@@ -58,7 +58,7 @@ typedef struct Task {
         Projection projection;
         Merge merge;
         Append append;
-        ReferenceGradient reference;
+        Reference reference;
     };
 } Task;
 
@@ -71,5 +71,3 @@ SHARED_INLINE RowPlace place_of_row(int64_t number, int32_t heads, int32_t rows)
                             (int32_t)(number % rows)};
     return place;
 }
-
-#endif

@@ -134,15 +134,14 @@ static bool repeats_pointer(const Argument *argument, const Argument *arguments)
     return false;
 }
 
-rapt_status rapt_check_memory(const Platform *platform, const Device *device, void *stream,
-                              const Argument *arguments, int32_t count) {
+rapt_status rapt_check_memory(const Device *device, const Argument *arguments, int32_t count) {
     for (const Argument *a = arguments; a < arguments + count; a++) {
         if (is_empty(a->tensor)) continue;
         if (!a->tensor->data)
             return INVALID("%s has a NULL data pointer; expected memory for shape %s", a->name,
                            tuple_phrase(a->tensor->shape, a->tensor->rank).text);
-        if (platform && platform->check_pointer && !repeats_pointer(a, arguments))
-            TRY(platform->check_pointer(device, stream, a->name, a->tensor->data));
+        if (device && device->platform->check_pointer && !repeats_pointer(a, arguments))
+            TRY(device->platform->check_pointer(device, a->name, a->tensor->data));
     }
     for (const Argument *a = arguments; a < arguments + count; a++)
         if (a->written && !is_empty(a->tensor)) TRY(check_unshared(a, arguments, count));

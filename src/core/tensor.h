@@ -1,8 +1,7 @@
 /* Checks on a caller's structs and tensors that every entry point shares. */
-#ifndef RAPT_CORE_TENSOR_H
-#define RAPT_CORE_TENSOR_H
+#pragma once
 
-#include "core/backend.h"
+#include "core/device.h"
 
 #define END_OF(type, field) (offsetof(type, field) + sizeof(((type *)0)->field))
 
@@ -44,12 +43,9 @@ rapt_status rapt_check_shape(const char *name, const rapt_tensor *tensor, const 
 rapt_status rapt_check_broadcast(const char *name, const rapt_tensor *tensor, int32_t rank,
                                  const int64_t *shape, const char *meaning);
 
-/* Checks that data is present, that nothing written overlaps anything and, given a platform, that
- * all is on the device. */
-rapt_status rapt_check_memory(const Platform *platform, const Device *device, void *stream,
-                              const Argument *arguments, int32_t count);
+/* Checks that data is present, that nothing written overlaps anything and, given a device, that
+ * all is on it. */
+rapt_status rapt_check_memory(const Device *device, const Argument *arguments, int32_t count);
 
 /* The tensor as the first `rank` dimensions of a view, matched from the right. */
 View rapt_view_of(const rapt_tensor *tensor, int32_t rank);
-
-#endif

@@ -1,6 +1,5 @@
 /* Sentences for people: errors and explanations. */
-#ifndef RAPT_CORE_TEXT_H
-#define RAPT_CORE_TEXT_H
+#pragma once
 
 #include "rapt.h"
 
@@ -23,5 +22,3 @@ __attribute__((format(printf, 1, 2))) void rapt_set_error(const char *format, ..
         rapt_status status_ = (call);           \
         if (status_ != RAPT_OK) return status_; \
     } while (0)
-
-#endif

@@ -1,6 +1,5 @@
 #include "core/validate.h"
 
-#include "core/device.h"
 #include <inttypes.h>
 
 #define OF_ARGS(name, rank, use) \
@@ -241,8 +240,7 @@ rapt_status rapt_validate(const Arguments *call, Request *request) {
     if (call->gradients.size) TRY(check_gradients(args, &call->gradients));
     read_views(call, request);
     if (args->threads < 0) return INVALID("threads is %d; expected 0 or more", args->threads);
-    TRY(rapt_open_device(args->device, args->device_index, &request->device,
-                         &(const Platform *){0}));
+    TRY(rapt_open_device(args->device, args->device_index, &request->device));
     if (args->device == RAPT_CPU && args->threads) request->device.processors = args->threads;
     if (rapt_backend_name(args->backend)) return RAPT_OK;
     return INVALID("backend is %d; expected a rapt_backend", args->backend);
@@ -293,9 +291,8 @@ rapt_status rapt_check_indices(const Problem *p) {
     return RAPT_OK;
 }
 
-rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform,
-                                   const Device *device, uint64_t workspace_bytes,
-                                   const Argument *more, int32_t count) {
+rapt_status rapt_check_call_memory(const Arguments *call, const Device *device, bool checks_places,
+                                   uint64_t workspace_bytes, const Argument *more, int32_t count) {
     const rapt_attention_args *a = &call->args;
     if (a->workspace_bytes < workspace_bytes)
         return INVALID("workspace_bytes is %" PRIu64 "; expected at least %" PRIu64
@@ -311,7 +308,7 @@ rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platfo
     *next++ = (Argument){"workspace", &workspace, true};
     for (int32_t i = 0; i < count; i++)
         *next++ = more[i];
-    return rapt_check_memory(platform, device, a->stream, arguments, (int32_t)(next - arguments));
+    return rapt_check_memory(checks_places ? device : NULL, arguments, (int32_t)(next - arguments));
 }
 
 Resources rapt_resources_of(const rapt_attention_args *a, uint64_t workspace_bytes) {

@@ -1,6 +1,5 @@
 /* From a caller's structs to a Request, with every check on the way. */
-#ifndef RAPT_CORE_VALIDATE_H
-#define RAPT_CORE_VALIDATE_H
+#pragma once
 
 #include "core/plan.h"
 #include "core/tensor.h"
@@ -44,9 +43,8 @@ rapt_status rapt_check_page(const Problem *problem, const Sequence *sequence, in
 enum { MOST_MORE_ARGUMENTS = 12 };
 
 /* rapt_check_memory for the call's tensors, its workspace and `count` more. */
-rapt_status rapt_check_call_memory(const Arguments *call, const Platform *platform,
-                                   const Device *device, uint64_t workspace_bytes,
-                                   const Argument *more, int32_t count);
+rapt_status rapt_check_call_memory(const Arguments *call, const Device *device, bool checks_places,
+                                   uint64_t workspace_bytes, const Argument *more, int32_t count);
 
 Resources rapt_resources_of(const rapt_attention_args *args, uint64_t workspace_bytes);
 
@@ -56,5 +54,3 @@ static inline bool has_rows(const Problem *p) { return p->batch && p->heads && p
 static inline uint64_t with_alignment_room(uint64_t bytes) {
     return bytes ? bytes + WORKSPACE_ALIGNMENT - 1 : 0;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Strided tensors and their elements, for host and device code alike. */
-#ifndef RAPT_CORE_VIEW_H
-#define RAPT_CORE_VIEW_H
+#pragma once
 
 #include "rapt.h"
 #include <math.h>
@@ -38,7 +37,9 @@ SHARED_INLINE int32_t clamp_to_i32(int64_t x, int32_t low, int32_t high) {
     X(RAPT_BFLOAT16, "bfloat16", 2) \
     X(RAPT_FLOAT32, "float32", 4)   \
     X(RAPT_FLOAT64, "float64", 8)   \
-    X(RAPT_BOOL, "bool", 1) X(RAPT_INT32, "int32", 4) X(RAPT_INT64, "int64", 8)
+    X(RAPT_BOOL, "bool", 1)         \
+    X(RAPT_INT32, "int32", 4)       \
+    X(RAPT_INT64, "int64", 8)
 #define DTYPE_BIT(dtype) (1U << (dtype))
 
 /* 0 for an absent tensor. With no default case, a dtype that DTYPES lacks does not compile. */
@@ -126,5 +127,3 @@ SHARED_INLINE void store_double(const View *view, int64_t index, double x) {
     else
         store_float(view, index, (float)x);
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* What the CPU backend hands to the kernels of an instruction set. */
-#ifndef RAPT_CPU_JOB_H
-#define RAPT_CPU_JOB_H
+#pragma once
 
-#include "core/backend.h"
+#include "core/device.h"
 #include <stdatomic.h>
 
 enum { MAX_TILE_ROWS = 256, MOST_TOGETHER = 4, MOST_NARROW_ROWS = 16 };
@@ -83,5 +82,3 @@ typedef struct CpuKernels {
 
 extern const CpuKernels rapt_scalar_kernels, rapt_avx2_kernels, rapt_avx512_kernels,
     rapt_amx_kernels, rapt_neon_kernels;
-
-#endif

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #define TASK_LANES 1
+#define value_in_lane(x, lane) (x)
 #include "tasks/run.h"
 
 #ifdef __x86_64__
@@ -98,7 +99,7 @@ static rapt_status run_task(const Device *device, void *stream, const Task *task
     return RAPT_OK;
 }
 
-static const Family *const families[] = {&rapt_cpu_forward, &rapt_host_reference,
+static const Family *const families[] = {&rapt_cpu_forward, &rapt_reference_forward,
                                          &rapt_cpu_backward, &rapt_reference_backward, NULL};
 
 const Platform rapt_cpu_platform = {families, &rapt_cpu_layers, run_task,

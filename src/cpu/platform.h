@@ -1,5 +1,4 @@
-#ifndef RAPT_CPU_PLATFORM_H
-#define RAPT_CPU_PLATFORM_H
+#pragma once
 
 #include "core/plan.h"
 #include "cpu/job.h"
@@ -14,5 +13,3 @@ int32_t rapt_cpu_workers(const Problem *problem, const Device *device, int64_t i
 /* The best kernels for fp32 arithmetic, or with `bf16_products` those that multiply in bf16 if the
  * CPU has them. */
 const CpuKernels *rapt_cpu_kernels(const Device *device, bool bf16_products);
-
-#endif

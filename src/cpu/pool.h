@@ -1,8 +1,7 @@
 /* Runs tasks on the caller's threads, or else on the library's own. */
-#ifndef RAPT_CPU_POOL_H
-#define RAPT_CPU_POOL_H
+#pragma once
 
-#include "core/backend.h"
+#include "core/device.h"
 
 /* How many threads so many multiply-adds, cut into `items`, are worth waking. */
 int32_t rapt_threads_for(double work, int64_t items, const Device *device);
@@ -11,5 +10,3 @@ void rapt_run_tasks(const Resources *resources, int32_t count, rapt_task task, v
 
 /* Starts the library's threads ahead of their first use. */
 void rapt_start_threads(int32_t count);
-
-#endif

@@ -1,6 +1,5 @@
 /* How many CPUs the process may use: its affinity, and its cgroups' quotas. */
-#ifndef RAPT_CPU_PROCESSORS_H
-#define RAPT_CPU_PROCESSORS_H
+#pragma once
 
 #include <sched.h>
 #include <stdint.h>
@@ -11,5 +10,3 @@ cpu_set_t rapt_allowed_cpus(void);
 /* The CPUs that are allowed now, or were as the library loaded if that is more, within the quota.
  * Workspaces are sized for so many threads, so it is asked once. */
 int32_t rapt_most_threads(void);
-
-#endif

@@ -68,8 +68,8 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
   endforeach()
 endmacro()
 
-foreach(name backward_postprocess backward_preprocess block_mask combine reference repack
-             sink_gradient small_layer task)
+foreach(name backward_postprocess backward_preprocess block_mask combine repack sink_gradient
+             small_layer task)
   add_kernel(${name} support/${name} sm80)
 endforeach()
 foreach(family sm80/backward sm80/decode sm80/prefill sm90/backward sm90/prefill)
@@ -88,8 +88,7 @@ add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
 target_sources(rapt_objects PRIVATE
   platform.c common/costs.c runtime/blas.c runtime/driver.c runtime/launch.c runtime/tensor_map.c
-  support/backward.c support/combine.c support/layer.c support/reference.c support/repack.c
-  support/tiling.c)
+  support/backward.c support/combine.c support/layer.c support/repack.c support/tiling.c)
 target_include_directories(rapt_objects PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
 set_source_files_properties(runtime/launch.c TARGET_DIRECTORY rapt_objects PROPERTIES

@@ -1,5 +1,5 @@
 /* Stands for the CUDA platform in a build without GPU kernels. */
-#include "core/backend.h"
+#include "core/device.h"
 
 static rapt_status refuse(Device *device) {
     return FAIL(RAPT_NO_DEVICE, "this build of rapt has no GPU kernels; rebuild it with nvcc from "

@@ -1,7 +1,6 @@
 /* An NVIDIA GPU as a device. */
-#include "cuda/common/costs.h"
 #include "cuda/runtime/driver.h"
-#include "cuda/runtime/launch.h"
+#include "cuda/support/backward.h"
 #include "reference/reference.h"
 
 enum { OLDEST_ARCHITECTURE = 80 };
@@ -29,8 +28,7 @@ static void describe(const Device *device, Text *text) {
 }
 
 /* Pinned and managed memory are reachable from every GPU. */
-static rapt_status check_pointer(const Device *device, void *stream, const char *name,
-                                 const void *pointer) {
+static rapt_status check_pointer(const Device *device, const char *name, const void *pointer) {
     CUpointer_attribute questions[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
                                        CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                                        CU_POINTER_ATTRIBUTE_IS_MANAGED};
@@ -45,14 +43,15 @@ static rapt_status check_pointer(const Device *device, void *stream, const char 
     return RAPT_OK;
 }
 
-extern const Family rapt_sm80_decode, rapt_sm90_prefill, rapt_sm80_prefill, rapt_gpu_reference;
-extern const Family rapt_sm90_backward, rapt_sm80_backward;
+extern const Family rapt_sm80_decode, rapt_sm90_prefill, rapt_sm80_prefill;
+extern const BackwardFamily rapt_sm90_backward, rapt_sm80_backward;
 extern const LayerBackend rapt_gpu_layers;
 
 /* A batch-invariant call takes the first that serves it. */
-static const Family *const families[] = {
-    &rapt_sm80_decode,   &rapt_sm90_prefill,  &rapt_sm80_prefill,       &rapt_gpu_reference,
-    &rapt_sm90_backward, &rapt_sm80_backward, &rapt_reference_backward, NULL};
+static const Family *const families[] = {&rapt_sm80_decode,          &rapt_sm90_prefill,
+                                         &rapt_sm80_prefill,         &rapt_reference_forward,
+                                         &rapt_sm90_backward.family, &rapt_sm80_backward.family,
+                                         &rapt_reference_backward,   NULL};
 
 const Platform rapt_cuda_platform = {families,       &rapt_gpu_layers,  rapt_launch_task,
                                      open_gpu,       rapt_load_kernels, describe,

@@ -1,7 +1,5 @@
-/* Attention as defined, in double, one query row at a time. The host loops and the GPU kernel of
- * the reference backend are both made of these pieces. */
-#ifndef RAPT_REFERENCE_DEFINITION_H
-#define RAPT_REFERENCE_DEFINITION_H
+/* A query row's scores as defined, in double. */
+#pragma once
 
 #include "core/dropout.h"
 
@@ -11,11 +9,6 @@ typedef struct QueryRow {
     int32_t query; /* within the sequence */
     Range keys;
 } QueryRow;
-
-/* A row's softmax so far: sum of exp(score - top) over the keys seen. */
-typedef struct RowTotal {
-    double top, sum;
-} RowTotal;
 
 /* Rows are numbered as slots of one row each, so some numbers are unused. */
 SHARED_INLINE int64_t row_numbers(const Problem *p) {
@@ -74,23 +67,6 @@ SHARED_INLINE double score_of(const Problem *p, const QueryRow *row, int32_t key
     return score + bias;
 }
 
-/* The sink is a key with a score and no value. */
-SHARED_INLINE RowTotal start_total(const Problem *p, const QueryRow *row) {
-    RowTotal total = {-INFINITY, 0};
-    if (p->sinks.dtype) total.top = load_double(&p->sinks, row->head * p->sinks.stride[HEAD]);
-    if (total.top != -INFINITY) total.sum = 1;
-    return total;
-}
-
-/* Adds a visible key. Returns its weight; what was summed before it shrinks by *decay. */
-SHARED_INLINE double add_score(RowTotal *total, double score, double *decay) {
-    double top = fmax(total->top, score), weight = exp(score - top);
-    *decay = exp(total->top - top);
-    total->sum = total->sum * *decay + weight;
-    total->top = top;
-    return weight;
-}
-
 /* What dropout multiplies a key's weight by. */
 SHARED_INLINE double dropout_factor(const Problem *p, const QueryRow *row, int32_t key) {
     const Sequence *s = &row->sequence;
@@ -98,16 +74,3 @@ SHARED_INLINE double dropout_factor(const Problem *p, const QueryRow *row, int32
     const uint32_t stream = dropout_stream(p, s->q_batch, row->head, s->q_start + row->query);
     return is_dropped(p, stream, s->k_start + key) ? 0 : p->kept_scale;
 }
-
-SHARED_INLINE void store_output(const Problem *p, const QueryRow *row, RowTotal total,
-                                int32_t column, double weighted_values) {
-    store_double(&p->out, index_in_row(&p->out, row, column),
-                 total.sum == 0 ? 0 : weighted_values / total.sum);
-}
-
-SHARED_INLINE void store_lse(const Problem *p, const QueryRow *row, RowTotal total) {
-    const Sequence *s = &row->sequence;
-    store_row_lse(p, s->q_batch, row->head, s->q_start + row->query, total.top, log(total.sum));
-}
-
-#endif

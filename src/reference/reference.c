@@ -1,44 +1,48 @@
+/* Plans the reference backend, as tasks for either device. */
 #include "reference/reference.h"
 
 #include "reference/definition.h"
 
-const Variant rapt_reference_variants[] = {{~0U, ~0U, MAX_WIDTH, MAX_WIDTH, "reference"}, {0}};
+static const Variant variants[] = {{~0U, ~0U, MAX_WIDTH, MAX_WIDTH, "reference"}, {0}};
 
-int32_t rapt_offer_reference(const Request *request, const Variant *variant, Candidate *offers) {
+static int32_t offer(const Request *request, const Variant *variant, Candidate *offers) {
     offers->time = INFINITY;
     return 1;
 }
 
-static void attend_row(const Problem *p, const QueryRow *row) {
-    double values[MAX_WIDTH];
-    for (int32_t i = 0; i < p->v_width; i++)
-        values[i] = 0;
-    RowTotal total = start_total(p, row);
-    for (int32_t key = row->keys.begin; key < row->keys.end; key++) {
-        double score = score_of(p, row, key), decay;
-        if (score == -INFINITY) continue;
-        double weight = add_score(&total, score, &decay) * dropout_factor(p, row, key);
-        KeyPlace place = locate_key(p, &row->sequence, key);
-        for (int32_t i = 0; i < p->v_width; i++)
-            values[i] = values[i] * decay + weight * cache_element(p, &p->v, row, place, i);
-    }
-    for (int32_t i = 0; i < p->v_width; i++)
-        store_output(p, row, total, i, values[i]);
-    store_lse(p, row, total);
+static void add_rows(Plan *plan, const Request *r, const char *name, TaskKind kind, int64_t rows) {
+    rapt_add_task(plan, name, &(Task){kind, rows, .reference = {r->problem, r->gradients}});
 }
 
-static rapt_status attend(void *params, const Launch *launch, const Run *run) {
-    rapt_bind_problem(run, params);
-    QueryRow row;
-    for (int64_t number = 0; number < row_numbers(params); number++)
-        if (find_row(params, number, &row)) attend_row(params, &row);
-    return RAPT_OK;
+static void lay_out_forward(const Request *r, const Candidate *chosen, Plan *plan) {
+    add_rows(plan, r, "reference", TASK_ATTEND, row_numbers(&r->problem));
+    plan->launches[plan->launch_count - 1].note =
+        "plain loops in double, far slower than any other backend";
 }
 
-static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
-    rapt_add_launch(plan, (Launch){"reference", attend, .variant = chosen->variant, REFERENCE_NOTE},
-                    &r->problem, sizeof r->problem);
+void rapt_add_sink_gradient(Plan *plan, const Request *r) {
+    const View *d_sinks = &r->gradients.d_sinks;
+    if (d_sinks->dtype)
+        add_rows(plan, r, "reference_d_sinks", TASK_SINK_GRADIENT,
+                 d_sinks->stride[HEAD] ? r->problem.heads : 1);
 }
 
-const Family rapt_host_reference = {RAPT_BACKEND_REFERENCE, .variants = rapt_reference_variants,
-                                    .offer = rapt_offer_reference, lay_out};
+static void lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan) {
+    const Problem *p = &r->problem;
+    const Gradients *g = &r->gradients;
+    const int64_t *stride = g->d_bias.stride;
+    if (g->d_q.dtype) add_rows(plan, r, "reference_dq", TASK_QUERY_GRADIENT, row_numbers(p));
+    if (g->d_k.dtype || g->d_v.dtype)
+        add_rows(plan, r, "reference_dkv", TASK_KEY_GRADIENT,
+                 (int64_t)p->k_batch * p->kv_heads * p->k_len);
+    if (g->d_bias.dtype && p->k_len)
+        add_rows(plan, r, "reference_d_bias", TASK_BIAS_GRADIENT,
+                 (stride[BATCH] ? p->batch : 1L) * (stride[HEAD] ? p->heads : 1) *
+                     (stride[ROW] ? p->q_len : 1));
+    rapt_add_sink_gradient(plan, r);
+}
+
+const Family rapt_reference_forward = {RAPT_BACKEND_REFERENCE, false, 0, variants, NULL, offer,
+                                       lay_out_forward};
+const Family rapt_reference_backward = {RAPT_BACKEND_REFERENCE, true, 0, variants, NULL, offer,
+                                        lay_out_backward};

@@ -1,7 +1,6 @@
 /* rapt_cache_append. Its rows are one for each sequence's new length, and then each token's K
  * heads, V heads and query heads. */
-#ifndef RAPT_TASKS_APPEND_H
-#define RAPT_TASKS_APPEND_H
+#pragma once
 
 #include "core/task.h"
 
@@ -60,5 +59,3 @@ SHARED_INLINE void append_row(const Append *a, int64_t number, int32_t lane) {
         store_double(to, view_index(to, place.batch, head, place.row, i),
                      known ? rotated(a, from, source, i, position) : 0);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* rapt_merge, a query row at a time. */
-#ifndef RAPT_TASKS_MERGE_H
-#define RAPT_TASKS_MERGE_H
+#pragma once
 
 #include "core/task.h"
 
@@ -28,5 +27,3 @@ SHARED_INLINE void merge_row(const Merge *m, int64_t number, int32_t lane) {
     if (lane == 0)
         store_float(&m->lse, view_index(&m->lse, at.batch, at.head, at.row, 0), top + logf(sum));
 }
-
-#endif

@@ -1,8 +1,7 @@
-/* Runs a row of any task. The including file defines TASK_LANES. */
-#ifndef RAPT_TASKS_RUN_H
-#define RAPT_TASKS_RUN_H
+/* Runs a row of any task. The including file defines TASK_LANES and value_in_lane. */
+#pragma once
 
-#include "reference/gradients.h"
+#include "reference/rows.h"
 #include "tasks/append.h"
 #include "tasks/merge.h"
 
@@ -35,11 +34,10 @@ SHARED_INLINE void run_task_row(const Task *task, int64_t number, int32_t lane) 
     case TASK_PROJECT: project_row(&task->projection, number, lane); break;
     case TASK_MERGE: merge_row(&task->merge, number, lane); break;
     case TASK_APPEND: append_row(&task->append, number, lane); break;
+    case TASK_ATTEND: attend_row(p, number, lane); break;
     case TASK_QUERY_GRADIENT: query_gradient(p, g, number, lane); break;
     case TASK_KEY_GRADIENT: key_gradient(p, g, number, lane); break;
     case TASK_BIAS_GRADIENT: bias_gradient(p, g, number, lane); break;
     case TASK_SINK_GRADIENT: sink_gradient(p, g, (int32_t)number, lane); break;
     }
 }
-
-#endif

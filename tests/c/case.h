@@ -1,6 +1,5 @@
 /* One attention call, described so that the same list runs on every device. */
-#ifndef RAPT_TESTS_CASE_H
-#define RAPT_TESTS_CASE_H
+#pragma once
 
 #include "target.h"
 
@@ -111,5 +110,3 @@ const char *check_case(const Case *c);
 /* Compares the call's d_q, d_k and d_v with those that follow from arguments in host memory. */
 void compare_input_gradients(const Case *c, const Call *call, const rapt_attention_args *args,
                              const rapt_gradient_args *gradients, double unit);
-
-#endif

@@ -148,7 +148,7 @@ int64_t locate(const Tensor *t, int64_t number, int32_t at[4]) {
         at[i] = (int32_t)(rest % (uint32_t)t->host.shape[i]);
         rest /= (uint32_t)t->host.shape[i];
     }
-return view_index(&t->view, at[0], at[1], at[2], at[3]);
+    return view_index(&t->view, at[0], at[1], at[2], at[3]);
 }
 
 void set_element(const Tensor *t, int64_t index, double value) {

@@ -1,6 +1,5 @@
 /* The device under test, and tensors that live both there and on the host. */
-#ifndef RAPT_TESTS_TARGET_H
-#define RAPT_TESTS_TARGET_H
+#pragma once
 
 #include "core/view.h"
 
@@ -54,5 +53,3 @@ void set_element(const Tensor *tensor, int64_t index, double value);
 rapt_tensor upload(Tensor *tensor);
 rapt_tensor describe_on_target(const Tensor *tensor);
 void download(Tensor *tensor);
-
-#endif

@@ -2,7 +2,6 @@
  */
 #include "case.h"
 #include "core/attention.h"
-#include "core/device.h"
 #include <stdio.h>
 
 static const Variant *forced;
@@ -67,11 +66,10 @@ static Case case_for(const Variant *v) {
 int main(int count, char **words) {
     open_target("cuda", "auto");
     Device device;
-    const Platform *platform;
-    if (rapt_open_device(RAPT_CUDA, 0, &device, &platform)) return 1;
+    if (rapt_open_device(RAPT_CUDA, 0, &device)) return 1;
     run_pass = run_forced;
     int32_t checked = 0;
-    for (const Family *const *family = platform->families; *family; family++) {
+    for (const Family *const *family = device.platform->families; *family; family++) {
         if ((*family)->backend == RAPT_BACKEND_REFERENCE || !runs_on(*family, &device)) continue;
         for (forced = (*family)->variants; forced->name; forced++) {
             if (count > 1 && !strstr(forced->name, words[1])) continue;

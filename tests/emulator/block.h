@@ -1,6 +1,5 @@
 /* One running thread block: a fiber for each CUDA thread, and the state that they share. */
-#ifndef RAPT_EMULATOR_BLOCK_H
-#define RAPT_EMULATOR_BLOCK_H
+#pragma once
 
 #include "cuda/runtime/types.h"
 
@@ -104,5 +103,3 @@ typedef struct MapFields {
 } MapFields;
 
 void finish_transfer(const Transfer *transfer);
-
-#endif

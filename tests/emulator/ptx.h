@@ -1,6 +1,5 @@
 /* The wrappers of src/cuda/common/ptx.h and sm90/ptx.h, which document them, for a C compiler. */
-#ifndef RAPT_EMULATOR_PTX_H
-#define RAPT_EMULATOR_PTX_H
+#pragma once
 
 #include "block.h"
 
@@ -115,5 +114,3 @@ DEVICE void pin_registers(const float *values, int32_t count) {}
     start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate, true})
 #define wgmma_registers(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, a, 0, b, n, ELEMENT_DTYPE, 0, accumulate, true})
-
-#endif

@@ -1,7 +1,6 @@
 /* The two products of attention on AMX, for bf16. A 32-bit word holds a pair of elements that are
  * neighbours along the summed dimension: the width in Q and K, and the keys in P and V. */
-#ifndef RAPT_CPU_KERNELS_AMX_PRODUCTS_H
-#define RAPT_CPU_KERNELS_AMX_PRODUCTS_H
+#pragma once
 
 #include "cpu/kernels/overlay.h"
 
@@ -137,5 +136,3 @@ static inline void add_values(Work *w, Panel *panel, Range keys, const Floats *d
                        V_TILE_PITCH, w->packed_weights + keys.begin / 2,
                        (keys.end - keys.begin) / 2, true, &w->next_v);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Tiny weights give subnormal products, which cost some x86 cores a hundred times as much. */
-#ifndef RAPT_CPU_KERNELS_FLOAT_MODE_H
-#define RAPT_CPU_KERNELS_FLOAT_MODE_H
+#pragma once
 
 #include <stdint.h>
 
@@ -16,6 +15,4 @@ static inline void restore_float_mode(uint32_t mode) { _mm_setcsr(mode); }
 #else
 static inline uint32_t flush_subnormals(void) { return 0; }
 static inline void restore_float_mode(uint32_t mode) {}
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* The two products of attention in fp32 vectors. amx_products.h has the same functions. */
-#ifndef RAPT_CPU_KERNELS_FLOAT_PRODUCTS_H
-#define RAPT_CPU_KERNELS_FLOAT_PRODUCTS_H
+#pragma once
 
 #include "cpu/kernels/narrow_products.h"
 
@@ -63,5 +62,3 @@ static inline void add_values(Work *w, Panel *panel, Range keys, const Floats *d
                             w->v_tile + keys.begin * w->v_pitch, 1, w->v_pitch, w->problem->v_width,
                             keys.end - keys.begin, panel->vectors, decay, &w->next_v});
 }
-
-#endif

@@ -1,31 +1,15 @@
 /* Keys that none of a tile's rows sees. Their scores are replaced, but their weights of 0 still
  * multiply rows of V, and of K for dQ, and 0 * NaN is NaN. So such rows are taken as zeros.
  * `key` counts from the start of the key tile. */
-#ifndef RAPT_CPU_KERNELS_HIDDEN_KEYS_H
-#define RAPT_CPU_KERNELS_HIDDEN_KEYS_H
+#pragma once
 
 #include "cpu/kernels/work.h"
 
 static inline bool has_overlay(const Problem *p) { return p->mask.dtype || p->bias.dtype; }
 
-/* Whether the mask and the bias hide a key from all the tile's rows whose bounds admit it. */
 static inline bool is_hidden(const Work *w, int32_t key) {
-    const Problem *p = w->problem;
-    const View *mask = &p->mask, *bias = &p->bias;
-    const Sequence *s = &w->sequence;
-    const int32_t batch = s->q_batch, column = s->k_start + w->first_key + key;
-    const int32_t heads = mask->stride[HEAD] || bias->stride[HEAD] ? w->heads : 1;
-    const int64_t facing = (int64_t)w->first_key + key - s->shift; /* the query at this key */
-    const int64_t first = max_i64(facing - p->right, w->first_position);
-    int64_t last = min_i64(facing + p->left, w->last_position);
-    if (!mask->stride[ROW] && !bias->stride[ROW]) last = min_i64(last, first);
-    for (int64_t row = s->q_start + first; row <= s->q_start + last; row++)
-        for (int32_t head = w->first_head; head < w->first_head + heads; head++)
-            if ((!mask->dtype || load_bool(mask, view_index(mask, batch, head, row, column))) &&
-                (!bias->dtype ||
-                 load_float(bias, view_index(bias, batch, head, row, column)) != -INFINITY))
-                return false;
-    return true;
+    return is_key_hidden(w->problem, &w->sequence, (Range){w->first_position, w->last_position + 1},
+                         (Range){w->first_head, w->first_head + w->heads}, w->first_key + key);
 }
 
 /* For whole vectors of floats or, with `pairs`, of words that hold two bf16. */
@@ -44,5 +28,3 @@ SIMD void clear_if_hidden(const Work *w, int32_t key, float *row, int32_t words,
     if (!is_finite(row, words, pairs) && is_hidden(w, key))
         memset(row, 0, round_up(words, LANES) * sizeof *row);
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* The one matrix product of the CPU kernels. Its vectors run along a panel: up to PANEL query rows,
  * stored transposed, so that K and V are read as they lie and a softmax needs no sum across lanes.
  */
-#ifndef RAPT_CPU_KERNELS_MULTIPLY_H
-#define RAPT_CPU_KERNELS_MULTIPLY_H
+#pragma once
 
 #include "cpu/simd/vectors.h"
 
@@ -100,5 +99,3 @@ static __attribute__((noinline, unused)) void multiply(const Product *p) {
         else if (p->vectors == vectors)
             multiply_vectors(p, vectors, true);
 }
-
-#endif

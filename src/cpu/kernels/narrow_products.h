@@ -1,8 +1,7 @@
 /* The two products for a sequence with few rows, as in decoding. Vectors run along the width, so
  * that none of their lanes is idle, and K and V are read where they lie. The panel's values are
  * rows, `narrow_pitch` apart. */
-#ifndef RAPT_CPU_KERNELS_NARROW_PRODUCTS_H
-#define RAPT_CPU_KERNELS_NARROW_PRODUCTS_H
+#pragma once
 
 #include "cpu/kernels/overlay.h"
 
@@ -161,5 +160,3 @@ static __attribute__((noinline)) void add_values_narrow(Work *w, Panel *panel, R
                    (const float *)decay);
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The mask and the bias of a panel, as one overlay: what to add to each score, or -inf. */
-#ifndef RAPT_CPU_KERNELS_OVERLAY_H
-#define RAPT_CPU_KERNELS_OVERLAY_H
+#pragma once
 
 #include "cpu/kernels/hidden_keys.h"
 
@@ -70,5 +69,3 @@ static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const V
     for (int32_t key = first; key < count; key++)
         clear_if_hidden(w, key, tile + key * pitch, width, false);
 }
-
-#endif

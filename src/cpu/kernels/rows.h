@@ -1,6 +1,5 @@
 /* Moves rows between tensors of any dtype and stride and dense floats. */
-#ifndef RAPT_CPU_KERNELS_ROWS_H
-#define RAPT_CPU_KERNELS_ROWS_H
+#pragma once
 
 #include "cpu/simd/vectors.h"
 
@@ -60,5 +59,3 @@ static inline void transpose(float *to, int64_t to_pitch, const float *from, int
                 store(to + (column + i) * to_pitch + row, square[i]);
         }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* From a panel's products to its logits. `keys` count from the start of the key tile. */
-#ifndef RAPT_CPU_KERNELS_SCORES_H
-#define RAPT_CPU_KERNELS_SCORES_H
+#pragma once
 
 #include "cpu/kernels/overlay.h"
 
@@ -64,5 +63,3 @@ SIMD Floats drop_weights(const Work *w, const Panel *panel, int32_t key, int32_t
     DRAW(x, panel->streams[v], (uint32_t)w->sequence.k_start + w->first_key + key);
     return choose(x < w->problem->dropout_threshold, splat(0), weights);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Finds a tile's rows, and each row's visible keys. */
-#ifndef RAPT_CPU_KERNELS_TILE_H
-#define RAPT_CPU_KERNELS_TILE_H
+#pragma once
 
 #include "cpu/kernels/work.h"
 
@@ -74,5 +73,3 @@ static inline Range keys_of_panel(const Work *w, const Panel *panel) {
     if (begin >= end) return (Range){0, 0};
     return (Range){begin / KEY_STEP * KEY_STEP, (int32_t)round_up(end, KEY_STEP)};
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* A worker's scratch, and the tile that it is working on. */
-#ifndef RAPT_CPU_KERNELS_WORK_H
-#define RAPT_CPU_KERNELS_WORK_H
+#pragma once
 
 #include "core/arena.h"
 #include "core/dropout.h"
@@ -117,5 +116,3 @@ static inline void read_panel(Work *w, const Panel *panel, const View *view, int
             memset(row, 0, round_up(width, LANES) * sizeof *row);
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The vector arithmetic that kernels use, over the instruction set that SIMD_HEADER names. */
-#ifndef RAPT_CPU_SIMD_VECTORS_H
-#define RAPT_CPU_SIMD_VECTORS_H
+#pragma once
 
 #include SIMD_HEADER
 
@@ -103,5 +102,3 @@ SIMD Floats hyperbolic_tangent(Floats x) {
     sum = multiply_add(sum, square, splat(-1.0F / 3));
     return choose(square < 0.16F, multiply_add(sum * square, x, x), far);
 }
-
-#endif

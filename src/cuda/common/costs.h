@@ -1,6 +1,5 @@
 /* What the families estimate their times from, in microseconds. tools/fit_costs.c fits them. */
-#ifndef RAPT_CUDA_COMMON_COSTS_H
-#define RAPT_CUDA_COMMON_COSTS_H
+#pragma once
 
 #include "core/plan.h"
 
@@ -89,5 +88,3 @@ static inline double makespan(Load load, double step, double tile, double tail,
 
 double rapt_estimate_time(const BlockCosts *costs, const Request *request, const Variant *variant,
                           Load load);
-
-#endif

@@ -3,8 +3,7 @@
  * The rows of a K/V head are its (position, head in the group) pairs, heads innermost. A DecodeTile
  * is one KV split of one tile of those rows, and is one block's work. A sequence's are in the order
  * (split, K/V head, tile of rows). */
-#ifndef RAPT_CUDA_COMMON_DECODE_PARAMS_H
-#define RAPT_CUDA_COMMON_DECODE_PARAMS_H
+#pragma once
 
 #include "cuda/common/params.h"
 
@@ -70,5 +69,3 @@ SHARED_INLINE int32_t choose_split_blocks(float total, int32_t processors, float
 SHARED_INLINE int32_t count_splits(Demand demand, int32_t split_blocks) {
     return max_i32((int32_t)((uint32_t)(demand.key_blocks + split_blocks - 1) / split_blocks), 1);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Finds a block's decode tile, and stores a finished part of one of its rows. */
-#ifndef RAPT_CUDA_COMMON_DECODE_TILES_H
-#define RAPT_CUDA_COMMON_DECODE_TILES_H
+#pragma once
 
 #include "cuda/common/decode_params.h"
 #include "cuda/common/lanes.h"
@@ -145,5 +144,3 @@ DEVICE void store_quad(const DecodeParams *params, OutputRow row, int32_t quad, 
         if (4 * quad + i < params->problem.v_width)
             store_rounded(out, row.index + (4 * quad + i) * out->stride[COLUMN], x[i] * factor);
 }
-
-#endif

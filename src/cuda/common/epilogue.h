@@ -1,6 +1,5 @@
 /* Writes a thread's two finished rows straight from its registers. */
-#ifndef RAPT_CUDA_COMMON_EPILOGUE_H
-#define RAPT_CUDA_COMMON_EPILOGUE_H
+#pragma once
 
 #include "cuda/common/row_total.h"
 #include "cuda/common/softmax.h"
@@ -69,5 +68,3 @@ DEVICE void store_row(const Problem *p, const Sequence *sequence, Row query, int
     if (query.real && quad_column() == 0 && first_column == 0)
         store_lse(p, sequence, query.head, query.position, total);
 }
-
-#endif

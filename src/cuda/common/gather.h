@@ -1,6 +1,5 @@
 /* Reads a row in any layout into vectors. */
-#ifndef RAPT_CUDA_COMMON_GATHER_H
-#define RAPT_CUDA_COMMON_GATHER_H
+#pragma once
 
 #include "cuda/runtime/types.h"
 
@@ -25,5 +24,3 @@ DEVICE Vector gather_vector(const View *view, int64_t first, int32_t count, bool
     }
     return vector;
 }
-
-#endif

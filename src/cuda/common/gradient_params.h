@@ -10,8 +10,7 @@
  *
  * A fused kernel is the second pass alone, which also adds to d_q's DqAccum. That saves two of
  * the seven products, but the order of those additions varies. */
-#ifndef RAPT_CUDA_COMMON_GRADIENT_PARAMS_H
-#define RAPT_CUDA_COMMON_GRADIENT_PARAMS_H
+#pragma once
 
 #include "core/gradients.h"
 #include "cuda/common/params.h"
@@ -58,5 +57,3 @@ typedef struct GradientParams {
     int32_t column_slices; /* a work tile's columns are cut into column slices of V_WIDTH */
     int32_t first_work;    /* of this launch */
 } GradientParams;
-
-#endif

@@ -1,6 +1,5 @@
 /* What the backward kernels do between their products; see gradient_params.h. */
-#ifndef RAPT_CUDA_COMMON_GRADIENTS_H
-#define RAPT_CUDA_COMMON_GRADIENTS_H
+#pragma once
 
 #include "cuda/common/epilogue.h"
 #include "cuda/common/gradient_params.h"
@@ -178,5 +177,3 @@ DEVICE void store_sums(const GradientParams *params, const WorkTile *work, int32
         store_values(to, width, sums, VALUE_COUNT, row);
     }
 }
-
-#endif

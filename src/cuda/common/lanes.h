@@ -1,6 +1,5 @@
 /* Exchanges between the lanes of a warp. */
-#ifndef RAPT_CUDA_COMMON_LANES_H
-#define RAPT_CUDA_COMMON_LANES_H
+#pragma once
 
 #include "cuda/runtime/types.h"
 
@@ -20,5 +19,3 @@ DEVICE uint32_t warp_prefix_sum(uint32_t x) {
     }
     return x;
 }
-
-#endif

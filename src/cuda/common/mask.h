@@ -1,7 +1,6 @@
 /* Which key tiles a work tile needs, which of their scores are hidden, and which of their keys are
  * padding. */
-#ifndef RAPT_CUDA_COMMON_MASK_H
-#define RAPT_CUDA_COMMON_MASK_H
+#pragma once
 
 #include "cuda/common/schedule.h"
 
@@ -185,5 +184,3 @@ DEVICE void mask_scores(float *scores, const TiledParams *params, const WorkTile
     hide_scores(scores, 0, words[0]);
     hide_scores(scores, 1, words[1]);
 }
-
-#endif

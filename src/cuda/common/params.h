@@ -1,6 +1,5 @@
 /* Arguments that the attention kernels share. */
-#ifndef RAPT_CUDA_COMMON_TILED_PARAMS_H
-#define RAPT_CUDA_COMMON_TILED_PARAMS_H
+#pragma once
 
 #include "core/problem.h"
 #include "cuda/runtime/types.h"
@@ -73,5 +72,3 @@ typedef struct TiledParams {
     SeenKeys seen;
     bool gathers_cache; /* element by element, as its rows are not aligned vectors of q's dtype */
 } TiledParams;
-
-#endif

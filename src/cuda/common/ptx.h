@@ -1,7 +1,6 @@
 /* One named wrapper for each CUDA construct and PTX instruction that the kernels use. The emulator
  * gives the same names to a C compiler, so kernels use nothing else that is not C11. */
-#ifndef RAPT_CUDA_COMMON_PTX_H
-#define RAPT_CUDA_COMMON_PTX_H
+#pragma once
 
 #include "cuda/runtime/types.h"
 
@@ -190,6 +189,4 @@ DEVICE float unpack_element(uint32_t pair, int32_t half) {
 DEVICE void mma_16x8x16(float *sums, const uint32_t *a, const uint32_t *b) {
     MMA("m16n8k16", STRING(ELEMENT));
 }
-#endif
-
 #endif

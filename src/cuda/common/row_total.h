@@ -1,6 +1,5 @@
 /* From a row's finished softmax totals to its LSE and the factor that normalises its output. */
-#ifndef RAPT_CUDA_COMMON_ROW_TOTAL_H
-#define RAPT_CUDA_COMMON_ROW_TOTAL_H
+#pragma once
 
 #include "core/problem.h"
 #include "cuda/runtime/types.h"
@@ -50,5 +49,3 @@ DEVICE void store_lse(const Problem *p, const Sequence *sequence, int32_t head, 
         store_row_lse(p, sequence->q_batch, head, sequence->q_start + position, total.top,
                       fast_log2(total.sum) * LN_2);
 }
-
-#endif

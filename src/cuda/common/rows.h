@@ -1,7 +1,6 @@
 /* A warp holds 16 query rows of scores or outputs in the accumulator layout of mma and wgmma. A
  * thread has two rows, 8 apart, and shares each with the other three lanes of its quad. */
-#ifndef RAPT_CUDA_COMMON_ROWS_H
-#define RAPT_CUDA_COMMON_ROWS_H
+#pragma once
 
 #include "core/dropout.h"
 #include "cuda/common/lanes.h"
@@ -65,5 +64,3 @@ DEVICE float quad_sum(float x) {
     x += shuffle_xor_float(x, 1);
     return x + shuffle_xor_float(x, 2);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* From a work tile's number to its sequence, head and rows. */
-#ifndef RAPT_CUDA_COMMON_SCHEDULE_H
-#define RAPT_CUDA_COMMON_SCHEDULE_H
+#pragma once
 
 #include "cuda/common/scores.h"
 
@@ -95,5 +94,3 @@ DEVICE ScoreTile score_tile_of(const WorkTile *work, Step step, int32_t first_ro
                             (step.flags & STEP_BIASED) != 0};
     return tile;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* What happens to a thread's scores between Q K^T and the softmax. */
-#ifndef RAPT_CUDA_COMMON_SCORES_H
-#define RAPT_CUDA_COMMON_SCORES_H
+#pragma once
 
 #include "cuda/common/params.h"
 #include "cuda/common/rows.h"
@@ -165,5 +164,3 @@ DEVICE void apply_dropout(float *weights, const Problem *p, const ScoreTile *til
             if (is_dropped(p, stream, first + column_of(i))) weights[i] = 0;
     }
 }
-
-#endif

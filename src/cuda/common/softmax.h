@@ -1,6 +1,5 @@
 /* The online softmax of a thread's two rows. */
-#ifndef RAPT_CUDA_COMMON_SOFTMAX_H
-#define RAPT_CUDA_COMMON_SOFTMAX_H
+#pragma once
 
 #include "cuda/common/rows.h"
 
@@ -94,5 +93,3 @@ DEVICE void weigh_scores(float *scores, float *values, Totals *totals, float log
         totals->sum[row_of(i)] += scores[i];
     }
 }
-
-#endif

@@ -11,8 +11,7 @@
  *
  * Lines go from the narrowest and the plainest. The family defines SERVED(scores) as its
  * further features, and MOST_WIDTHS(element, qk_width, v_width). */
-#ifndef RAPT_CUDA_COMMON_VARIANTS_H
-#define RAPT_CUDA_COMMON_VARIANTS_H
+#pragma once
 
 #include "cuda/common/params.h"
 #include "cuda/runtime/launch.h"
@@ -79,5 +78,3 @@ static inline Launch launch_of(const Variant *variant,
     return (Launch){variant->name, run,          variant->kernel, (int32_t)blocks,
                     threads,       shared_bytes, variant};
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* The CUDA driver, loaded on first use so that the library also opens on machines without one. */
-#ifndef RAPT_CUDA_RUNTIME_DRIVER_H
-#define RAPT_CUDA_RUNTIME_DRIVER_H
+#pragma once
 
-#include "core/backend.h"
+#include "core/device.h"
 #include <cuda.h>
 
 #define DRIVER_FUNCTIONS(X)     \
@@ -58,5 +57,3 @@ rapt_status rapt_check_driver(CUresult result, const char *what);
 /* Makes the GPU's primary context current, unless the thread already has one on that GPU. */
 rapt_status rapt_enter_gpu(const Device *device, bool *pushed);
 void rapt_leave_gpu(bool pushed);
-
-#endif

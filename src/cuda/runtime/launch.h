@@ -1,6 +1,5 @@
 /* The embedded kernels, each loaded when it is first needed. The build writes their list. */
-#ifndef RAPT_CUDA_RUNTIME_LAUNCH_H
-#define RAPT_CUDA_RUNTIME_LAUNCH_H
+#pragma once
 
 #include "core/plan.h"
 #include "cuda/runtime/types.h"
@@ -32,5 +31,3 @@ static inline int64_t count_row_blocks(const Device *device, int64_t rows) {
 }
 
 rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task);
-
-#endif

@@ -1,8 +1,7 @@
 /* Describes a 16-bit tensor to TMA. */
-#ifndef RAPT_CUDA_RUNTIME_TENSOR_MAP_H
-#define RAPT_CUDA_RUNTIME_TENSOR_MAP_H
+#pragma once
 
-#include "core/backend.h"
+#include "core/device.h"
 #include "cuda/runtime/types.h"
 
 /* Whether TMA and cp.async can read the view, which has `rows` rows of `width` elements. */
@@ -19,5 +18,3 @@ rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32
 /* For a warp's stores, if the view allows them. */
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    bool *encoded);
-
-#endif

@@ -1,6 +1,5 @@
 /* Types that kernels, their launch code and the emulator share. */
-#ifndef RAPT_CUDA_RUNTIME_TYPES_H
-#define RAPT_CUDA_RUNTIME_TYPES_H
+#pragma once
 
 #include "core/view.h"
 #include <assert.h>
@@ -67,5 +66,3 @@ typedef struct Barrier {
 typedef struct TensorMap {
     alignas(128) uint64_t opaque[16];
 } TensorMap;
-
-#endif

@@ -2,8 +2,7 @@
  *
  * A tile in shared memory has rows of `pitch` vectors, a multiple of 8, and keeps vector c of a row
  * at c ^ (row % 8). A block is 16 of its columns. */
-#ifndef RAPT_CUDA_SM80_FRAGMENTS_H
-#define RAPT_CUDA_SM80_FRAGMENTS_H
+#pragma once
 
 #include "cuda/common/rows.h"
 
@@ -189,5 +188,3 @@ DEVICE void add_row_products(float *scores, int32_t row_blocks, const Vector *le
         }
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The sizes that the mma kernels and their plans share. */
-#ifndef RAPT_CUDA_SM80_PARAMS_H
-#define RAPT_CUDA_SM80_PARAMS_H
+#pragma once
 
 enum { MMA_THREADS = 128 };
 
@@ -13,5 +12,3 @@ enum { MMA_WIDEST_ROW_BYTES = 1024, MMA_GRADIENT_WIDEST_ROW_BYTES = 256 };
 
 #define MMA_GRADIENT_SHARED_BYTES(element_bytes, width, rows, keys) \
     (2 * (element_bytes) * (width) * ((rows) + (keys)) + 16 * (keys) + 48)
-
-#endif

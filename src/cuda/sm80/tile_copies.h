@@ -1,7 +1,6 @@
 /* Starts a block's copies of tiles into the shared-memory layout of fragments.h. Whatever lies
  * outside the tensor, or is padding, arrives as zeros. */
-#ifndef RAPT_CUDA_SM80_TILE_COPIES_H
-#define RAPT_CUDA_SM80_TILE_COPIES_H
+#pragma once
 
 #include "cuda/common/gather.h"
 #include "cuda/sm80/fragments.h"
@@ -89,5 +88,3 @@ DEVICE void copy_placed_rows(TileCopy copy, KeyPlace place, bool gathers) {
                       first_part(&copy) + (present ? index : 0), present);
     }
 }
-
-#endif

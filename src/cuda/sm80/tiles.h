@@ -1,6 +1,5 @@
 /* How the mma kernels find their work tile and load its tiles. */
-#ifndef RAPT_CUDA_SM80_TILES_H
-#define RAPT_CUDA_SM80_TILES_H
+#pragma once
 
 #include "cuda/common/mask.h"
 #include "cuda/sm80/params.h"
@@ -47,5 +46,3 @@ DEVICE void copy_keys(TileCopy copy, const TiledParams *params, const WorkTile *
         place = locate_key(&params->problem, s, step.first_key + row);
     copy_placed_rows(copy, place, gathers);
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Stores a warp's 16 finished rows by TMA, which spares it most of the work of epilogue.h. */
-#ifndef RAPT_CUDA_SM90_OUTPUT_H
-#define RAPT_CUDA_SM90_OUTPUT_H
+#pragma once
 
 #include "cuda/sm90/pipeline.h"
 
@@ -42,5 +41,3 @@ DEVICE void store_boxes(const TensorMap *map, Vector *staging, int32_t room, con
                       work->sequence.q_batch, streams);
     }
 }
-
-#endif

@@ -1,8 +1,7 @@
 /* What the Hopper kernels share: tiles in shared memory, the pipes that fill them, and their
  * products. The first warpgroup loads. Each of the others, the consumers, has 64 of the rows.
  * With KEY_WARPS of 2, two consumers have the same 64 and take the steps in turns. */
-#ifndef RAPT_CUDA_SM90_PIPELINE_H
-#define RAPT_CUDA_SM90_PIPELINE_H
+#pragma once
 
 #include "cuda/common/mask.h"
 
@@ -140,5 +139,3 @@ DEVICE void start_weighted_rows(float *sums, const uint32_t *weights, const Vect
         wgmma_registers(V_WIDTH, sums, weights + 4 * i, descriptor(b + i * 16 * ROW_VECTORS),
                         i > 0 || accumulate);
 }
-
-#endif

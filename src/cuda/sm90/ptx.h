@@ -1,6 +1,5 @@
 /* The wrappers of ptx.h that need Hopper: mbarriers, TMA and wgmma. */
-#ifndef RAPT_CUDA_SM90_PTX_H
-#define RAPT_CUDA_SM90_PTX_H
+#pragma once
 
 #include "cuda/common/ptx.h"
 
@@ -180,6 +179,4 @@ DEVICE void pin_words(uint32_t *words, int32_t count) {
 /* The same with A in four registers and an N-major B. */
 #define wgmma_registers(n, sums, a, b, accumulate) JOIN(wgmma_registers_, n)(sums, a, b, accumulate)
 #include "cuda/sm90/wgmma.h"
-#endif
-
 #endif

@@ -1,6 +1,5 @@
 /* The operand lists of wgmma, which inline PTX needs spelled out for each width n. */
-#ifndef RAPT_CUDA_SM90_WGMMA_H
-#define RAPT_CUDA_SM90_WGMMA_H
+#pragma once
 
 // clang-format off
 #define EIGHT(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
@@ -69,5 +68,3 @@ WGMMA_SHAPE(128, 64, 65, 66, 67, 68, 69)
 WGMMA_SHAPE(192, 96, 97, 98, 99, 100, 101)
 WGMMA_SHAPE(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
-
-#endif

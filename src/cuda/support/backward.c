@@ -46,14 +46,14 @@ static int32_t list_passes(const BackwardFamily *family, const Request *r, const
     if ((g->d_k.dtype || g->d_v.dtype || g->d_bias.dtype) &&
         !(r->problem.features & FEATURE_NO_KEYS))
         passes[count++] = for_keys;
-    for (const Variant *v = family->variants; g->d_q.dtype && for_keys->pass == PASS_DKV && v->name;
-         v++)
+    for (const Variant *v = family->family.variants;
+         g->d_q.dtype && for_keys->pass == PASS_DKV && v->name; v++)
         if (v->pass == PASS_DQ && serves(v, &r->problem)) return passes[count] = v, count + 1;
     return count;
 }
 
-int32_t rapt_offer_backward(const BackwardFamily *family, const Request *r, const Variant *variant,
-                            Candidate *offers) {
+int32_t rapt_offer_backward(const Request *r, const Variant *variant, Candidate *offers) {
+    const BackwardFamily *family = (const BackwardFamily *)offers->family;
     const Problem *p = &r->problem, flipped = transposed(p);
     const Gradients *g = &r->gradients;
     const bool fuses = g->d_q.dtype && (g->d_k.dtype || g->d_v.dtype) && !g->deterministic;
@@ -125,8 +125,9 @@ static PreprocessParams add_preprocess(Plan *plan, const Request *r, const Varia
     return params;
 }
 
-void rapt_lay_out_backward(const BackwardFamily *family, const Request *r, const Variant *variant,
-                           Plan *plan) {
+void rapt_lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan) {
+    const BackwardFamily *family = (const BackwardFamily *)chosen->family;
+    const Variant *variant = chosen->variant;
     const Gradients *g = &r->gradients;
     GradientParams params = {.forward = r->problem, .d_bias = transposed_view(g->d_bias)};
     Problem *forward = &params.forward;

@@ -1,6 +1,5 @@
 /* Host work that the backward families share; see gradient_params.h. */
-#ifndef RAPT_CUDA_SUPPORT_BACKWARD_H
-#define RAPT_CUDA_SUPPORT_BACKWARD_H
+#pragma once
 
 #include "cuda/common/costs.h"
 #include "cuda/common/gradient_params.h"
@@ -10,7 +9,7 @@
 /* A family offers its variants for d_k and d_v. Each that is not fused goes with the first for d_q.
  */
 typedef struct BackwardFamily {
-    const Variant *variants;
+    Family family;
     RowNeeds needs;
     const BlockCosts *(*costs)(const Request *, const Variant *);
     void (*add_pass)(Plan *, const Request *, const Variant *, GradientParams *, int32_t *counter);
@@ -19,10 +18,6 @@ typedef struct BackwardFamily {
 #define BACKWARD_FEATURES (FEATURE_MASK | FEATURE_DETERMINISTIC)
 
 const char *rapt_backward_refusal(const Request *request);
-int32_t rapt_offer_backward(const BackwardFamily *family, const Request *request,
-                            const Variant *variant, Candidate *offers);
-void rapt_lay_out_backward(const BackwardFamily *family, const Request *request,
-                           const Variant *variant, Plan *plan);
+int32_t rapt_offer_backward(const Request *request, const Variant *variant, Candidate *offers);
+void rapt_lay_out_backward(const Request *request, const Candidate *chosen, Plan *plan);
 void rapt_bind_pass(const Run *run, GradientParams *params);
-
-#endif

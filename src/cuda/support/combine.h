@@ -1,6 +1,5 @@
 /* The partial results of KV splits, and the launch that combines them. */
-#ifndef RAPT_CUDA_SUPPORT_COMBINE_H
-#define RAPT_CUDA_SUPPORT_COMBINE_H
+#pragma once
 
 #include "core/plan.h"
 #include "cuda/common/decode_params.h"
@@ -14,5 +13,3 @@ void rapt_bind_partials(const Run *run, Partials *partials);
 rapt_status rapt_run_decode_tiles(void *params, const Launch *launch, const Run *run);
 
 void rapt_add_combine(Plan *plan, const DecodeParams *params, int64_t count);
-
-#endif

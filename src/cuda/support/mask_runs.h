@@ -1,6 +1,5 @@
 /* Reads a run of 16 keys of a mask or a bias, as a bit for each that is visible. */
-#ifndef RAPT_CUDA_SUPPORT_MASK_RUNS_H
-#define RAPT_CUDA_SUPPORT_MASK_RUNS_H
+#pragma once
 
 #include "cuda/common/lanes.h"
 
@@ -92,5 +91,3 @@ DEVICE uint32_t block_or(uint32_t bits, uint32_t *word) {
     sync_block();
     return bits;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* The arguments of the supporting kernels. */
-#ifndef RAPT_CUDA_COMMON_PARAMS_H
-#define RAPT_CUDA_COMMON_PARAMS_H
+#pragma once
 
 #include "cuda/common/params.h"
 
@@ -53,5 +52,3 @@ typedef struct BlockMaskParams {
 SHARED_INLINE int64_t count_cells(const BlockMask *s) {
     return (int64_t)s->extent[BATCH] * s->extent[HEAD] * s->row_cells * s->key_cells;
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Brings inputs into a layout that moves in aligned 16-byte vectors. */
-#ifndef RAPT_CUDA_SUPPORT_REPACK_H
-#define RAPT_CUDA_SUPPORT_REPACK_H
+#pragma once
 
 #include "core/plan.h"
 
@@ -19,5 +18,3 @@ View rapt_make_readable(Plan *plan, const Request *request, int32_t input, RowNe
 /* The same for q, k and v, for a kernel that can also gather a cache element by element, which
  * takes no workspace. Returns whether it must. */
 bool rapt_make_readable_or_gather(Plan *plan, const Request *request, Problem *problem);
-
-#endif

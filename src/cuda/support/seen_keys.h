@@ -1,8 +1,7 @@
 /* Fills SeenKeys. A warp first tries a word's 32 keys on the queries at the diagonal, where most
  * masks show them all. Only a word that may hold padding has its other queries read, by the whole
  * block. */
-#ifndef RAPT_CUDA_SUPPORT_SEEN_KEYS_H
-#define RAPT_CUDA_SUPPORT_SEEN_KEYS_H
+#pragma once
 
 #include "cuda/support/mask_runs.h"
 #include "cuda/support/params.h"
@@ -88,5 +87,3 @@ DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, uint32_t bloc
         }
     }
 }
-
-#endif

@@ -1,6 +1,5 @@
 /* Host work that the families with query tiles share: schedules and block masks. */
-#ifndef RAPT_CUDA_SUPPORT_TILING_H
-#define RAPT_CUDA_SUPPORT_TILING_H
+#pragma once
 
 #include "cuda/common/variants.h"
 
@@ -26,5 +25,3 @@ void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *reques
                           const Variant *variant);
 
 void rapt_bind_tiled(const Run *run, TiledParams *params);
-
-#endif

@@ -46,15 +46,9 @@ static void add_pass(Plan *plan, const Request *r, const Variant *v, GradientPar
     rapt_add_launch(plan, launch, params, sizeof *params);
 }
 
-static const BackwardFamily family = {variants, WHOLE_VECTORS, costs_of, add_pass};
-
-static int32_t offer(const Request *r, const Variant *variant, Candidate *offers) {
-    return rapt_offer_backward(&family, r, variant, offers);
-}
-
-static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
-    rapt_lay_out_backward(&family, r, chosen->variant, plan);
-}
-
-const Family rapt_sm80_backward = {RAPT_BACKEND_MMA,      true,  0,      variants,
-                                   rapt_backward_refusal, offer, lay_out};
+const BackwardFamily rapt_sm80_backward = {{RAPT_BACKEND_MMA, true, 0, variants,
+                                            rapt_backward_refusal, rapt_offer_backward,
+                                            rapt_lay_out_backward},
+                                           WHOLE_VECTORS,
+                                           costs_of,
+                                           add_pass};

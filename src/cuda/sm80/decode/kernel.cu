@@ -46,31 +46,11 @@ DEVICE void skip_hidden_blocks(const Problem *p, DecodeTile *work) {
     work->keys.end = max_i32(min_i32(work->keys.end, seen.end), work->keys.begin);
 }
 
-/* Whether the bounds, the mask and the bias together hide a key from the positions of the tile's
- * rows, in all heads of the group. It is then padding, and may hold NaN. */
+/* A key that no head of the group sees from the tile's positions may hold NaN. */
 DEVICE bool is_padding(const Problem *p, const DecodeTile *work, int32_t key) {
-    const View *mask = &p->mask, *bias = &p->bias;
-    const Sequence *s = &work->sequence;
-    const int64_t diagonal = (int64_t)key - s->shift;
-    int32_t last =
-        (int32_t)max_i64(min_i64(position_of(p, work, work->rows - 1), diagonal + p->left), -1);
-    const int32_t first =
-        (int32_t)min_i64(max_i64(position_of(p, work, 0), diagonal - p->right), INT32_MAX);
-    if (!mask->stride[ROW] && !bias->stride[ROW]) last = min_i32(last, first);
-    const int32_t heads = mask->stride[HEAD] || bias->stride[HEAD] ? p->group : 1,
-                  column = s->k_start + key;
-    NO_UNROLL
-    for (int32_t row = s->q_start + last; row - s->q_start >= first; row--) {
-        NO_UNROLL
-        for (int32_t head = work->kv_head * p->group; head < work->kv_head * p->group + heads;
-             head++)
-            if ((!mask->dtype ||
-                 load_bool(mask, view_index(mask, s->q_batch, head, row, column))) &&
-                (!bias->dtype ||
-                 load_float(bias, view_index(bias, s->q_batch, head, row, column)) != -INFINITY))
-                return false;
-    }
-    return true;
+    const Range queries = {position_of(p, work, 0), position_of(p, work, work->rows - 1) + 1};
+    const Range heads = {work->kv_head * p->group, (work->kv_head + 1) * p->group};
+    return is_key_hidden(p, &work->sequence, queries, heads, key);
 }
 
 /* The page of the lane's row of a stage. It is fetched a step ahead, and only checked on use. */

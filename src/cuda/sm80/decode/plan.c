@@ -180,7 +180,8 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     /* A spare block takes microseconds to find that it is, so further tiles go to the same blocks.
      */
     if (p->q_offsets.dtype)
-        blocks = min_i64(blocks, most_splits(r, count_typical_tiles(p, v->rows) + 2L * p->kv_heads));
+        blocks =
+            min_i64(blocks, most_splits(r, count_typical_tiles(p, v->rows) + 2L * p->kv_heads));
     Launch launch =
         launch_of(v, rapt_run_decode_tiles, blocks, WARP * v->key_warps * v->rows / WARP_ROWS,
                   shared_bytes(&r->device, blocks));

@@ -3,8 +3,7 @@
  * Each consumer puts its keys' rows of d_logits^T into one of two tiles, in its turn. In its
  * next turn it multiplies a 64 x 64 block of d_logits K over all the keys, and adds that to the
  * DqAccum. So the turns alone guard the tiles. */
-#ifndef RAPT_CUDA_SM90_BACKWARD_DQ_ACCUM_H
-#define RAPT_CUDA_SM90_BACKWARD_DQ_ACCUM_H
+#pragma once
 
 #include "cuda/common/gradients.h"
 #include "cuda/sm90/pipeline.h"
@@ -69,5 +68,3 @@ DEVICE void add_dq_accum(FloatQuad *tile, const FloatQuad *staging) {
     sync_warp();
     if (is_elected() && tile) start_bulk_add(tile + own, staging + own, WARP * BLOCK_SUMS * 4);
 }
-
-#endif

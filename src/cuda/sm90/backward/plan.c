@@ -48,15 +48,8 @@ static void add_pass(Plan *plan, const Request *r, const Variant *v, GradientPar
                     params, sizeof *params);
 }
 
-static const BackwardFamily family = {variants, ALIGNED_ROWS, costs_of, add_pass};
-
-static int32_t offer(const Request *r, const Variant *variant, Candidate *offers) {
-    return rapt_offer_backward(&family, r, variant, offers);
-}
-
-static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
-    rapt_lay_out_backward(&family, r, chosen->variant, plan);
-}
-
-const Family rapt_sm90_backward = {
-    RAPT_BACKEND_HOPPER, true, 90, variants, refusal, offer, lay_out};
+const BackwardFamily rapt_sm90_backward = {
+    {RAPT_BACKEND_HOPPER, true, 90, variants, refusal, rapt_offer_backward, rapt_lay_out_backward},
+    ALIGNED_ROWS,
+    costs_of,
+    add_pass};

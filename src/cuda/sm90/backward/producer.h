@@ -1,13 +1,12 @@
 /* The shared memory of the Hopper backward kernel, and the warp that fills it.
  *
- *   barrier        filled by                                      read by
- *   resident       warp 0, with a work tile's two tiles               consumers, until its last
- * step stage          warp 0, with two tiles, a Step and its stats   consumers padded_landed  TMA,
- * for tiles that have padding to zero       warp 0, which then fills stage
+ *   barrier        filled by                          read by
+ *   resident       warp 0, with a work tile's tiles   consumers, until its last step
+ *   stage          warp 0, with a step's tiles        consumers, who also read its Step and stats
+ *   padded_landed  TMA, for tiles with padding        warp 0, which zeroes that and fills stage
  *
  * A stage gets an arrival for the tiles and the Step, and one from each lane for the stats. */
-#ifndef RAPT_CUDA_SM90_BACKWARD_PRODUCER_H
-#define RAPT_CUDA_SM90_BACKWARD_PRODUCER_H
+#pragma once
 
 #include "cuda/sm90/backward/dq_accum.h"
 
@@ -182,5 +181,3 @@ DEVICE void produce(const GradientParams *params, Shared *shared) {
     if (TRANSPOSED) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
     if (lane_index() == 0) barrier_arrive(&shared->stage.full[progress.steps % STAGES]);
 }
-
-#endif

@@ -1,7 +1,6 @@
 /* What a consumer of the Hopper kernel does with a work tile's summed values. `totals` has the
  * maximum and the sum of each of the thread's two rows. */
-#ifndef RAPT_CUDA_SM90_PREFILL_EPILOGUE_H
-#define RAPT_CUDA_SM90_PREFILL_EPILOGUE_H
+#pragma once
 
 #include "cuda/common/epilogue.h"
 #include "cuda/sm90/output.h"
@@ -118,5 +117,3 @@ DEVICE void finish_work(const HopperParams *params, Shared *shared, int32_t cons
         store_output(params, shared, work, values, totals);
     sync_warp();
 }
-
-#endif

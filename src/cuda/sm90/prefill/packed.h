@@ -3,8 +3,7 @@
  * have to step over each.
  *
  * Each lane of a warp has a run of sequences, and keeps the count of tiles through its run. */
-#ifndef RAPT_CUDA_SM90_PREFILL_PACKED_H
-#define RAPT_CUDA_SM90_PREFILL_PACKED_H
+#pragma once
 
 #include "cuda/common/schedule.h"
 
@@ -54,5 +53,3 @@ DEVICE void find_packed_work(const TiledParams *params, uint32_t through, int32_
     const QueryTile found = {min_i32(sequence, p->sequences), (int32_t)tile * TILE_ROWS};
     if (lane_index() == 0) set_query_tile(p, found, work);
 }
-
-#endif

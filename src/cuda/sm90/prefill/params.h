@@ -1,6 +1,5 @@
 /* The argument of the Hopper forward kernel. */
-#ifndef RAPT_CUDA_SM90_PREFILL_PARAMS_H
-#define RAPT_CUDA_SM90_PREFILL_PARAMS_H
+#pragma once
 
 #include "cuda/common/decode_params.h"
 
@@ -14,5 +13,3 @@ typedef struct HopperParams {
     bool scales_scores; /* else the softmax takes the scale, as in plain kernels */
     Partials partials;  /* a DecodeTile for each consumer warp of each KV split */
 } HopperParams;
-
-#endif

@@ -1,8 +1,7 @@
 /* The three warps of the Hopper kernel that load tiles. Each gets as far as its first load before
  * it waits for the previous kernel. All blocks then start at once and share the bandwidth, so V
  * and later keys hold back for each consumer's first keys. */
-#ifndef RAPT_CUDA_SM90_PREFILL_PRODUCER_H
-#define RAPT_CUDA_SM90_PREFILL_PRODUCER_H
+#pragma once
 
 #include "cuda/sm90/prefill/packed.h"
 #include "cuda/sm90/prefill/shared.h"
@@ -205,5 +204,3 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
         if (lane_index() == 0) barrier_arrive(full);
     }
 }
-
-#endif

@@ -2,8 +2,7 @@
  *
  * In a bf16x3 kernel each is a sum of six, of the pairs of parts that matter in fp32. Tensor cores
  * round sums towards zero, so the small ones come first, and a step's P V is summed by itself. */
-#ifndef RAPT_CUDA_SM90_PREFILL_PRODUCTS_H
-#define RAPT_CUDA_SM90_PREFILL_PRODUCTS_H
+#pragma once
 
 #include "cuda/sm90/prefill/shared.h"
 #include "cuda/sm90/prefill/softmax.h"
@@ -35,5 +34,3 @@ DEVICE void start_weighted_values(float *sums, uint32_t (*weights)[SCORE_COUNT /
     }
     wgmma_commit();
 }
-
-#endif

@@ -1,18 +1,17 @@
 /* The shared memory of the Hopper kernel, and the protocol that guards it.
  *
- *   barrier          filled by                                 read by
- *   work_ready       warp 0, with a WorkTile                      warp 2
- *   step_ready       warp 0, with a Step                       warp 1
- *   q                warp 2, for each work tile                     consumers, until its last Q K^T
- *   k                warp 0, with K and the bias               consumers, who then read the Step
- *   v                warp 1                                    consumers
- *   padded_v_landed  TMA, for a V that has padding to zero     warp 1, which then fills v
- *   halves           the first of two that share the keys      the second
+ *   barrier          filled by                           read by
+ *   work_ready       warp 0, with a WorkTile             warp 2
+ *   step_ready       warp 0, with a Step                 warp 1
+ *   q                warp 2, for each work tile          consumers, until its last Q K^T
+ *   k                warp 0, with K and the bias         consumers, who then read the Step
+ *   v                warp 1                              consumers
+ *   padded_v_landed  TMA, for a V with padding to zero   warp 1, which then fills v
+ *   halves           the first of two that share keys    the second
  *
  * The rings of steps and work tiles need no guard: warp 0 is never more than STAGES + 3 steps ahead
  * of their slowest reader. */
-#ifndef RAPT_CUDA_SM90_PREFILL_SHARED_H
-#define RAPT_CUDA_SM90_PREFILL_SHARED_H
+#pragma once
 
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/prefill/params.h"
@@ -75,5 +74,3 @@ DEVICE void init_barriers(Shared *shared) {
 DEVICE void await_barriers(void) {
     named_barrier_sync(BARRIER_SET_UP, (CONSUMERS + 1) * WARPGROUP);
 }
-
-#endif

@@ -2,8 +2,7 @@
  * Most steps therefore never look for their peaks: they weigh the scores against the old maximum,
  * and their sums show whether that was safe. A miss is weighed again. After a few, the rest of the
  * work tile looks first. That gives the same bits, so no row's result depends on another row. */
-#ifndef RAPT_CUDA_SM90_PREFILL_SOFTMAX_H
-#define RAPT_CUDA_SM90_PREFILL_SOFTMAX_H
+#pragma once
 
 #include "cuda/common/softmax.h"
 
@@ -101,5 +100,3 @@ DEVICE void pack_weights(uint32_t (*packed)[SCORE_COUNT / 2], float *weights) {
     for (int32_t part = 0; part < WEIGHT_PARTS; part++)
         pin_words(packed[part], SCORE_COUNT / 2);
 }
-
-#endif

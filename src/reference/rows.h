@@ -1,6 +1,5 @@
-/* The gradients as defined, in double. Each function sums one row of one gradient by itself. */
-#ifndef RAPT_REFERENCE_GRADIENTS_H
-#define RAPT_REFERENCE_GRADIENTS_H
+/* The output and the gradients as defined, in double. Each task works out one row by itself. */
+#pragma once
 
 #include "core/task.h"
 #include "reference/definition.h"
@@ -69,7 +68,37 @@ SHARED_INLINE void store_sums(const RowSums *sums, const View *view, int64_t ind
         store_double(view, index + i * view->stride[COLUMN], sums->sum[i / TASK_LANES]);
 }
 
-/* Numbered as in row_numbers. */
+/* Numbered as in row_numbers. The lanes score a key each, and then sum their own columns. The sink
+ * is a key with a score and no value. */
+SHARED_INLINE void attend_row(const Problem *p, int64_t number, int32_t lane) {
+    QueryRow row;
+    if (!find_row(p, number, &row)) return;
+    RowSums sums = {{0}};
+    double top =
+        p->sinks.dtype ? load_double(&p->sinks, row.head * p->sinks.stride[HEAD]) : -INFINITY;
+    double sum = top != -INFINITY, own = 0;
+    for (int32_t key = row.keys.begin; key < row.keys.end; key++) {
+        const int32_t turn = (key - row.keys.begin) % TASK_LANES;
+        if (turn == 0 && lane < row.keys.end - key) own = score_of(p, &row, key + lane);
+        const double score = value_in_lane(own, turn), higher = fmax(top, score);
+        if (score == -INFINITY) continue;
+        const double weight = exp(score - higher), decay = exp(top - higher);
+        const double kept = weight * dropout_factor(p, &row, key);
+        const KeyPlace place = locate_key(p, &row.sequence, key);
+        for (int32_t i = lane; i < p->v_width; i += TASK_LANES)
+            sums.sum[i / TASK_LANES] =
+                sums.sum[i / TASK_LANES] * decay + kept * cache_element(p, &p->v, &row, place, i);
+        sum = sum * decay + weight;
+        top = higher;
+    }
+    for (int32_t i = lane; i < p->v_width; i += TASK_LANES)
+        store_double(&p->out, index_in_row(&p->out, &row, i),
+                     sum == 0 ? 0 : sums.sum[i / TASK_LANES] / sum);
+    const Sequence *s = &row.sequence;
+    if (lane == 0) store_row_lse(p, s->q_batch, row.head, s->q_start + row.query, top, log(sum));
+}
+
+/* Numbered likewise. */
 SHARED_INLINE void query_gradient(const Problem *p, const Gradients *g, int64_t number,
                                   int32_t lane) {
     QueryRow row;
@@ -172,5 +201,3 @@ SHARED_INLINE void sink_gradient(const Problem *p, const Gradients *g, int32_t n
         }
     store_double(&g->d_sinks, number * g->d_sinks.stride[HEAD], sum);
 }
-
-#endif

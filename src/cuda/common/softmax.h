@@ -60,7 +60,7 @@ DEVICE Raise raise_maxima(Totals *totals, float *scores, const float *peaks, flo
         excess[row] = folded || maximum == -INFINITY ? 0 : maximum;
     }
     raise.is_unfolded = warp_any(raise.is_unfolded);
-    if (!raise.is_unfolded) return raise;
+    if (!warp_any(excess[0] != 0 || excess[1] != 0)) return raise;
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
         scores[i] -= excess[row_of(i)];
@@ -78,15 +78,8 @@ DEVICE void decay_values(float *values, const float *decay) {
 DEVICE void weigh_scores(float *scores, float *values, Totals *totals, float log2_unit) {
     float peaks[2];
     find_peaks(peaks, scores);
-    Raise raise = {{1, 1}, {totals->maximum[0] * log2_unit, totals->maximum[1] * log2_unit}};
-    bool changes = false;
-    UNROLL
-    for (int32_t row = 0; row < 2; row++)
-        changes |= peaks[row] > totals->maximum[row] || !folds(totals->maximum[row], log2_unit);
-    if (warp_any(changes)) {
-        raise = raise_maxima(totals, scores, peaks, log2_unit, 0);
-        decay_values(values, raise.decay);
-    }
+    const Raise raise = raise_maxima(totals, scores, peaks, log2_unit, 0);
+    decay_values(values, raise.decay);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++) {
         scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -raise.offset[row_of(i)]));

@@ -97,20 +97,23 @@ DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
 DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     const WorkTile *work = &shared->work_tiles[c->work_number % RING];
-    if (SCORE_MODS && params->scales_scores) {
-        /* Reading the rows would delay the commonest steps, which do not need them. */
+    const bool is_staged = has_staged_bias(params, c->step);
+    const Vector *bias = shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector) +
+                         warp_row() * ROW_VECTORS;
+    /* The commonest steps with a bias take a short way, which reads no rows. */
+    if (is_staged && !(tiled->problem.features & (FEATURE_SOFTCAP | FEATURE_ALIBI))) {
+        add_staged_bias(c->scores, tiled->scaling.scale, bias);
+    } else if (SCORE_MODS && params->scales_scores) {
         ScoreTile tile = {&work->sequence};
-        const bool is_staged = has_staged_bias(params, c->step);
         if (tiled->problem.alibi.dtype || (c->step.flags & STEP_BIASED && !is_staged))
             tile = score_tile_of(work, c->step, thread_row());
         tile.is_bias_staged = is_staged;
-        tile.staged_bias = shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector) +
-                           warp_row() * ROW_VECTORS;
+        tile.staged_bias = bias;
         apply_score_mods(c->scores, NULL, &tiled->problem, &tiled->scaling, &tile);
-        if (is_staged) {
-            sync_warp();
-            release(&shared->k, c->step_number, STAGES);
-        }
+    }
+    if (is_staged) {
+        sync_warp();
+        release(&shared->k, c->step_number, STAGES);
     }
     mask_scores(c->scores, tiled, work, c->step, thread_row());
 }
@@ -125,12 +128,11 @@ DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared
         shape_scores(c, params, shared);
         if (first) c->softmax = start_softmax(c->scores, params->tiled.scaling.log2_unit);
     }
-
     look_at_peaks(&c->softmax, c->scores, c->values, params->tiled.scaling.log2_unit);
 }
 
 DEVICE bool needs_preparing(const Consumer *c, const HopperParams *params) {
-    return (SCORE_MODS && params->scales_scores) || c->softmax.has_looked ||
+    return (SCORE_MODS && params->scales_scores) || c->softmax.is_sure ||
            c->step.flags & (STEP_FIRST | STEP_STOP | STEP_EDGE | STEP_MASK_BITS);
 }
 

@@ -21,7 +21,7 @@ typedef struct Softmax {
     float offsets[2];
     float tile_sums[2]; /* not yet in the totals */
     int32_t misses;
-    bool has_looked;  /* at this step's peaks */
+    bool is_sure; /* this step cannot miss, and the next must be prepared */
     bool is_unfolded; /* some row of the warp is; see raise_maxima */
     bool missed;      /* this step's weights were too large */
 } Softmax;
@@ -46,8 +46,8 @@ DEVICE Softmax start_softmax(const float *scores, float log2_unit) {
 /* Raises the maxima that lag too far, unless the step may go on without looking. */
 DEVICE void look_at_peaks(Softmax *s, float *scores, float *values, float log2_unit) {
     s->misses += s->missed;
-    s->has_looked = s->missed || s->is_unfolded || s->misses >= MOST_MISSES;
-    if (!s->has_looked) return;
+    s->is_sure = s->missed || s->misses >= MOST_MISSES;
+    if (!s->is_sure && !s->is_unfolded) return;
     float peaks[2];
     find_peaks(peaks, scores);
     const float excess = fmaxf(peaks[0] - s->totals.maximum[0], peaks[1] - s->totals.maximum[1]);
@@ -56,6 +56,7 @@ DEVICE void look_at_peaks(Softmax *s, float *scores, float *values, float log2_u
     s->offsets[0] = raise.offset[0];
     s->offsets[1] = raise.offset[1];
     s->is_unfolded = raise.is_unfolded;
+    s->is_sure |= raise.is_unfolded;
     if (warp_any(raise.grew)) decay_values(values, raise.decay);
 }
 
@@ -71,7 +72,7 @@ DEVICE void take_weights(Softmax *s, float *weights, const float *scores, float 
 /* Returns false for a miss. Its limit is a little low, so that it catches any peak above SLACK. */
 DEVICE bool accept_weights(Softmax *s) {
     const float sum = fmaxf(s->tile_sums[0], s->tile_sums[1]);
-    s->missed = warp_any(sum > 0.99F * (float)(1LL << SLACK)) && !s->has_looked;
+    s->missed = warp_any(sum > 0.99F * (float)(1LL << SLACK)) && !s->is_sure;
     if (s->missed) return false;
     s->totals.sum[0] += s->tile_sums[0];
     s->totals.sum[1] += s->tile_sums[1];

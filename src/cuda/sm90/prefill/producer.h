@@ -44,6 +44,7 @@ DEVICE void load_keys(const HopperParams *params, const WorkTile *work, Step ste
 
 typedef struct Progress {
     uint32_t work_tiles, steps;
+    int32_t ticket; /* lane 0 takes the next number a step early, to hide the counter's latency */
 } Progress;
 
 DEVICE bool opens_work(Step step, uint32_t n) {
@@ -120,6 +121,8 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
         Step twin = KEY_WARPS > 1 ? next_step(&walk, &params->tiled, work) : step;
         const Step next = next_step(&walk, &params->tiled, work);
         if (!(next.flags & STEP_LIVE)) step.flags |= STEP_LAST;
+        if (step.flags & STEP_LAST && params->tiled.schedule.counter && lane_index() == 0)
+            progress->ticket = atomic_add(params->tiled.schedule.counter, 1);
         twin.flags |= step.flags & (STEP_FIRST | STEP_LAST);
         /* At a block's start, the first turn should not wait for a diagonal tile's masking. */
         const bool swaps = KEY_WARPS > 1 && !progress->steps;
@@ -135,12 +138,14 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
 DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     const Problem *p = &tiled->problem;
-    Progress progress = {0, 0};
     if (is_ragged(p) || tiled->mask.cells || tiled->bias.cells || tiled->schedule.counter)
         pdl_wait();
+    Progress progress = {0, 0, 0};
     const uint32_t through = p->q_offsets.dtype ? count_packed_tiles(p) : 0;
     for (;;) {
-        const int32_t number = next_work(&tiled->schedule, (int32_t)progress.work_tiles);
+        const int32_t number = tiled->schedule.counter && progress.work_tiles
+                                   ? (int32_t)shuffle(progress.ticket, 0)
+                                   : next_work(&tiled->schedule, (int32_t)progress.work_tiles);
         if (number >= (p->q_offsets.dtype ? (int32_t)all_packed_tiles(tiled, through) * p->heads
                                           : tiled->schedule.work_tiles))
             break;

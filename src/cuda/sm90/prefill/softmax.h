@@ -21,7 +21,7 @@ typedef struct Softmax {
     float offsets[2];
     float tile_sums[2]; /* not yet in the totals */
     int32_t misses;
-    bool is_sure; /* this step cannot miss, and the next must be prepared */
+    bool is_sure;     /* this step cannot miss, and the next must be prepared */
     bool is_unfolded; /* some row of the warp is; see raise_maxima */
     bool missed;      /* this step's weights were too large */
 } Softmax;

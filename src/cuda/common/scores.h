@@ -70,6 +70,12 @@ DEVICE void squash_scores(float *scores, float scale) {
     }
 }
 
+DEVICE void scale_scores(float *scores, float factor) {
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        scores[i] = rounded_product(scores[i], factor);
+}
+
 /* scores = scores * factor + bias, for a bias in any layout. */
 DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
                      const Sequence *sequence, Row query, int32_t first_key) {
@@ -142,9 +148,7 @@ DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
         for (int32_t row = 0; row < 2; row++)
             add_bias(scores, row, factor, p, tile->sequence, tile->rows[row], tile->first_key);
     } else {
-        UNROLL
-        for (int32_t i = 0; i < SCORE_COUNT; i++)
-            scores[i] = rounded_product(scores[i], factor);
+        scale_scores(scores, factor);
     }
     if (!p->alibi.dtype || tile->first_key >= tile->sequence->k_len) return;
     UNROLL

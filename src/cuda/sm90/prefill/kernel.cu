@@ -93,22 +93,22 @@ DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
     pin_registers(c->values, VALUE_COUNT);
 }
 
+DEVICE const Vector *staged_bias(const Consumer *c, const Shared *shared) {
+    return shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector) +
+           warp_row() * ROW_VECTORS;
+}
+
 /* Turns finished products into logits. */
 DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     const WorkTile *work = &shared->work_tiles[c->work_number % RING];
     const bool is_staged = has_staged_bias(params, c->step);
-    const Vector *bias = shared->k_tiles[c->step_number % STAGES] + K_BYTES / sizeof(Vector) +
-                         warp_row() * ROW_VECTORS;
-    /* The commonest steps with a bias take a short way, which reads no rows. */
-    if (is_staged && !(tiled->problem.features & (FEATURE_SOFTCAP | FEATURE_ALIBI))) {
-        add_staged_bias(c->scores, tiled->scaling.scale, bias);
-    } else if (SCORE_MODS && params->scales_scores) {
+    if (SCORE_MODS && params->scales_scores) {
         ScoreTile tile = {&work->sequence};
         if (tiled->problem.alibi.dtype || (c->step.flags & STEP_BIASED && !is_staged))
             tile = score_tile_of(work, c->step, thread_row());
         tile.is_bias_staged = is_staged;
-        tile.staged_bias = bias;
+        tile.staged_bias = staged_bias(c, shared);
         apply_score_mods(c->scores, NULL, &tiled->problem, &tiled->scaling, &tile);
     }
     if (is_staged) {
@@ -131,9 +131,23 @@ DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared
     look_at_peaks(&c->softmax, c->scores, c->values, params->tiled.scaling.log2_unit);
 }
 
-DEVICE bool needs_preparing(const Consumer *c, const HopperParams *params) {
-    return (SCORE_MODS && params->scales_scores) || c->softmax.is_sure ||
-           c->step.flags & (STEP_FIRST | STEP_STOP | STEP_EDGE | STEP_MASK_BITS);
+/* Most steps need nothing, only a softcap or only a staged bias. Returns false for any other. */
+DEVICE bool prepare_quickly(Consumer *c, const HopperParams *params, Shared *shared) {
+    enum { MASKED = STEP_EDGE | STEP_MASK_BITS | (SCORE_MODS ? STEP_BIAS_BITS | STEP_UNSEEN : 0) };
+    if (c->softmax.is_sure || c->step.flags & (STEP_FIRST | STEP_STOP | MASKED)) return false;
+    if (!SCORE_MODS || !params->scales_scores) return true;
+    const uint32_t mods =
+        params->tiled.problem.features & (FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS);
+    if (mods == FEATURE_SOFTCAP) {
+        squash_scores(c->scores, params->tiled.scaling.scale);
+        scale_scores(c->scores, params->tiled.scaling.softcap);
+        return true;
+    }
+    if (mods != FEATURE_BIAS || !has_staged_bias(params, c->step)) return false;
+    add_staged_bias(c->scores, params->tiled.scaling.scale, staged_bias(c, shared));
+    sync_warp();
+    release(&shared->k, c->step_number, STAGES);
+    return true;
 }
 
 DEVICE void weigh(Consumer *c, const TiledParams *tiled, const Shared *shared, bool drops) {
@@ -147,7 +161,15 @@ DEVICE void weigh(Consumer *c, const TiledParams *tiled, const Shared *shared, b
     pack_weights(c->weights, weights);
 }
 
-/* The inner loop jumps over no code, which would miss the instruction cache. */
+/* This loop jumps over no code, which would miss the instruction cache. */
+DEVICE void take_steps(Consumer *c, const HopperParams *params, Shared *shared, bool drops) {
+    do {
+        weigh(c, &params->tiled, shared, drops);
+        if (!accept_weights(&c->softmax)) return;
+        multiply(c, params, shared);
+    } while (!drops && prepare_quickly(c, params, shared));
+}
+
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     Consumer c = {{0}, {0}, {0}, {{0}}, {no_totals()}, {0, 0}, {0, 0}, index, UINT32_MAX, 0};
     c.step_number = KEY_WARPS > 1 ? index : 0;
@@ -158,14 +180,10 @@ DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     await_scores(&c, params, shared);
     do {
         prepare_step(&c, params, shared);
-        do {
-            if (SCORE_MODS && params->tiled.problem.dropout_threshold)
-                weigh(&c, &params->tiled, shared, true);
-            else
-                weigh(&c, &params->tiled, shared, false);
-            if (!accept_weights(&c.softmax)) break;
-            multiply(&c, params, shared);
-        } while (!needs_preparing(&c, params));
+        if (SCORE_MODS && params->tiled.problem.dropout_threshold)
+            take_steps(&c, params, shared, true);
+        else
+            take_steps(&c, params, shared, false);
     } while (!(c.step.flags & STEP_STOP));
     if (index == 0) take_turn(index); /* takes the turn that was passed last */
     finish_work(params, shared, index, c.work_number, c.values, &c.softmax.totals);

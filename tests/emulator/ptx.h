@@ -48,6 +48,7 @@ DEVICE void prefetch_stream(const void *source, int32_t bytes) {
             "a prefetch is misaligned");
     if (bytes) (void)((const volatile char *)source)[bytes - 1];
 }
+DEVICE void prefetch_line(const void *source) { (void)*(const volatile char *)source; }
 DEVICE void copy_async_commit(void) { running_thread->copies.committed_groups++; }
 void copy_async_wait(int32_t pending);
 void load_matrices(uint32_t *pairs, const void *row);

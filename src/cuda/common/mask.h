@@ -4,8 +4,6 @@
 
 #include "cuda/common/schedule.h"
 
-static_assert(TILE_ROWS * TILE_KEYS <= MAX_CELL_ELEMENTS, "block_mask.cu could not cover a cell");
-
 DEVICE int64_t block_mask_matrix(const BlockMask *s, const WorkTile *work) {
     return (int64_t)min_i32(overlay_batch(&work->sequence), s->extent[BATCH] - 1) *
                s->extent[HEAD] +

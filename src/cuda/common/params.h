@@ -37,7 +37,6 @@ typedef struct Schedule {
 
 /* What a cell, the part of a mask or bias that one tile covers, may hold. */
 enum { CELL_VISIBLE = 1, CELL_HIDDEN = 2, CELL_BIASED = 4 };
-enum { MAX_CELL_ELEMENTS = 192 * 128 };
 
 /* A mask or a bias, as flags for each cell and a bit for each element. Dimensions that the source
  * broadcasts have extent 1, or 32 for keys. Indices are clamped to the extents. */

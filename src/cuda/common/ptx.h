@@ -88,6 +88,9 @@ DEVICE void prefetch_stream(const void *source, int32_t bytes) {
                  "r"(bytes), "l"(evict_first()));
 #endif
 }
+DEVICE void prefetch_line(const void *source) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
 DEVICE void copy_async_commit(void) { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /* Waits until at most `pending` of the thread's latest committed groups are unfinished. */
 #define copy_async_wait(pending) asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory")

@@ -10,8 +10,6 @@ typedef struct Overlay {
     bool all_bits; /* for packed sequences, whose tiles straddle cells */
 } Overlay;
 
-enum { RUNS_PER_THREAD = MAX_CELL_ELEMENTS / RUN / BLOCK_MASK_THREADS };
-
 typedef struct Cell {
     int32_t batch, head, first_row, first_key, rows, keys;
 } Cell;
@@ -33,63 +31,54 @@ typedef struct Run {
     int32_t row, key;
 } Run;
 
-/* Neighbouring threads take runs that are neighbours in memory. A spare one's row is past the end.
- */
-DEVICE Run run_at(const View *source, Cell cell, int32_t round) {
-    const int32_t number = round * BLOCK_MASK_THREADS + thread_index(),
-                  row_runs = (cell.keys + RUN - 1) / RUN;
-    const int32_t row =
-        (int32_t)(((float)number + 0.5F) * fast_reciprocal((float)row_runs)); /* exact for so few */
-    Run run = {row, (number - row * row_runs) * RUN};
-    if (source->stride[ROW] == 1 && source->stride[COLUMN] != 1 && run.row < cell.rows) {
-        run.row = number % cell.rows;
-        run.key = number / cell.rows * RUN;
-    }
+/* Neighbouring threads take runs that are neighbours in memory. */
+DEVICE Run run_at(const View *source, Cell cell, int32_t number) {
+    const bool by_column = source->stride[ROW] == 1 && source->stride[COLUMN] != 1;
+    const int32_t minors = by_column ? cell.rows : (cell.keys + RUN - 1) / RUN;
+    const int32_t major = (int32_t)(((float)number + 0.5F) *
+                                    fast_reciprocal((float)minors)), /* exact for so few */
+        minor = number - major * minors;
+    const Run run = {by_column ? minor : major, (by_column ? major : minor) * RUN};
     return run;
 }
 
-DEVICE void classify_cell(const Overlay *overlay, int64_t number, uint32_t *block_flags) {
+/* The loops stay rolled: the launch is short, and its code comes from a cold cache. */
+DEVICE void classify_cell(const Overlay *overlay, int64_t number, uint32_t *scratch) {
     const BlockMask *s = overlay->result;
     const Cell cell = cell_at(overlay, number);
     const View *source = overlay->source;
     const int64_t corner =
         view_index(source, cell.batch, cell.head, cell.first_row, cell.first_key);
-    uint32_t runs[RUNS_PER_THREAD] = {0}, flags = 0;
-    /* With no branch between them, all of a thread's loads are in flight at once. */
-    const bool is_batched =
-        source->dtype == RAPT_BOOL && source->stride[COLUMN] == 1 &&
-        (((uintptr_t)source->data + corner) | source->stride[ROW] | cell.keys) % RUN == 0;
-    UNROLL
-    for (int32_t i = 0; is_batched && i < RUNS_PER_THREAD; i++) {
+    const int32_t runs = cell.rows * ((cell.keys + RUN - 1) / RUN);
+    uint16_t *run_bits = (uint16_t *)(scratch + 1);
+    uint32_t flags = 0;
+    NO_UNROLL
+    for (int32_t i = BLOCK_MASK_THREADS + thread_index(); i < runs; i += BLOCK_MASK_THREADS) {
         const Run run = run_at(source, cell, i);
-        const int64_t index =
-            corner + min_i32(run.row, cell.rows - 1) * source->stride[ROW] + run.key;
-        runs[i] = classify_vectors((const Vector *)((const char *)source->data + index), RAPT_BOOL);
+        prefetch_line(address_of(source, corner + view_index(source, 0, 0, run.row, run.key)));
     }
-    UNROLL
-    for (int32_t i = 0; i < RUNS_PER_THREAD; i++) {
+    NO_UNROLL
+    for (int32_t i = thread_index(); i < runs; i += BLOCK_MASK_THREADS) {
         const Run run = run_at(source, cell, i);
-        if (run.row >= cell.rows) continue;
         const int32_t count = min_i32(RUN, cell.keys - run.key);
-        if (!is_batched)
-            runs[i] =
-                classify_run(source, corner + view_index(source, 0, 0, run.row, run.key), count);
-        if (runs[i]) flags |= CELL_VISIBLE;
-        if (~runs[i] & low_bits(count)) flags |= CELL_HIDDEN;
-        if (runs[i] & RUN_BIASED) flags |= CELL_BIASED;
+        const uint32_t bits =
+            classify_run(source, corner + view_index(source, 0, 0, run.row, run.key), count);
+        run_bits[i] = (uint16_t)bits;
+        if (bits) flags |= CELL_VISIBLE;
+        if (~bits & low_bits(count)) flags |= CELL_HIDDEN;
+        if (bits & RUN_BIASED) flags |= CELL_BIASED;
     }
-    flags = block_or(flags, block_flags);
+    flags = block_or(flags, scratch);
     if (thread_index() == 0) s->cells[number] = (uint8_t)flags;
     if (!overlay->all_bits && (~flags & (CELL_VISIBLE | CELL_HIDDEN))) return;
 
     const int64_t first_row =
         ((int64_t)cell.batch * s->extent[HEAD] + cell.head) * s->extent[ROW] + cell.first_row;
-    UNROLL
-    for (int32_t i = 0; i < RUNS_PER_THREAD; i++) {
-        const Run run = run_at(overlay->source, cell, i);
-        if (run.row >= cell.rows) continue;
+    NO_UNROLL
+    for (int32_t i = thread_index(); i < runs; i += BLOCK_MASK_THREADS) {
+        const Run run = run_at(source, cell, i);
         uint16_t *row_bits = (uint16_t *)(s->bits + (first_row + run.row) * s->words);
-        row_bits[(cell.first_key + run.key) / RUN] = (uint16_t)runs[i];
+        row_bits[(cell.first_key + run.key) / RUN] = run_bits[i];
     }
 }
 

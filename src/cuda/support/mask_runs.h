@@ -46,8 +46,12 @@ DEVICE uint32_t classify_vectors(const Vector *vectors, int32_t dtype) {
     return run;
 }
 
+DEVICE const char *address_of(const View *source, int64_t index) {
+    return (const char *)source->data + index * dtype_bytes(source->dtype);
+}
+
 DEVICE uint32_t classify_run(const View *source, int64_t index, int32_t count) {
-    const char *start = (const char *)source->data + index * dtype_bytes(source->dtype);
+    const char *start = address_of(source, index);
     if (count == RUN && source->stride[COLUMN] == 1 && (uintptr_t)start % sizeof(Vector) == 0)
         return classify_vectors((const Vector *)start, source->dtype);
     uint32_t run = 0;
@@ -57,34 +61,13 @@ DEVICE uint32_t classify_run(const View *source, int64_t index, int32_t count) {
     return run;
 }
 
-/* The bits of up to 32 keys. Both runs of an aligned mask are read at once. */
-DEVICE uint32_t classify_two_runs(const View *source, int64_t index, int32_t count) {
-    const Vector *vectors = (const Vector *)((const char *)source->data + index);
-    if (source->dtype == RAPT_BOOL && count == 2 * RUN && source->stride[COLUMN] == 1 &&
-        (uintptr_t)vectors % sizeof(Vector) == 0)
-        return classify_vectors(vectors, RAPT_BOOL) | classify_vectors(vectors + 1, RAPT_BOOL)
-                                                          << RUN;
-    uint32_t bits = 0;
-    NO_UNROLL
-    for (int32_t i = 0; i < count; i += RUN)
-        bits |= (classify_run(source, index + i * source->stride[COLUMN], min_i32(count - i, RUN)) &
-                 low_bits(RUN))
-                << i;
-    return bits;
-}
-
-DEVICE uint32_t warp_or(uint32_t bits) {
-    UNROLL
-    for (int32_t mask = WARP / 2; mask; mask /= 2)
-        bits |= shuffle_xor(bits, mask);
-    return bits;
-}
-
 /* Of all the block's threads. `word` is in shared memory. */
 DEVICE uint32_t block_or(uint32_t bits, uint32_t *word) {
     if (thread_index() == 0) *word = 0;
     sync_block();
-    bits = warp_or(bits);
+    UNROLL
+    for (int32_t mask = WARP / 2; mask; mask /= 2)
+        bits |= shuffle_xor(bits, mask);
     if (lane_index() == 0) atomic_or(word, bits);
     sync_block();
     bits = *word;

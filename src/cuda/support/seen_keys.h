@@ -1,6 +1,6 @@
-/* Fills SeenKeys. A warp first tries a word's 32 keys on the queries at the diagonal, where most
- * masks show them all. Only a word that may hold padding has its other queries read, by the whole
- * block. */
+/* Fills SeenKeys. A warp first tries a word's 32 keys on queries at the diagonal, where most masks
+ * show them all. Only a word that may hold padding has its other queries read, by the whole block.
+ */
 #pragma once
 
 #include "cuda/support/mask_runs.h"
@@ -34,16 +34,28 @@ DEVICE Word word_at(const Problem *p, const SeenKeys *seen, uint32_t number) {
     return w;
 }
 
-/* Rows count round from the diagonal. Keys that do not exist count as seen: they need no zeroing.
- */
+/* Keys that do not exist count as seen: they need no zeroing. The first try is one query for all
+ * the keys, whose elements are neighbours, and the second is each key's own. */
+DEVICE uint32_t keys_seen_at_diagonal(const Problem *p, const Word *w) {
+    const int64_t diagonal = (int64_t)w->first_key - w->sequence.shift;
+    const Range heads = {w->first_head, w->first_head + 1};
+    uint32_t seen = ~low_bits(w->keys);
+    NO_UNROLL
+    for (int32_t i = 0; i < 2 && w->rows && seen != ~0U; i++) {
+        const int32_t query = clamp_to_i32(diagonal + (i ? lane_index() : WARP - 1),
+                                           w->queries.begin, w->queries.end - 1);
+        const Range queries = {query, query + 1};
+        seen |=
+            warp_ballot(lane_index() < w->keys && !is_key_hidden(p, &w->sequence, queries, heads,
+                                                                 w->first_key + lane_index()));
+    }
+    return seen;
+}
+
 DEVICE uint32_t keys_seen_by(const Problem *p, const Word *w, uint32_t head, uint32_t row) {
     const Sequence *s = &w->sequence;
-    if (row >= w->rows) return ~low_bits(w->keys);
-    const uint32_t start =
-        clamp_to_i32((int64_t)w->first_key - s->shift - w->queries.begin, 0, (int32_t)w->rows - 1) +
-        row;
-    const int32_t position =
-        w->queries.begin + (int32_t)(start < w->rows ? start : start - w->rows);
+    if (row >= w->rows) return 0;
+    const int32_t position = w->queries.begin + (int32_t)row;
     const Range reach = visible_keys(p, s, position, w->rows > 1 ? position : w->queries.end - 1);
     uint32_t seen = low_bits(max_i32(reach.end - w->first_key, 0)) &
                     ~low_bits(max_i32(reach.begin - w->first_key, 0));
@@ -53,9 +65,18 @@ DEVICE uint32_t keys_seen_by(const Problem *p, const Word *w, uint32_t head, uin
         if (!source->dtype) continue;
         const int64_t index = view_index(source, s->q_batch, w->first_head + head,
                                          s->q_start + position, (int64_t)s->k_start + w->first_key);
-        seen &= classify_two_runs(source, index, w->keys);
+        if (row + 2 * BLOCK_MASK_THREADS < w->rows)
+            prefetch_line(address_of(source, index + source->stride[ROW] * 2 * BLOCK_MASK_THREADS));
+        uint32_t bits = 0;
+        NO_UNROLL
+        for (int32_t key = 0; key < w->keys; key += RUN)
+            bits |= (classify_run(source, index + key * source->stride[COLUMN],
+                                  min_i32(w->keys - key, RUN)) &
+                     low_bits(RUN))
+                    << key;
+        seen &= bits;
     }
-    return seen | ~low_bits(w->keys);
+    return seen;
 }
 
 DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, uint32_t blocks,
@@ -63,26 +84,21 @@ DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, uint32_t bloc
     enum { WARPS = BLOCK_MASK_THREADS / WARP };
     for (uint32_t first = block_index(); first < seen->words; first += WARPS * blocks) {
         const uint32_t own = first + warp_index() * blocks;
-        uint32_t bits = ~0U;
         bool is_open = false;
         if (own < seen->words) {
             const Word w = word_at(p, seen, own);
-            bits = warp_or(keys_seen_by(p, &w, 0, lane_index()));
+            const uint32_t bits = keys_seen_at_diagonal(p, &w);
             if (lane_index() == 0) seen->bits[own] = bits;
-            is_open = bits != ~0U && (w.rows > WARP || w.heads > 1);
+            is_open = bits != ~0U && (w.rows > 1 || w.heads > 1);
         }
         for (uint32_t open = block_or((uint32_t)is_open << warp_index(), scratch); open;
              open ^= 1U << highest_bit(open)) {
             const uint32_t number = first + highest_bit(open) * blocks;
             const Word w = word_at(p, seen, number);
-            bits = 0;
-            for (uint32_t head = 0; head < w.heads && bits != ~0U; head++) {
-                NO_UNROLL
-                for (uint32_t row = thread_index(); row < w.rows && bits != ~0U;
-                     row += BLOCK_MASK_THREADS)
-                    bits |= keys_seen_by(p, &w, head, row);
-                bits = block_or(bits | ~low_bits(w.keys), scratch);
-            }
+            uint32_t bits = ~low_bits(w.keys);
+            for (uint32_t head = 0; head < w.heads; head++)
+                for (uint32_t row = 0; row < w.rows && bits != ~0U; row += BLOCK_MASK_THREADS)
+                    bits |= block_or(keys_seen_by(p, &w, head, row + thread_index()), scratch);
             if (thread_index() == 0) seen->bits[number] = bits;
         }
     }

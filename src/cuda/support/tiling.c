@@ -119,7 +119,7 @@ void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *r,
     rapt_add_launch(plan,
                     LAUNCH(block_mask, fill_block_masks,
                            fill.seen_blocks + clamp_to_i32(cells, 1, 8 * processors),
-                           BLOCK_MASK_THREADS, sizeof(uint32_t),
+                           BLOCK_MASK_THREADS, sizeof(uint32_t) + variant->rows * variant->keys / 8,
                            .note = cells ? "hidden tiles will be skipped" : "clears a counter"),
                     &fill, sizeof fill);
 }

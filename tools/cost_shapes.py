@@ -20,7 +20,9 @@ while len(shapes) < 2000:
     width = draw.choice((32, 64, 64, 80, 96, 128, 128, 128, 160, 256))
     element, causal = draw.choice((2, 2, 2, 4)), draw.random() < 0.4
     overlay = draw.choice((NONE, NONE, NONE, NONE, MASK, BIAS))
-    work = batch * kv_heads * group * max(queries, 16) * keys * width * element**2 * (1 + 3 * backward)
+    work = (
+        batch * kv_heads * group * max(queries, 16) * keys * width * element**2 * (1 + 3 * backward)
+    )
     if 1e6 < work < 3e11 and batch * kv_heads * group * max(queries, keys) * width < 1e8:
         sizes = (batch, kv_heads * group, kv_heads, queries, keys, width)
         shapes[*sizes, element, causal, overlay, backward] = None

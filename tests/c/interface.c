@@ -85,7 +85,7 @@ static void check_omitted_workspace(void) {
          .mask = {SCATTERED}},
         {"split keys", 1, heads, heads, 65, 6000, 16, .dtype = RAPT_BFLOAT16},
         {"a split decode", 1, 4, 1, 1, 6000, 16, .dtype = RAPT_BFLOAT16},
-        {"a counter", 12, heads, heads, 260, 260, 64, .dtype = RAPT_FLOAT16,
+        {"a counter", 12, heads, heads, 400, 400, 64, .dtype = RAPT_FLOAT16,
          .causal = RAPT_CAUSAL_TOP_LEFT}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         cases[i].omits_workspace = true;

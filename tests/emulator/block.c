@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { STACK_BYTES = 128 << 10, SAVED_REGISTERS = 6 };
+/* Stacks are staggered, so that the lanes do not all compete for the same cache sets. */
+enum { STACK_BYTES = (128 << 10) + 7 * 64, SAVED_REGISTERS = 6 };
 
 Block *running_block;
 Thread *running_thread;
@@ -15,6 +16,7 @@ static const char *kernel_name;
 static const EmulatedKernel *running_kernel;
 static const void *kernel_params;
 static void *scheduler_stack;
+static uint32_t lane_order; /* the running warp's i-th turn goes to lane i ^ lane_order */
 
 void switch_stack(void **save, void *resume);
 __asm__(".text\nswitch_stack:\n"
@@ -34,11 +36,25 @@ void fault(const char *format, ...) {
     abort();
 }
 
+/* The first lane that can run, from that turn on, or NULL. */
+static Thread *ready_lane(Thread *lanes, uint32_t turn) {
+    for (uint32_t i = 0; i < WARP; i++) {
+        Thread *lane = &lanes[(turn + i) % WARP ^ lane_order];
+        if (!lane->finished && !(lane->awaited && *lane->awaited == lane->unchanged)) return lane;
+    }
+    return NULL;
+}
+
+/* Lanes hand over to each other directly: they wait in the same calls, so returns are predicted. */
 void await_change(const uint32_t *word, const char *what) {
-    running_thread->awaited = word;
-    running_thread->unchanged = *word;
-    running_thread->waits_for = what;
-    switch_stack(&running_thread->stack_pointer, scheduler_stack);
+    Thread *own = running_thread;
+    own->awaited = word;
+    own->unchanged = *word;
+    own->waits_for = what;
+    const uint32_t lane = (uint32_t)own->index % WARP;
+    Thread *next = ready_lane(own - lane, (lane ^ lane_order) + 1);
+    if (next) running_thread = next;
+    switch_stack(&own->stack_pointer, next ? next->stack_pointer : scheduler_stack);
 }
 
 bool arrive(Rendezvous *rendezvous, int32_t threads, bool wait, const char *what) {
@@ -63,7 +79,7 @@ void join_warp(WarpOperation operation, void *operands, const char *what) {
 uint32_t shared_offset(const void *pointer, int32_t bytes, int32_t alignment) {
     const intptr_t offset = (intptr_t)pointer - (intptr_t)running_block->shared;
     REQUIRE(offset >= 0 && offset + bytes <= running_block->shared_bytes, "not in shared memory");
-    REQUIRE(offset % alignment == 0, "a shared address is not aligned to %d", alignment);
+    REQUIRE(!(offset & (alignment - 1)), "a shared address is not aligned to %d", alignment);
     return (uint32_t)offset;
 }
 
@@ -109,19 +125,13 @@ static uint32_t random_below(uint32_t limit) {
 }
 
 static bool run_warp(Thread *lanes) {
-    const uint32_t order = random_below(WARP);
-    for (int32_t passes = 0;; passes++) {
-        bool ran = false;
-        for (uint32_t i = 0; i < WARP; i++) {
-            Thread *thread = &lanes[i ^ order];
-            if (thread->finished || (thread->awaited && *thread->awaited == thread->unchanged))
-                continue;
-            running_thread = thread;
-            switch_stack(&scheduler_stack, thread->stack_pointer);
-            ran = true;
-        }
-        if (!ran) return passes > 0;
+    lane_order = random_below(WARP);
+    bool ran = false;
+    for (Thread *lane; (lane = ready_lane(lanes, 0)); ran = true) {
+        running_thread = lane;
+        switch_stack(&scheduler_stack, lane->stack_pointer);
     }
+    return ran;
 }
 
 static void report_any_deadlock(const Block *block) {

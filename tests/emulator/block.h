@@ -86,7 +86,8 @@ bool arrive(Rendezvous *rendezvous, int32_t threads, bool wait, const char *what
 /* Waits for all 32 lanes, which must name the same operation. */
 void join_warp(WarpOperation operation, void *operands, const char *what);
 
-/* Checks that the bytes lie in the block's shared memory, and returns their address there. */
+/* Checks that the bytes lie in the block's shared memory, aligned to a power of two, and returns
+ * their address there. */
 uint32_t shared_offset(const void *pointer, int32_t bytes, int32_t alignment);
 
 void defer(Queue *queue, Deferred work);

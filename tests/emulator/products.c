@@ -4,6 +4,8 @@
 
 enum { SIDE = 16, MAX_COLUMNS = 256 };
 
+/* A lane's two columns of two rows. */
+typedef float Four __attribute__((vector_size(16), aligned(4)));
 /* Eight columns, which are also one vector of 16-bit elements. */
 typedef float Eight __attribute__((vector_size(32), aligned(4)));
 typedef uint16_t EightHalves __attribute__((vector_size(16), aligned(2)));
@@ -34,10 +36,10 @@ static void multiply(const Operands *operands, int32_t columns, bool accumulate)
                 upper += operands->a[row][k] * b;
                 lower += operands->a[row + 8][k] * b;
             }
-            for (int32_t i = 0; i < 8; i++) {
-                float *sum = operands->sums[row * 4 + i / 2] + column / 2 + i % 2;
-                sum[0] = (accumulate ? sum[0] : 0) + upper[i];
-                sum[2] = (accumulate ? sum[2] : 0) + lower[i];
+            for (int32_t i = 0; i < 8; i += 2) {
+                Four *sums = (Four *)(operands->sums[row * 4 + i / 2] + column / 2);
+                const Four terms = {upper[i], upper[i + 1], lower[i], lower[i + 1]};
+                *sums = (accumulate ? *sums : (Four){0}) + terms;
             }
         }
     }

@@ -40,7 +40,7 @@ static void add_row(const Request *r, const QueryRow *row, const Sums *sums, dou
     const double rest = row_value(&p->lse_rest, query.batch, row->head, query.row);
     const double d_lse = row_value(&r->gradients.d_lse, query.batch, row->head, query.row);
     const double *q = row_at(&sums->inputs[Q], query.batch, row->head, query.row);
-    double d_out[MAX_WIDTH], delta = -d_lse;
+    double d_out[MAX_WIDTH] = {0}, delta = -d_lse;
     for (int32_t i = 0; i < p->v_width; i++) {
         d_out[i] = load_double(&r->gradients.d_out, index_in_row(&r->gradients.d_out, row, i));
         delta += d_out[i] * load_double(&p->out, index_in_row(&p->out, row, i));

@@ -95,8 +95,8 @@ static long threads_under(const char *const *given) {
 
 #define UNIFIED_GROUPS                                                   \
     "/proc/self/cgroup", "0::/jobs/mine/step\n", "/proc/self/mountinfo", \
-        "20 1 8:1 / / rw - ext4 /dev/sda1 rw\n"                          \
-        "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n"
+        ("20 1 8:1 / / rw - ext4 /dev/sda1 rw\n"                         \
+         "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw,nsdelegate\n")
 
 static bool an_ancestor_has_the_least_quota(void) {
     return 1 == threads_under((const char *[]){

@@ -44,20 +44,21 @@ enum {
 #define EACH_OF_floats(...) VARIANT_OF(f32, __VA_ARGS__)
 #define EACH_OF_bf16x3(...) VARIANT_OF(bf16x3, __VA_ARGS__)
 #define VARIANT(kernel, input, ...) EACH_OF_##input(kernel, __VA_ARGS__)
-#define VARIANT_OF(element, kernel, qk_width, v_width, rows, keys, key_warps, scores, weights)    \
-    {DTYPE_BIT(DTYPE_OF_##element),                                                               \
-     COMMON_FEATURES | FEATURES_OF_##element | FEATURES_OF_##scores | FEATURES_OF_##weights |     \
-         (FEATURES_OF_##scores && FEATURES_OF_##element & FEATURE_CACHE ? FEATURE_BATCH_INVARIANT \
-                                                                        : 0) |                    \
-         SERVED(scores),                                                                          \
-     MOST_WIDTHS(element, qk_width, v_width),                                                     \
-     NAME_AND_ID(                                                                                 \
-         kernel##_##element##_d##qk_width##v##v_width##_##rows##x##keys##_##scores##_##weights),  \
-     PASS_OF_##kernel,                                                                            \
-     qk_width,                                                                                    \
-     v_width,                                                                                     \
-     rows,                                                                                        \
-     keys,                                                                                        \
+#define VARIANT_OF(element, kernel, qk_width, v_width, rows, keys, key_warps, scores, weights)   \
+    {DTYPE_BIT(DTYPE_OF_##element),                                                              \
+     COMMON_FEATURES | FEATURES_OF_##element | FEATURES_OF_##scores | FEATURES_OF_##weights |    \
+         (FEATURES_OF_##scores != 0 && FEATURES_OF_##element & FEATURE_CACHE                     \
+              ? FEATURE_BATCH_INVARIANT                                                          \
+              : 0) |                                                                             \
+         SERVED(scores),                                                                         \
+     MOST_WIDTHS(element, qk_width, v_width),                                                    \
+     NAME_AND_ID(                                                                                \
+         kernel##_##element##_d##qk_width##v##v_width##_##rows##x##keys##_##scores##_##weights), \
+     PASS_OF_##kernel,                                                                           \
+     qk_width,                                                                                   \
+     v_width,                                                                                    \
+     rows,                                                                                       \
+     keys,                                                                                       \
      key_warps},
 #define NAME_AND_ID(name) #name, KERNEL_##name
 

@@ -54,6 +54,7 @@ KERNEL(KERNEL_NAME, RepackParams, REPACK_THREADS, 4) {
             (params.is_cache ? 1L : extent[BATCH]) * extent[HEAD] * rows * params.row_vectors;
         for (int64_t number = (int64_t)block_index() * REPACK_THREADS + thread_index();
              number < vectors; number += (int64_t)block_count() * REPACK_THREADS) {
+            // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): no rows means no vectors
             const int64_t row = number / params.row_vectors, head = row / rows;
             KeyPlace place = {(int32_t)(head / extent[HEAD]), (int32_t)(row % rows)};
             if (params.is_cache) place = locate_key(p, &s, place.row);

@@ -180,6 +180,7 @@ DEVICE Step await_stage(Shared *shared, uint32_t n) {
 }
 
 DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only the fused variants read it
     const uint32_t first_step = c->step_number;
     start_work(c, params, shared, work_of(shared, step));
     take_turn(c->index);

@@ -111,8 +111,10 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     const WorkTile work = *entry;
     const uint32_t n = progress->steps++, stage = n % STAGES;
     const int32_t row = step.flags & STEP_LIVE ? work.sequence.k_start + step.first_key : p->k_rows;
+    // NOLINTBEGIN(clang-analyzer-deadcode.DeadStores): only the transposed variants read them
     const RowStats *stats = first_stats(params, &work) + step.first_key + lane_index();
     const int32_t present = work.sequence.k_len - step.first_key - lane_index();
+    // NOLINTEND(clang-analyzer-deadcode.DeadStores)
     Barrier *full = &shared->stage.full[stage];
     Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_landed : full;
     if (FUSED && lane_index() == 0) shared->dq_accum[n % RING] = find_dq_accum(params, &work, step);

@@ -9,6 +9,7 @@ from ._binding import UnsupportedError
 from ._cache import append
 from ._merge import merge
 from ._options import options, set_options
+from ._stand_in import stand_in
 
 __version__ = (
     f"{_binding.version // 10000}.{_binding.version // 100 % 100}.{_binding.version % 100}"
@@ -22,6 +23,7 @@ __all__ = [
     "merge",
     "options",
     "set_options",
+    "stand_in",
 ]
 
 _ADAPTERS = ("distributed", "flash_attn", "torch", "transformers", "xformers")

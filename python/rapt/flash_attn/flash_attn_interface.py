@@ -1,4 +1,4 @@
-"""The functions of flash-attn 2, by its names and conventions, on the CPU and on GPUs.
+"""The attention functions of flash-attn 2.
 
 Tensors are (batch, length, heads, width), diagonals are aligned to the bottom right, and a row
 that sees no key has an LSE of +inf. `return_attn_probs` gives (out, lse, None).
@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._attention import attention
-from ._cache import append
+from .._attention import attention
+from .._cache import append
 
-__version__ = "2.8.3"  # of the interface that this module follows
 __all__ = [
     "flash_attn_func",
     "flash_attn_kvpacked_func",

@@ -1,0 +1,1 @@
+"""Of flash-attn's operators, the rotary embedding."""

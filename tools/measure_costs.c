@@ -36,7 +36,7 @@ static Ring inputs, outputs;
 
 /* Roughly normal bfloat16 numbers. In pairs they are such floats, and as bytes mostly true. */
 static void fill_inputs(void) {
-    static uint16_t numbers[8 << 20];
+    static uint16_t numbers[(8 << 20) + 4104]; /* a period that no two tensors share */
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
         const uint64_t bits = scramble(i + 1);
         numbers[i] = bf16_from_float(
@@ -46,7 +46,7 @@ static void fill_inputs(void) {
     CUDA(cuMemAlloc, &outputs.start, RING_BYTES);
     CUDA(cuMemcpyHtoD, inputs.start, numbers, sizeof numbers);
     for (uint64_t done = sizeof numbers; done < RING_BYTES; done *= 2)
-        CUDA(cuMemcpyDtoD, inputs.start + done, inputs.start, done);
+        CUDA(cuMemcpyDtoD, inputs.start + done, inputs.start, min_i64(done, RING_BYTES - done));
 }
 
 static CUgraphExec capture(const rapt_plan *plan, int32_t calls) {

@@ -14,12 +14,12 @@ for case in gpu_cases():
 
 draw = random.Random(1)
 while len(shapes) < 2000:
-    group, backward = draw.choice((1, 1, 4, 8)), draw.random() < 0.3
+    group, backward = draw.choice((1, 1, 4, 8)), draw.random() < 0.45
     batch, kv_heads, keys = (round(limit ** draw.random()) for limit in (256, 32, 16384))
     queries = draw.choice((keys, keys, draw.choice((1, 4, 16)), round(4096 ** draw.random())))
-    width = draw.choice((32, 64, 64, 80, 96, 128, 128, 128, 160, 256))
+    width = draw.choice((32, 64, 64, 64, 80, 96, 128, 128, 128, 160, 256, 512))
     element, causal = draw.choice((2, 2, 2, 4)), draw.random() < 0.4
-    overlay = draw.choice((NONE, NONE, NONE, NONE, MASK, BIAS))
+    overlay = draw.choice((NONE, NONE, NONE, MASK, BIAS))
     work = (
         batch * kv_heads * group * max(queries, 16) * keys * width * element**2 * (1 + 3 * backward)
     )

@@ -145,6 +145,7 @@ int main(void) {
     PRINT(combine), PRINT(partial), PRINT(many_queries), PRINT(part_byte), PRINT(mma_backward[0]),
         PRINT(mma_backward[1]);
     PRINT(hopper_backward[0]), PRINT(hopper_backward[1]), PRINT(hopper_backward[2]);
-    PRINT(dq_accum_byte), PRINT(spilled_dq_accum_byte);
+    PRINT(dq_accum_byte), PRINT(spilled_dq_accum_byte), PRINT(split_start), PRINT(split_byte),
+        PRINT(crowding);
     return 0;
 }

@@ -23,6 +23,8 @@ static const Case cases[] = {
     {"bias with rows of 43", 2, 2, 2, 70, 43, 32, .bias = {SCATTERED}},
     {"mask in blocks", 1, 2, 1, 420, 704, 16, .mask = {BLOCKS}},
     {"bias in blocks", 2, 2, 1, 260, 520, 16, .bias = {BLOCKS, 1 << BATCH}},
+    {"bias at width 128", 2, 2, 1, 110, 136, 128, .bias = {SMOOTH, 1 << HEAD}},
+    {"bias that is worth a copy", 2, 1, 1, 330, 403, 16, .bias = {SMOOTH, 1 << BATCH}},
     {"wide with a bias", 1, 1, 1, 130, 200, 256, .bias = {SMOOTH}},
     {"mask and bias", 1, 2, 2, 130, 200, 128, .mask = {SCATTERED}, .bias = {SMOOTH, .fp32 = true}},
     {"NaN behind a mask", 3, 2, 1, 70, 400, 32, .mask = {BLOCKS, PER_KEY}},
@@ -128,6 +130,9 @@ static const Case cases[] = {
      .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
     {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true},
     {"last round split, with a bias", 1, 1, 1, 100, 2600, 16, .bias = {BLOCKS, PER_KEY}},
+    {"gradients split over heads", 1, 6, 1, 200, 40, 24, .v_width = 40, .dropout = 0.25},
+    {"gradients split over queries", 1, 1, 1, 900, 50, 16, .causal = BOTTOM_RIGHT},
+    {"gradients split over keys", 2, 1, 1, 20, 1500, 16, .mask = {BLOCKS}},
     {"keys shared by two consumers", 1, 1, 1, 130, 900, 16, .causal = BOTTOM_RIGHT},
     /* Each fills the emulator's three multiprocessors with one of the taller tiles. */
     {"tiles of 192 by 128", 1, 3, 3, 190, 500, 16},

@@ -103,6 +103,12 @@ static void check_choices(void) {
     expect_words(&a, &gradients, "launch: backward_preprocess");
     expect_words(&a, &gradients, "launch: hopper_dq_");
     expect_words(&a, &gradients, "launch: hopper_dkv_");
+    a = args_of((Shape){1, 32, 1, 4096, 77, 128, RAPT_BFLOAT16});
+    a.lse = (rapt_tensor){NULL, RAPT_FLOAT32, 3, {1, 32, 4096}, {32 << 12, 4096, 1}};
+    const rapt_gradient_args few_keys = {sizeof few_keys, true, a.out, .d_q = a.q, a.k, a.v};
+    expect_words(&a, &few_keys, "launch: backward_postprocess");
+    a.bias = (rapt_tensor){NULL, RAPT_BFLOAT16, 2, {4096, 77}, {77, 1}};
+    expect_words(&a, &few_keys, "copied: bias");
 }
 
 static void expect_mismatch(const rapt_plan *plan, rapt_attention_args args,

@@ -113,5 +113,7 @@ DEVICE void pin_registers(const float *values, int32_t count) {}
     start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate})
 #define wgmma_transposed(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate, true})
+#define wgmma_held(n, sums, a, b, accumulate) \
+    start_wgmma((Deferred){sums, a, 0, b, n, ELEMENT_DTYPE, 0, accumulate})
 #define wgmma_registers(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, a, 0, b, n, ELEMENT_DTYPE, 0, accumulate, true})

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
 from plain import FLOATS, HALVES, assert_near, normal, plain_attention, relative_error
@@ -89,6 +90,54 @@ def test_accuracy(device, on_gpu, dtype, queries, keys, width):
 @pytest.mark.parametrize(("keys", "width"), [(16, 64), (1000, 128)])
 def test_accuracy_on_hopper(gpu, hopper, dtype, keys, width):
     check_accuracy(gpu, ("hopper",), dtype, 256, keys, width)
+
+
+def peaked(queries, keys, width, times, dtype, device):
+    q, k, v = normal((1, 2, queries, width), *[(1, 2, keys, width)] * 2, dtype=dtype, device=device)
+    return q * times, k, v
+
+
+def check_peaked_accuracy(device, backend, dtype, times):
+    """The yardstick rounds the weights, of which a row's largest is 1, and the result."""
+    q, k, v = peaked(128, 700, 64, times, dtype, device)
+    scores = q.double() @ k.double().mT / 8
+    weights = (scores - scores.amax(-1, keepdim=True)).exp()
+    exact, rounded = (
+        w.double() @ v.double() / weights.sum(-1, keepdim=True)
+        for w in (weights, weights.to(dtype))
+    )
+    error = relative_error(rapt.attention(q, k, v, backend=backend), exact)
+    assert error <= 1.05 * relative_error(rounded.to(dtype), exact)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("times", [1, 2, 5, 30])
+class TestPeakedAccuracy:
+    def test_on_the_cpu(self, dtype, times):
+        torch.manual_seed(0)
+        check_peaked_accuracy("cpu", "cpu", dtype, times)
+
+    @pytest.mark.emulated
+    def test_on_a_gpu(self, gpu, gpu_backend, dtype, times):
+        check_peaked_accuracy(gpu, gpu_backend, dtype, times)
+
+    @pytest.mark.parametrize("width", [64, 128])
+    def test_beside_cudnn(self, gpu, hopper, dtype, times, width):
+        q, k, v = peaked(4096, 4096, width, times, dtype, gpu)
+        exact = plain_attention(q, k, v)
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v)
+        ours = rapt.attention(q, k, v, backend="hopper")
+        assert relative_error(ours, exact) <= 1.05 * relative_error(theirs, exact)
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("shift", [-5000, -200, -2, 350, 5000])
+def test_maxima_of_either_sign_and_any_size(gpu, gpu_backend, shift):
+    """Scores rise towards the first key, so maxima may cross 0, or the largest that folds."""
+    q, k, v = peaked(20, 900, 64, 1, torch.bfloat16, gpu)
+    q[..., 0], k[..., 0] = 8, torch.linspace(shift + 9, shift - 9, 900)
+    assert_near(rapt.attention(q, k, v, backend=gpu_backend), plain_attention(q, k, v))
 
 
 def test_output_follows_the_query(device, on_gpu):

@@ -38,6 +38,8 @@ typedef struct Costs {
     BlockCosts mma_backward[2];
     BlockCosts hopper_backward[3];               /* for each Pass, from PASS_DQ */
     double dq_accum_byte, spilled_dq_accum_byte; /* the second past half of the L2 cache */
+    double split_start, split_byte;              /* for adding the splits' sums */
+    double crowding; /* of two passes that run side by side, for each round of their work tiles */
 } Costs;
 
 extern const Costs rapt_hopper_costs;
@@ -68,6 +70,15 @@ static inline double raggedness(const Problem *p) {
 /* For a kernel with a block for each tile that packed sequences could need. */
 static inline double spare_blocks_time(const Problem *p, int64_t blocks, double used) {
     return p->q_offsets.dtype ? 0.02 * fmax((double)blocks - used, 0) : 0;
+}
+
+static inline int32_t greatest_common_divisor(int32_t a, int32_t b) {
+    while (b) {
+        const int32_t rest = a % b;
+        a = b;
+        b = rest;
+    }
+    return a;
 }
 
 static inline bool hides_keys(const Problem *p) {

@@ -9,7 +9,10 @@
  * sum is d_logits k, and the second P v.
  *
  * A fused kernel is the second pass alone, which also adds to d_q's DqAccum. That saves two of
- * the seven products, but the order of those additions varies. */
+ * the seven products, but the order of those additions varies.
+ *
+ * A pass with too few work tiles to fill the GPU splits each, over its group's heads and then over
+ * its steps. Each split stores its own fp32 sums, which backward_postprocess adds in order. */
 #pragma once
 
 #include "core/gradients.h"
@@ -32,14 +35,26 @@ typedef struct DqAccum {
 
 enum { DQ_TILE_SUMS = 2 * 64 * 64, POSTPROCESS_THREADS = DQ_TILE_SUMS / 16 };
 
+/* The dense sums of each split of one gradient. */
+typedef struct SplitSums {
+    float *sums; /* NULL if its pass is not split */
+    int32_t splits, elements;
+} SplitSums;
+
+/* A thread adds up one element. */
+SHARED_INLINE int32_t count_split_blocks(const SplitSums *s) {
+    return (s->elements + POSTPROCESS_THREADS - 1) / POSTPROCESS_THREADS;
+}
+
 /* For the small kernels before and after the passes. */
 typedef struct PreprocessParams {
     Problem problem;
     Gradients gradients;
     RowStats *stats; /* (batch, heads, q_len) */
     DqAccum dq_accum;
-    int32_t *counters; /* one for each pass, to clear */
-    bool in_vectors;   /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
+    SplitSums split_sums[3]; /* of d_q, d_k and d_v */
+    int32_t *counters;       /* one for each pass, to clear */
+    bool in_vectors;         /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
     bool d_q_in_vectors;
 } PreprocessParams;
 
@@ -47,13 +62,15 @@ enum { PREPROCESS_THREADS = 256, PREPROCESS_ROW_LANES = 8 };
 
 typedef struct GradientParams {
     TensorMap maps[4]; /* of q, out, k and v; only on Hopper */
-    TensorMap sum_maps[2];
-    bool has_sum_map[2];
+    TensorMap sum_maps[2], bias_map;
+    bool has_sum_map[2], has_bias_map;
+    bool runs_beside; /* the other pass */
     TiledParams tiled;
     Problem forward;
     const RowStats *stats;
     DqAccum dq_accum;
     View sums[2], d_bias;
     int32_t column_slices; /* a work tile's columns are cut into column slices of V_WIDTH */
-    int32_t first_work;    /* of this launch */
+    int32_t splits, step_splits, split_heads; /* of a work tile, in all and of one head; in each */
+    int32_t first_work;                       /* of this launch */
 } GradientParams;

@@ -7,9 +7,10 @@
 
 enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 2 };
 
-/* When transposed, a work tile's head is the first of its group. */
-DEVICE bool find_gradient_work(const GradientParams *params, int32_t number, WorkTile *work) {
-    find_work(&params->tiled, number, work);
+/* When transposed, a work tile's head is the first of its split's share of the group. */
+DEVICE bool find_gradient_work(const GradientParams *params, uint32_t number, WorkTile *work) {
+    find_work(&params->tiled, (int32_t)(number / params->splits), work);
+    work->kv_split = (int32_t)(number % params->splits);
     if (!TRANSPOSED) return work->first_row < work->sequence.q_len;
     const bool real = work->sequence_index >= 0 && work->sequence_index < params->forward.sequences;
     const Sequence none = {0},
@@ -17,7 +18,8 @@ DEVICE bool find_gradient_work(const GradientParams *params, int32_t number, Wor
     const Sequence transposed = {s.k_batch, s.k_start, s.k_len, s.q_batch,
                                  s.q_start, s.q_len,   -s.shift};
     work->sequence = transposed;
-    work->head *= params->forward.group;
+    work->head = work->head * params->forward.group +
+                 (int32_t)((uint32_t)work->kv_split / params->step_splits) * params->split_heads;
     return work->first_row < s.k_len;
 }
 
@@ -68,6 +70,8 @@ typedef struct GradientStep {
     bool has_excess; /* somewhere in the warp */
     const ColumnStats *columns;
     const RowStats *rows;
+    bool is_bias_staged;
+    const Vector *staged_bias;
     float offsets[EARLY_OFFSETS]; /* of the first columns, read while the products run */
 } GradientStep;
 
@@ -131,7 +135,9 @@ DEVICE void remove_excess(float *x, const GradientStep *g) {
 DEVICE void weigh(float *x, float *y, const GradientStep *g) {
     const TiledParams *tiled = &g->params->tiled;
     if (SCORE_MODS) {
-        const ScoreTile tile = score_tile_of(g->work, g->step, g->first_row);
+        ScoreTile tile = score_tile_of(g->work, g->step, g->first_row);
+        tile.is_bias_staged = g->is_bias_staged;
+        tile.staged_bias = g->staged_bias;
         apply_score_mods(x, y, &tiled->problem, &tiled->scaling, &tile);
     }
     mask_scores(x, tiled, g->work, g->step, g->first_row);
@@ -168,12 +174,13 @@ DEVICE void store_sums(const GradientParams *params, const WorkTile *work, int32
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         const Row own = work_row(work, first_row + 8 * row);
-        const Destination to = {view,
-                                view_index(view, work->sequence.q_batch, resident_head(work),
-                                           work->sequence.q_start + own.position,
-                                           column_slice * V_WIDTH),
-                                own.real ? width - column_slice * V_WIDTH : 0,
-                                which ? p->kept_scale : (float)p->scale, false};
+        const Destination to = {
+            view,
+            view_index(view, work->sequence.q_batch * params->splits + work->kv_split,
+                       resident_head(work), work->sequence.q_start + own.position,
+                       column_slice * V_WIDTH),
+            own.real ? width - column_slice * V_WIDTH : 0, which ? p->kept_scale : (float)p->scale,
+            false};
         store_values(to, width, sums, VALUE_COUNT, row);
     }
 }

@@ -1,4 +1,4 @@
-/* Exchanges between the lanes of a warp. */
+/* Exchanges between the lanes of a warp, and between launches. */
 #pragma once
 
 #include "cuda/runtime/types.h"
@@ -18,4 +18,16 @@ DEVICE uint32_t warp_prefix_sum(uint32_t x) {
         if (lane_index() >= distance) x += earlier;
     }
     return x;
+}
+
+/* A launch that needs nothing from the previous one `runs_beside` it. All before that have ended,
+ * as it let this one start only then. One block waits at the end, so that the next launch follows
+ * both. */
+DEVICE void begin_launch(bool runs_beside) {
+    if (!runs_beside) pdl_wait();
+    pdl_launch_dependents();
+}
+
+DEVICE void end_launch(bool runs_beside) {
+    if (runs_beside && block_index() == 0) pdl_wait();
 }

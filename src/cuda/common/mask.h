@@ -91,6 +91,17 @@ DEVICE Walk start_walk(const Problem *p, const WorkTile *work) {
     return walk;
 }
 
+/* One of `splits` even shares of the same. */
+DEVICE Walk start_split_walk(const Problem *p, const WorkTile *work, uint32_t splits) {
+    Walk walk = start_walk(p, work);
+    if (splits == 1) return walk;
+    const uint32_t split = (uint32_t)work->kv_split % splits;
+    const uint32_t tiles = max_i32(walk.base - walk.lowest, 0);
+    walk.base = walk.lowest + (int32_t)(tiles * (split + 1) / splits);
+    walk.lowest += (int32_t)(tiles * split / splits);
+    return walk;
+}
+
 /* At the end it gives a step that is not live, and that lies past the last key. */
 DEVICE Step next_step(Walk *walk, const TiledParams *params, const WorkTile *work) {
     while (!walk->unvisited) {

@@ -6,7 +6,7 @@
 typedef struct WorkTile {
     Sequence sequence;
     int32_t sequence_index, head, kv_head, first_row;
-    int32_t kv_split; /* on Hopper: its number among the KV splits, or negative if it is whole */
+    int32_t kv_split; /* its number among splits; in a forward pass, negative if it is whole */
 } WorkTile;
 
 /* A step is one key tile of one work tile. */

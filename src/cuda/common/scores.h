@@ -10,7 +10,7 @@ typedef struct ScoreTile {
     int32_t sequence_index, first_key; /* the key counts within the sequence */
     Row rows[2];
     bool biased, is_bias_staged;
-    const Vector *staged_bias; /* the warp's rows, if TMA has brought the bias to shared memory */
+    const Vector *staged_bias; /* if TMA has brought the bias to shared memory */
 } ScoreTile;
 
 /* The batch index of the mask and the bias, which is that of the queries. */
@@ -103,12 +103,16 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
 #undef ADD_EACH
 }
 
+/* `rows` are the warp's. In a transposed problem, it is the lane's vector of the first block. */
 DEVICE void add_staged_bias(float *scores, float factor, const Vector *rows) {
 #if ELEMENT_BYTES == 2
     UNROLL
     for (int32_t block = 0; block < TILE_KEYS / 16; block++) {
         uint32_t pairs[4];
-        load_matrices(pairs, rows + matrix_index(TILE_ROWS, 0, block));
+        if (TRANSPOSED)
+            load_matrices_transposed(pairs, rows + block * 16 * ROW_VECTORS);
+        else
+            load_matrices(pairs, rows + matrix_index(TILE_ROWS, 0, block));
         UNROLL
         for (int32_t i = 0; i < 8; i++)
             scores[8 * block + i] =

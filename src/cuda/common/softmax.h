@@ -19,70 +19,81 @@ DEVICE FloatPair row_total(const Totals *totals, int32_t row) {
     return total;
 }
 
-/* Of this thread's columns. */
-DEVICE void find_peaks(float *peak, const float *scores) {
-    float peaks[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
+/* Floats order as their bits do unless all are negative, and one instruction takes the largest of
+ * three integers. */
+DEVICE float larger(float a, float b, bool as_integers) {
+    if (!as_integers) return fmaxf(a, b);
+    return float_from_bits(max_i32((int32_t)bits_of_float(a), (int32_t)bits_of_float(b)));
+}
+
+/* The rows' maxima, with a step's scores. */
+typedef struct Maxima {
+    float value[2];
+    float offset[2]; /* in powers of two; 0 if the maximum was taken off the scores instead */
+    bool are_usual;  /* none in the warp is negative or huge */
+} Maxima;
+
+/* With `as_integers`, the result holds only if it is usual. */
+DEVICE Maxima find_maxima(const Totals *totals, const float *scores, float log2_unit,
+                          bool as_integers) {
+    Maxima m;
+    bool is_usual = true;
     UNROLL
-    for (int32_t i = 4; i < SCORE_COUNT; i++)
-        peaks[row_of(i)][i % 2] = fmaxf(peaks[row_of(i)][i % 2], scores[i]);
-    peak[0] = fmaxf(peaks[0][0], peaks[0][1]);
-    peak[1] = fmaxf(peaks[1][0], peaks[1][1]);
+    for (int32_t row = 0; row < 2; row++) {
+        const float *own = scores + 2 * row;
+        float peaks[2] = {totals->maximum[row], larger(own[0], own[1], as_integers)};
+        UNROLL
+        for (int32_t i = 1; i < SCORE_COUNT / 4; i++)
+            peaks[(i + 1) % 2] = larger(larger(peaks[(i + 1) % 2], own[4 * i], as_integers),
+                                        own[4 * i + 1], as_integers);
+        m.value[row] = quad_maximum(larger(peaks[0], peaks[1], as_integers));
+        m.offset[row] = m.value[row] * log2_unit;
+        is_usual &= m.offset[row] >= 0 && m.offset[row] <= LARGEST_FOLDED_OFFSET;
+    }
+    m.are_usual = !warp_any(!is_usual);
+    return m;
 }
 
-/* A maximum that is -inf or huge cannot be folded into an offset in powers of two. */
-DEVICE bool folds(float maximum, float log2_unit) {
-    return fabsf(maximum * log2_unit) <= LARGEST_FOLDED_OFFSET;
-}
-
-typedef struct Raise {
-    float decay[2];  /* of the values summed so far */
-    float offset[2]; /* the maximum in powers of two; 0 if it was taken off the scores instead */
-    bool grew, is_unfolded; /* in some row of this thread; in some row of the warp */
-} Raise;
-
-/* Raises the maximum of each row whose peak beats it by more than `slack` powers of two. No row
- * depends on another. */
-DEVICE Raise raise_maxima(Totals *totals, float *scores, const float *peaks, float log2_unit,
-                          float slack) {
-    Raise raise = {{0}};
+/* For any scores. A maximum that is too large to fold into an offset is taken off them. */
+DEVICE Maxima settle_maxima(const Totals *totals, float *scores, float log2_unit) {
+    Maxima m = find_maxima(totals, scores, log2_unit, false);
+    if (m.are_usual) return m;
     float excess[2];
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-        const float old = totals->maximum[row], peak = quad_maximum(peaks[row]);
-        const bool grows = (peak - old) * log2_unit > slack;
-        const float maximum = totals->maximum[row] = grows ? peak : old;
-        const bool folded = folds(maximum, log2_unit);
-        raise.decay[row] = grows ? fast_exp2((old - peak) * log2_unit) : 1;
-        raise.offset[row] = folded ? maximum * log2_unit : 0;
-        raise.grew |= grows;
-        raise.is_unfolded |= !folded;
-        totals->sum[row] *= raise.decay[row];
-        excess[row] = folded || maximum == -INFINITY ? 0 : maximum;
+        const bool folds = fabsf(m.offset[row]) <= LARGEST_FOLDED_OFFSET;
+        excess[row] = folds || m.value[row] == -INFINITY ? 0 : m.value[row];
+        if (!folds) m.offset[row] = 0;
     }
-    raise.is_unfolded = warp_any(raise.is_unfolded);
-    if (!warp_any(excess[0] != 0 || excess[1] != 0)) return raise;
+    if (!warp_any(excess[0] != 0 || excess[1] != 0)) return m;
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
         scores[i] -= excess[row_of(i)];
-    return raise;
+    return m;
 }
 
-DEVICE void decay_values(float *values, const float *decay) {
+/* Turns scores into weights, and decays what was summed so far. A row's largest weight is exactly
+ * 1, so rounding spares the one that matters most. */
+DEVICE void weigh_scores(float *scores, float *values, Totals *totals, Maxima m, float log2_unit) {
+    float decay[2];
+    const bool grew = m.value[0] > totals->maximum[0] || m.value[1] > totals->maximum[1];
     UNROLL
-    for (int32_t i = 0; i < VALUE_COUNT; i++)
-        values[i] *= decay[row_of(i)];
-}
-
-/* Turns scores into weights. A row's largest is exactly 1, so rounding spares the one that matters
- * most. */
-DEVICE void weigh_scores(float *scores, float *values, Totals *totals, float log2_unit) {
-    float peaks[2];
-    find_peaks(peaks, scores);
-    const Raise raise = raise_maxima(totals, scores, peaks, log2_unit, 0);
-    decay_values(values, raise.decay);
+    for (int32_t row = 0; row < 2; row++) {
+        /* fminf turns the NaN of a row that has seen no key into 0. */
+        decay[row] = fast_exp2(fminf((totals->maximum[row] - m.value[row]) * log2_unit, 0));
+        totals->maximum[row] = m.value[row];
+        totals->sum[row] *= decay[row];
+    }
+    /* A branch keeps these products from hiding among the exponentials, so it pays only for many.
+     */
+    if (VALUE_COUNT <= SCORE_COUNT || warp_any(grew)) {
+        UNROLL
+        for (int32_t i = 0; i < VALUE_COUNT; i++)
+            values[i] *= decay[row_of(i)];
+    }
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++) {
-        scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -raise.offset[row_of(i)]));
+        scores[i] = fast_exp2(fmaf(scores[i], log2_unit, -m.offset[row_of(i)]));
         totals->sum[row_of(i)] += scores[i];
     }
 }

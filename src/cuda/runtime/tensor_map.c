@@ -80,3 +80,8 @@ rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32
     *encoded = rapt_is_in_vectors(view, extent[ROW], extent[COLUMN]);
     return *encoded ? rapt_encode_tensor_map(map, view, extent, WARP_ROWS, false) : RAPT_OK;
 }
+
+rapt_status rapt_encode_bias_map(TensorMap *map, const Problem *p, int32_t box_rows) {
+    return rapt_encode_tensor_map(
+        map, &p->bias, (int32_t[]){p->batch, p->heads, p->q_len, p->k_len}, box_rows, false);
+}

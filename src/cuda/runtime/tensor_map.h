@@ -18,3 +18,5 @@ rapt_status rapt_encode_tensor_map(TensorMap *map, const View *view, const int32
 /* For a warp's stores, if the view allows them. */
 rapt_status rapt_encode_output_map(TensorMap *map, const View *view, const int32_t extent[4],
                                    bool *encoded);
+
+rapt_status rapt_encode_bias_map(TensorMap *map, const Problem *problem, int32_t box_rows);

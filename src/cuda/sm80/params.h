@@ -4,7 +4,7 @@
 enum { MMA_THREADS = 128 };
 
 /* A kernel whose rows of Q and K have this many bytes takes any width, in column slices. */
-enum { MMA_WIDEST_ROW_BYTES = 1024, MMA_GRADIENT_WIDEST_ROW_BYTES = 256 };
+enum { MMA_WIDEST_ROW_BYTES = 1024 };
 
 /* Three tiles and a WorkTile. */
 #define MMA_SHARED_BYTES(element_bytes, qk_width, v_width, rows, keys) \

@@ -32,10 +32,11 @@ DEVICE void copy_queries(TileCopy copy, const WorkTile *work) {
     copy_even_rows(copy, s->q_batch, s->q_start + work->first_row, s->q_len - work->first_row);
 }
 
+/* Keys that are not `placed` are evenly spaced rows of vectors. */
 DEVICE void copy_keys(TileCopy copy, const TiledParams *params, const WorkTile *work, Step step,
-                      bool zero_padding, bool gathers) {
+                      bool placed) {
     const Sequence *s = &work->sequence;
-    if (!params->problem.pages.dtype && !gathers && !(zero_padding && step.flags & STEP_PADDING)) {
+    if (!placed) {
         copy_even_rows(copy, s->k_batch, (int64_t)s->k_start + step.first_key,
                        s->k_len - step.first_key);
         return;
@@ -44,5 +45,5 @@ DEVICE void copy_keys(TileCopy copy, const TiledParams *params, const WorkTile *
     KeyPlace place = {-1, 0};
     if (!is_padding(params, work, step, row))
         place = locate_key(&params->problem, s, step.first_key + row);
-    copy_placed_rows(copy, place, gathers);
+    copy_placed_rows(copy, place, !TRANSPOSED && params->gathers_cache);
 }

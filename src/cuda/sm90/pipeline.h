@@ -21,19 +21,6 @@ DEVICE int32_t warp_row(void) {
 }
 DEVICE int32_t thread_row(void) { return warp_row() + lane_index() / 4; }
 
-/* Named barriers. Each consumer has its own for its turn at the tensor cores. */
-enum { BARRIER_SET_UP, BARRIER_TURN };
-
-/* The last consumer gives the first turn. */
-DEVICE void take_turn(int32_t consumer) {
-    named_barrier_sync(BARRIER_TURN + consumer, 2 * WARPGROUP);
-}
-
-DEVICE void give_turn(int32_t consumer) {
-    named_barrier_arrive(consumer == CONSUMERS - 1 ? BARRIER_TURN : BARRIER_TURN + 1 + consumer,
-                         2 * WARPGROUP);
-}
-
 /* A stage is `full` once its bytes have landed, and `empty` once each warp that reads it is done.
  */
 typedef struct Pipe {

@@ -178,5 +178,7 @@ DEVICE void pin_words(uint32_t *words, int32_t count) {
     JOIN(wgmma_transposed_, n)(sums, a, b, accumulate)
 /* The same with A in four registers and an N-major B. */
 #define wgmma_registers(n, sums, a, b, accumulate) JOIN(wgmma_registers_, n)(sums, a, b, accumulate)
+/* The same with A in four registers and a K-major B. */
+#define wgmma_held(n, sums, a, b, accumulate) JOIN(wgmma_held_, n)(sums, a, b, accumulate)
 #include "cuda/sm90/wgmma.h"
 #endif

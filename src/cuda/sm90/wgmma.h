@@ -57,6 +57,11 @@
         asm volatile(WGMMA(n, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, 1; }" \
                      : SUMS_##n \
                      : "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
+    } \
+    DEVICE void wgmma_held_##n(float *d, const uint32_t *a, uint64_t b, int32_t accumulate) { \
+        asm volatile(WGMMA(n, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, 0; }" \
+                     : SUMS_##n \
+                     : "r"(accumulate), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)); \
     }
 
 WGMMA_SHAPE(32, 16, 17, 18, 19, 20, 21)

@@ -2,6 +2,8 @@
 
 #include "cuda/runtime/tensor_map.h"
 
+enum { MOST_SPLITS = 32, MOST_SPLIT_ROUNDS = 3 };
+
 static View transposed_view(View view) {
     return (View){view.data,
                   {view.stride[BATCH], view.stride[HEAD], view.stride[COLUMN], view.stride[ROW]},
@@ -52,30 +54,74 @@ static int32_t list_passes(const BackwardFamily *family, const Request *r, const
     return count;
 }
 
+/* The heads that a work tile of the pass sums over. */
+static int32_t summed_heads(const Problem *p, const Variant *v) {
+    return v->pass == PASS_DQ ? 1 : p->group;
+}
+
+typedef struct Estimate {
+    double time, tiles;
+    int32_t splits;
+} Estimate;
+
+/* With the best number of splits, if it `may_split`. */
+static Estimate estimate_pass(const BackwardFamily *family, const Request *r, const Variant *v,
+                              bool may_split) {
+    const Problem *p = &r->problem, own = v->pass == PASS_DQ ? *p : transposed(p);
+    const Load whole = rapt_estimate_load(&own, v->rows, v->keys);
+    const double slices = count_column_slices(p, v);
+    const double bytes = (double)own.batch * own.heads * own.q_len * sizeof(float) *
+                         (p->qk_width + (v->pass == PASS_DQ ? 0 : p->v_width));
+    Estimate best = {INFINITY};
+    for (int32_t splits = 1; splits <= MOST_SPLITS; splits++) {
+        const int32_t head_splits = greatest_common_divisor(splits, summed_heads(p, v)),
+                      step_splits = splits / head_splits;
+        const double tiles = whole.tiles * slices * splits;
+        if (splits > 1 && (!may_split || tiles > MOST_SPLIT_ROUNDS * r->device.processors)) break;
+        if (step_splits > whole.most) continue;
+        /* Each slice works out the whole of the scores again. */
+        const double repeats =
+            ceil(slices * v->v_width / v->qk_width) * summed_heads(p, v) / head_splits;
+        const double most = ceil(whole.most / step_splits) * repeats;
+        const double time =
+            rapt_estimate_time(family->costs(r, v), r, v,
+                               (Load){tiles, most, most * (whole.mean / whole.most)}) +
+            (splits > 1) * bytes * splits * r->device.costs->split_byte;
+        if (time < 0.97 * best.time) best = (Estimate){time, tiles, splits}; /* worth the memory */
+    }
+    return best;
+}
+
+/* A candidate's splits are the most of any of its passes. */
+static void estimate(const Request *r, bool may_split, Candidate *offer) {
+    const BackwardFamily *family = (const BackwardFamily *)offer->family;
+    const Costs *costs = r->device.costs;
+    const Variant *passes[2];
+    Estimate each[2] = {{0}};
+    for (int32_t i = list_passes(family, r, offer->variant, passes); i--;)
+        each[i] = estimate_pass(family, r, passes[i], may_split);
+    const double rounds = (each[0].tiles + each[1].tiles) / r->device.processors;
+    offer->splits = max_i32(max_i32(each[0].splits, each[1].splits), 1);
+    offer->time = overlapped(each[0].time, each[1].time, fmin(costs->crowding * rounds, 1));
+    if (offer->variant->pass == PASS_DKV) {
+        offer->time += (offer->splits > 1) * costs->split_start;
+        return;
+    }
+    const double bytes = (double)dq_accum_bytes(&r->problem, offer->variant);
+    offer->time +=
+        bytes * costs->dq_accum_byte +
+        fmax(bytes - 0.5 * (double)r->device.cache_bytes, 0) * costs->spilled_dq_accum_byte;
+}
+
 int32_t rapt_offer_backward(const Request *r, const Variant *variant, Candidate *offers) {
-    const BackwardFamily *family = (const BackwardFamily *)offers->family;
-    const Problem *p = &r->problem, flipped = transposed(p);
     const Gradients *g = &r->gradients;
     const bool fuses = g->d_q.dtype && (g->d_k.dtype || g->d_v.dtype) && !g->deterministic;
     if (variant->pass == PASS_DQ || (variant->pass == PASS_DQKV && !fuses)) return 0;
-    const Variant *passes[2];
-    for (int32_t i = list_passes(family, r, variant, passes); i--;) {
-        const Variant *v = passes[i];
-        const double slices = count_column_slices(p, v);
-        /* Each slice works out the whole of the scores again. */
-        const double repeats =
-            (v->pass == PASS_DQ ? 1 : p->group) * ceil(slices * v->v_width / v->qk_width);
-        const Load load = rapt_estimate_load(v->pass == PASS_DQ ? p : &flipped, v->rows, v->keys);
-        offers->time += rapt_estimate_time(
-            family->costs(r, v), r, v,
-            (Load){load.tiles * slices, load.most * repeats, load.mean * repeats});
-    }
-    if (variant->pass == PASS_DKV) return 1;
-    const double bytes = (double)dq_accum_bytes(p, variant);
-    offers->time += bytes * r->device.costs->dq_accum_byte +
-                    fmax(bytes - 0.5 * (double)r->device.cache_bytes, 0) *
-                        r->device.costs->spilled_dq_accum_byte;
-    return 1;
+    estimate(r, false, &offers[0]);
+    /* Rows outside the sequences would have no sums, and splits would share elements of d_bias. */
+    if (is_ragged(&r->problem) || (g->deterministic && g->d_bias.dtype)) return 1;
+    estimate(r, true, &offers[1]);
+    return offers[1].splits > 1 ? 2 : 1;
 }
 
 static rapt_status run_support(void *argument, const Launch *launch, const Run *run) {
@@ -85,6 +131,8 @@ static rapt_status run_support(void *argument, const Launch *launch, const Run *
     BIND(run, params->stats);
     BIND(run, params->dq_accum.quads);
     BIND(run, params->counters);
+    for (int32_t i = 0; i < 3; i++)
+        BIND(run, params->split_sums[i].sums);
     return launch_bound(launch, run, params);
 }
 
@@ -125,33 +173,67 @@ static PreprocessParams add_preprocess(Plan *plan, const Request *r, const Varia
     return params;
 }
 
+/* Points a pass's sums at the workspace, where each batch entry has its splits one after another.
+ */
+static void split_pass(Plan *plan, GradientParams *params, int32_t splits, SplitSums *split_sums,
+                       int32_t count) {
+    const Problem *p = &params->tiled.problem;
+    for (int32_t i = 0; i < count && splits > 1; i++) {
+        const int64_t width = i ? p->v_width : p->qk_width, entry = width * p->q_len * p->heads;
+        if (!params->sums[i].dtype) continue;
+        float *sums = arena_take(&plan->arena, entry * p->batch * splits * (int64_t)sizeof *sums);
+        split_sums[i] = (SplitSums){sums, splits, (int32_t)(entry * p->batch)};
+        params->sums[i] = (View){sums, {entry, width * p->q_len, width, 1}, RAPT_FLOAT32};
+    }
+}
+
+static void prepare_pass(Plan *plan, const Request *r, const Variant *v, int32_t splits,
+                         GradientParams *params, PreprocessParams *support) {
+    const Problem *forward = &params->forward;
+    const bool for_keys = v->pass != PASS_DQ;
+    const int32_t head_splits = greatest_common_divisor(splits, summed_heads(forward, v));
+    params->sums[0] = for_keys ? r->gradients.d_k : r->gradients.d_q;
+    params->sums[1] = r->gradients.d_v;
+    params->column_slices = count_column_slices(forward, v);
+    params->splits = splits;
+    params->step_splits = splits / head_splits;
+    params->split_heads = summed_heads(forward, v) / head_splits;
+    params->tiled.problem = for_keys ? transposed(forward) : *forward;
+    params->tiled.scaling = scaling_of(forward, has_score_mods(v));
+    rapt_schedule(&params->tiled, r, v);
+    params->tiled.schedule.work_tiles *= splits;
+    split_pass(plan, params, splits, support->split_sums + for_keys, 1 + for_keys);
+    rapt_add_block_masks(plan, &params->tiled, r, v);
+}
+
 void rapt_lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan) {
     const BackwardFamily *family = (const BackwardFamily *)chosen->family;
-    const Variant *variant = chosen->variant;
-    const Gradients *g = &r->gradients;
-    GradientParams params = {.forward = r->problem, .d_bias = transposed_view(g->d_bias)};
-    Problem *forward = &params.forward;
+    const Variant *variant = chosen->variant, *passes[2];
+    GradientParams params[2] = {
+        {.forward = r->problem, .d_bias = transposed_view(r->gradients.d_bias)}};
+    Problem *forward = &params->forward;
     View *const inputs[] = {&forward->q, &forward->k, &forward->v, &forward->out};
     for (int32_t i = INPUT_Q; i <= INPUT_D_OUT; i++)
         *inputs[i] = rapt_make_readable(plan, r, i, family->needs);
-    const PreprocessParams support = add_preprocess(plan, r, variant, forward->out);
-    params.stats = support.stats;
-    params.dq_accum = support.dq_accum;
-    const Variant *passes[2];
-    for (int32_t i = 0, count = list_passes(family, r, variant, passes); i < count; i++) {
-        const Variant *v = passes[i];
-        params.sums[0] = v->pass == PASS_DQ ? g->d_q : g->d_k;
-        params.sums[1] = g->d_v;
-        params.column_slices = count_column_slices(forward, v);
-        params.tiled.problem = v->pass == PASS_DQ ? *forward : transposed(forward);
-        params.tiled.scaling = scaling_of(forward, has_score_mods(v));
-        rapt_schedule(&params.tiled, r, v);
-        rapt_add_block_masks(plan, &params.tiled, r, v);
-        family->add_pass(plan, r, v, &params, support.counters + i);
+    params->has_bias_map = family->family.backend == RAPT_BACKEND_HOPPER &&
+                           rapt_make_bias_addressable(plan, r, &forward->bias);
+    PreprocessParams support = add_preprocess(plan, r, variant, forward->out);
+    params->stats = support.stats;
+    params->dq_accum = support.dq_accum;
+    const int32_t count = list_passes(family, r, variant, passes);
+    for (int32_t i = 0; i < count; i++) {
+        if (i) params[i] = params[0], params[i].runs_beside = true; /* with the same seen keys */
+        prepare_pass(plan, r, passes[i],
+                     estimate_pass(family, r, passes[i], chosen->splits > 1).splits, &params[i],
+                     &support);
     }
-    if (variant->pass == PASS_DQKV)
+    for (int32_t i = 0; i < count; i++)
+        family->add_pass(plan, r, passes[i], &params[i], support.counters + i);
+    int64_t blocks = variant->pass == PASS_DQKV ? count_work_tiles(forward, variant->keys) : 0;
+    for (int32_t i = 0; i < 3; i++)
+        blocks += count_split_blocks(&support.split_sums[i]);
+    if (blocks)
         rapt_add_launch(plan,
-                        LAUNCH(backward_postprocess, run_support,
-                               count_work_tiles(forward, variant->keys), POSTPROCESS_THREADS),
+                        LAUNCH(backward_postprocess, run_support, blocks, POSTPROCESS_THREADS),
                         &support, sizeof support);
 }

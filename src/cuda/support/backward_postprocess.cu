@@ -1,4 +1,5 @@
-/* Scales and rounds a tile of DqAccum into d_q. A thread has 8 columns of two rows, 8 apart. */
+/* Rounds fp32 sums into gradients: the first blocks add up splits, and each of the others scales a
+ * tile of DqAccum. */
 #include "cuda/common/gradient_params.h"
 #include "cuda/common/row_total.h"
 
@@ -19,14 +20,14 @@ DEVICE void store_eight(const PreprocessParams *params, int64_t index, int32_t c
     *(Vector *)((uint16_t *)d_q->data + index) = packed;
 }
 
-KERNEL(KERNEL_NAME, PreprocessParams, POSTPROCESS_THREADS, 3) {
-    const Problem *p = &params.problem;
-    const DqAccum *sums = &params.dq_accum;
+/* A thread has 8 columns of two rows, 8 apart. */
+DEVICE void store_dq_tile(const PreprocessParams *params) {
+    const Problem *p = &params->problem;
+    const DqAccum *sums = &params->dq_accum;
     /* The last tiles are those that the L2 cache still holds. */
     const uint32_t number = block_count() - 1 - block_index(), pair = number / sums->slots;
     const int32_t eighth = thread_index() % 8, quad_row = thread_index() / 8 % 8;
     const int32_t strip = thread_index() / 64;
-    pdl_wait();
     const FloatQuad *own = sums->quads + (int64_t)number * (DQ_TILE_SUMS / 4) +
                            ((strip * 8 + eighth) * WARP + quad_row * 4);
     const FloatQuad quads[4] = {own[0], own[1], own[2], own[3]};
@@ -42,9 +43,44 @@ KERNEL(KERNEL_NAME, PreprocessParams, POSTPROCESS_THREADS, 3) {
         UNROLL
         for (int32_t i = 0; i < 8; i++)
             x[i] = quads[i / 2].value[2 * half + i % 2] * (float)p->scale;
-        store_eight(&params,
-                    view_index(&params.gradients.d_q, s.q_batch, pair % p->heads,
+        store_eight(params,
+                    view_index(&params->gradients.d_q, s.q_batch, pair % p->heads,
                                s.q_start + tile.first_row + row, column),
                     p->qk_width - column, x);
     }
+}
+
+DEVICE void add_splits(const SplitSums *s, const View *gradient, uint32_t heads, uint32_t rows,
+                       uint32_t width, uint32_t element) {
+    if (element >= (uint32_t)s->elements) return;
+    const uint32_t entry = heads * rows * width, batch = element / entry, own = element % entry;
+    const float *sums = s->sums + (int64_t)batch * s->splits * entry + own;
+    float sum = 0;
+    UNROLL_BY(4)
+    for (int64_t split = 0; split < s->splits; split++)
+        sum += sums[split * entry];
+    store_rounded(gradient,
+                  view_index(gradient, batch, own / width / rows, own / width % rows, own % width),
+                  sum);
+}
+
+KERNEL(KERNEL_NAME, PreprocessParams, POSTPROCESS_THREADS, 3) {
+    const Problem *p = &params.problem;
+    const Gradients *g = &params.gradients;
+    int32_t block = block_index();
+    pdl_wait();
+    UNROLL
+    for (int32_t i = 0; i < 3; i++) {
+        const SplitSums *s = &params.split_sums[i];
+        if (block >= 0 && block < count_split_blocks(s))
+            add_splits(s,
+                       i == 0   ? &g->d_q
+                       : i == 1 ? &g->d_k
+                                : &g->d_v,
+                       i ? p->kv_heads : p->heads, i ? p->k_len : p->q_len,
+                       i == 2 ? p->v_width : p->qk_width,
+                       block * POSTPROCESS_THREADS + thread_index());
+        block -= count_split_blocks(s);
+    }
+    if (block >= 0) store_dq_tile(&params);
 }

@@ -50,7 +50,7 @@ KERNEL(KERNEL_NAME, PreprocessParams, PREPROCESS_THREADS, 6) {
         thread_index() / PREPROCESS_ROW_LANES;
     const int32_t batch = (int32_t)(pair / p->heads), head = (int32_t)(pair % p->heads);
     const int32_t row = (int32_t)min_i64(own, p->q_len - 1);
-    pdl_wait();
+    begin_launch(false);
     zero_dq_accum(&params);
     if (block_index() == 0 && thread_index() < 2) params.counters[thread_index()] = 0;
     const float lse = row_value(&p->lse, batch, head, row),

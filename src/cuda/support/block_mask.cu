@@ -110,20 +110,18 @@ DEVICE void classify_cells(const Overlay *overlay, int64_t block, int64_t blocks
 KERNEL(KERNEL_NAME, BlockMaskParams, BLOCK_MASK_THREADS, 4) {
     const TiledParams *tiled = &params.tiled;
     uint32_t *scratch = (uint32_t *)shared_memory();
-    pdl_wait();
-    pdl_launch_dependents();
+    begin_launch(params.runs_beside);
     if (tiled->schedule.counter && block_index() == 0 && thread_index() == 0)
         *tiled->schedule.counter = 0;
-    if (block_index() < params.seen_blocks) {
+    if (block_index() < params.seen_blocks)
         find_seen_keys(&params.forward, &tiled->seen, params.seen_blocks, scratch);
-        return;
-    }
     NO_UNROLL
-    for (int32_t i = 0; i < 2; i++) {
+    for (int32_t i = 0; i < 2 && block_index() >= params.seen_blocks; i++) {
         const Overlay overlay = {
             i ? &tiled->problem.bias : &tiled->problem.mask, i ? &tiled->bias : &tiled->mask,
             params.tile_rows, params.tile_keys, (tiled->problem.features & FEATURE_OFFSETS) != 0};
         classify_cells(&overlay, block_index() - params.seen_blocks,
                        block_count() - params.seen_blocks, scratch);
     }
+    end_launch(params.runs_beside);
 }

@@ -47,6 +47,7 @@ typedef struct BlockMaskParams {
     Problem forward; /* as tiled.problem may be transposed */
     int32_t tile_rows, tile_keys;
     int32_t seen_blocks; /* the first so many find the seen keys, and the rest classify cells */
+    bool runs_beside;    /* in a backward pass, which starts with backward_preprocess */
 } BlockMaskParams;
 
 SHARED_INLINE int64_t count_cells(const BlockMask *s) {

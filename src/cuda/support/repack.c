@@ -10,11 +10,12 @@ int32_t rapt_part_width(const Problem *p) {
 
 static bool is_of_keys(int32_t input) { return input == INPUT_K || input == INPUT_V; }
 static int32_t width_of(const Problem *p, int32_t input) {
-    return input < INPUT_V ? p->qk_width : p->v_width;
+    return input == INPUT_BIAS ? p->k_len : input < INPUT_V ? p->qk_width : p->v_width;
 }
 
 static const View *view_of(const Request *r, int32_t input) {
-    const View *const views[] = {&r->problem.q, &r->problem.k, &r->problem.v, &r->gradients.d_out};
+    const View *const views[] = {&r->problem.q, &r->problem.k, &r->problem.v, &r->gradients.d_out,
+                                 &r->problem.bias};
     return views[input];
 }
 
@@ -37,7 +38,8 @@ static rapt_status repack(void *argument, const Launch *launch, const Run *run) 
 }
 
 View rapt_make_readable(Plan *plan, const Request *r, int32_t input, RowNeeds needs) {
-    static const char *const notes[] = {"copied: q", "copied: k", "copied: v", "copied: d_out"};
+    static const char *const notes[] = {"copied: q", "copied: k", "copied: v", "copied: d_out",
+                                        "copied: bias"};
     const Problem *p = &r->problem;
     const View *view = view_of(r, input);
     if (is_readable(r, input, needs)) return *view;
@@ -79,4 +81,30 @@ bool rapt_make_readable_or_gather(Plan *plan, const Request *r, Problem *p) {
     p->k = rapt_make_readable(plan, r, INPUT_K, WHOLE_VECTORS);
     p->v = rapt_make_readable(plan, r, INPUT_V, WHOLE_VECTORS);
     return false;
+}
+
+/* A box must start on a vector, which a packed sequence's keys need not. */
+static bool may_stage_bias(const Problem *p) {
+    return p->bias.dtype == p->q.dtype && dtype_bytes(p->q.dtype) == 2 && p->k_len &&
+           !p->k_offsets.dtype;
+}
+
+enum { MOST_BIAS_COPY_BYTES = 256 << 20, FEWEST_SCORES_FOR_A_COPY = 1 << 18 };
+
+int64_t rapt_bias_copy_bound(const Problem *p) {
+    const int64_t *stride = p->bias.stride;
+    const double bytes = 2.0 * (stride[BATCH] ? p->batch : 1) * (stride[HEAD] ? p->heads : 1) *
+                         p->q_len * (double)round_up(p->k_len, 8);
+    return may_stage_bias(p) && stride[ROW] ? (int64_t)fmin(bytes, MOST_BIAS_COPY_BYTES) : 0;
+}
+
+bool rapt_make_bias_addressable(Plan *plan, const Request *r, View *bias) {
+    const Problem *p = &r->problem;
+    if (!may_stage_bias(p)) return false;
+    /* Rows that overlap or repeat would be expanded. */
+    if (r->has_workspace && bias->stride[ROW] >= p->k_len && bias->stride[COLUMN] &&
+        rapt_bias_copy_bound(p) < MOST_BIAS_COPY_BYTES &&
+        (double)p->batch * p->heads * p->q_len * p->k_len >= FEWEST_SCORES_FOR_A_COPY)
+        *bias = rapt_make_readable(plan, r, INPUT_BIAS, ALIGNED_ROWS);
+    return rapt_is_addressable(bias, p->q_len, p->k_len);
 }

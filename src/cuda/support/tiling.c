@@ -114,8 +114,12 @@ void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *r,
     if (finds_seen_keys) params->seen = take_seen_keys(&plan->arena, &r->problem);
     const int32_t processors = r->device.processors;
     const BlockMaskParams fill = {
-        *params, r->problem, variant->rows, variant->keys,
-        finds_seen_keys ? clamp_to_i32(params->seen.words, 1, 4 * processors) : 0};
+        *params,
+        r->problem,
+        variant->rows,
+        variant->keys,
+        finds_seen_keys ? clamp_to_i32(params->seen.words, 1, 4 * processors) : 0,
+        r->gradients.d_out.dtype != 0};
     rapt_add_launch(plan,
                     LAUNCH(block_mask, fill_block_masks,
                            fill.seen_blocks + clamp_to_i32(cells, 1, 8 * processors),

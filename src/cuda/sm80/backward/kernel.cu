@@ -41,7 +41,7 @@ DEVICE void load_tiles(const GradientParams *params, Shared *shared, Step step,
         if (with_residents && TRANSPOSED)
             copy_placed_rows(resident, place_of_key(params, work), false);
         if (with_residents && !TRANSPOSED) copy_queries(resident, work);
-        copy_keys(tile, &params->tiled, work, step, true, false);
+        copy_keys(tile, &params->tiled, work, step, step.flags & STEP_PADDING);
     }
     if (TRANSPOSED && thread_index() < TILE_KEYS)
         set_column(&shared->columns, thread_index(),
@@ -106,33 +106,36 @@ DEVICE void take_step(const GradientParams *params, Shared *shared, Step step, i
                       V_PITCH, params->forward.precise);
 }
 
-KERNEL(KERNEL_NAME, GradientParams, THREADS, 2) {
-    Shared *shared = (Shared *)shared_memory();
+DEVICE void take_work(const GradientParams *params, Shared *shared, int32_t column_slice) {
     const WorkTile *work = &shared->work;
-    const int32_t column_slice = block_index() % params.column_slices;
-    pdl_wait();
-    if (thread_index() == 0)
-        find_gradient_work(&params, params.first_work + block_index() / params.column_slices,
-                           &shared->work);
-    sync_block();
-    if (work->first_row >= work->sequence.q_len) return;
-
     RowStats rows[2] = {{0}};
     UNROLL
     for (int32_t row = 0; !TRANSPOSED && row < 2; row++)
-        rows[row] = stats_of(&params, work, work->first_row, thread_row() + 8 * row);
+        rows[row] = stats_of(params, work, work->first_row, thread_row() + 8 * row);
     float sums[SUM_COUNT * VALUE_COUNT] = {0};
     bool first = true;
-    for (int32_t heads = TRANSPOSED ? params.forward.group : 1; heads--;) {
-        Walk walk = start_walk(&params.tiled.problem, work);
-        for (Step step; (step = next_step(&walk, &params.tiled, work)).flags & STEP_LIVE;
+    for (int32_t heads = TRANSPOSED ? params->split_heads : 1; heads--;) {
+        Walk walk = start_split_walk(&params->tiled.problem, work, params->step_splits);
+        for (Step step; (step = next_step(&walk, &params->tiled, work)).flags & STEP_LIVE;
              first = false)
-            take_step(&params, shared, step, column_slice, first, rows, sums);
+            take_step(params, shared, step, column_slice, first, rows, sums);
         sync_block();
         if (heads && thread_index() == 0) shared->work.head++;
         sync_block();
     }
     UNROLL
     for (int32_t i = 0; i < SUM_COUNT; i++)
-        store_sums(&params, work, thread_row(), column_slice, sums + i * VALUE_COUNT, i);
+        store_sums(params, work, thread_row(), column_slice, sums + i * VALUE_COUNT, i);
+}
+
+KERNEL(KERNEL_NAME, GradientParams, THREADS, 2) {
+    Shared *shared = (Shared *)shared_memory();
+    begin_launch(params.runs_beside);
+    if (thread_index() == 0)
+        find_gradient_work(&params, params.first_work + block_index() / params.column_slices,
+                           &shared->work);
+    sync_block();
+    if (shared->work.first_row < shared->work.sequence.q_len)
+        take_work(&params, shared, block_index() % params.column_slices);
+    end_launch(params.runs_beside);
 }

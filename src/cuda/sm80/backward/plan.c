@@ -3,10 +3,8 @@
 #include "cuda/support/backward.h"
 
 #define SERVED(scores) (BACKWARD_FEATURES | FEATURE_D_BIAS | FEATURE_EMPTY_QK | FEATURE_EMPTY_V)
-#define MOST_WIDTH(element, width) \
-    (BYTES_OF_##element * (width) == MMA_GRADIENT_WIDEST_ROW_BYTES ? MAX_WIDTH : (width))
-#define MOST_WIDTHS(element, qk_width, v_width) \
-    MOST_WIDTH(element, qk_width), MOST_WIDTH(element, qk_width)
+#define MOST_WIDTH(width) ((width) == 128 ? MAX_WIDTH : (width)) /* in column slices */
+#define MOST_WIDTHS(element, qk_width, v_width) MOST_WIDTH(qk_width), MOST_WIDTH(qk_width)
 static const Variant variants[] = {
 #include "cuda/sm80/backward/variants.h"
     {0}};

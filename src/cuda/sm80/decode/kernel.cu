@@ -295,7 +295,9 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         float scores[SCORE_COUNT] = {0};
         score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
         shape_scores(scores, params, &tile);
-        weigh_scores(scores, values, &totals, params->scaling.log2_unit);
+        weigh_scores(scores, values, &totals,
+                     settle_maxima(&totals, scores, params->scaling.log2_unit),
+                     params->scaling.log2_unit);
         if (SCORE_MODS && p->dropout_threshold) apply_dropout(scores, p, &tile);
         add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
                           PITCH, p->precise);

@@ -19,17 +19,18 @@ DEVICE int32_t thread_row(int32_t row_block) {
 }
 
 DEVICE void copy_q_and_k(const TiledParams *params, Shared *shared, Step step, int32_t column,
-                         bool with_q) {
+                         bool with_q, bool placed) {
     const Problem *p = &params->problem;
     const WorkTile *work = &shared->work;
     const TileCopy q = {shared->q, TILE_ROWS, QK_PITCH, &p->q, work->head, column, p->qk_width};
     const TileCopy k = {shared->k, TILE_KEYS, QK_PITCH, &p->k, work->kv_head, column, p->qk_width};
     if (with_q) copy_queries(q, work);
-    copy_keys(k, params, work, step, false, params->gathers_cache);
+    copy_keys(k, params, work, step, placed);
 }
 
 /* A head wider than the tiles goes through them in pieces. */
-DEVICE void score_tile(float *scores, const TiledParams *params, Shared *shared, Step step) {
+DEVICE void score_tile(float *scores, const TiledParams *params, Shared *shared, Step step,
+                       bool placed) {
     UNROLL
     for (int32_t i = 0; i < ROW_BLOCKS * SCORE_COUNT; i++)
         scores[i] = 0;
@@ -38,9 +39,45 @@ DEVICE void score_tile(float *scores, const TiledParams *params, Shared *shared,
                          shared->k, QK_PITCH);
         await_copies();
         if (!TAKES_ANY_WIDTH || column >= params->problem.qk_width) return;
-        copy_q_and_k(params, shared, step, column, true);
+        copy_q_and_k(params, shared, step, column, true, placed);
         await_copies();
     }
+}
+
+typedef struct Progress {
+    float values[ROW_BLOCKS * VALUE_COUNT];
+    Totals totals[2];
+    Walk walk;
+    Step step;
+} Progress;
+
+DEVICE void take_step(Progress *own, const TiledParams *params, Shared *shared,
+                      int32_t first_column, bool placed) {
+    const Problem *p = &params->problem;
+    const WorkTile *work = &shared->work;
+    const Step step = own->step;
+    const TileCopy v = {shared->v,     TILE_KEYS,    V_PITCH,   &p->v,
+                        work->kv_head, first_column, p->v_width};
+    const float log2_unit = params->scaling.log2_unit;
+    float scores[ROW_BLOCKS * SCORE_COUNT];
+    await_copies();
+    copy_keys(v, params, work, step, placed || step.flags & STEP_PADDING);
+    score_tile(scores, params, shared, step, placed);
+    own->step = next_step(&own->walk, params, work);
+    if (own->step.flags & STEP_LIVE)
+        copy_q_and_k(params, shared, own->step, 0, TAKES_ANY_WIDTH && p->qk_width > QK_WIDTH,
+                     placed);
+    UNROLL
+    for (int32_t r = 0; r < ROW_BLOCKS; r++) {
+        float *rows = scores + r * SCORE_COUNT;
+        const ScoreTile tile = score_tile_of(work, step, thread_row(r));
+        if (SCORE_MODS) apply_score_mods(rows, NULL, p, &params->scaling, &tile);
+        mask_scores(rows, params, work, step, thread_row(r));
+        weigh_scores(rows, own->values + r * VALUE_COUNT, &own->totals[r],
+                     settle_maxima(&own->totals[r], rows, log2_unit), log2_unit);
+        if (SCORE_MODS && p->dropout_threshold) apply_dropout(rows, p, &tile);
+    }
+    add_weighted_rows(own->values, VALUE_COUNT, scores, ROW_BLOCKS, shared->v, V_PITCH, p->precise);
 }
 
 KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
@@ -50,39 +87,23 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
     const int32_t column_slices =
         TAKES_ANY_WIDTH ? max_i32((p->v_width + V_WIDTH - 1) / V_WIDTH, 1) : 1;
     const int32_t first_column = block_index() % column_slices * V_WIDTH;
+    const bool placed = p->pages.dtype || params.gathers_cache;
     pdl_wait();
     if (!share_work(&params, block_index() / column_slices, &shared->work)) return;
 
-    float values[ROW_BLOCKS * VALUE_COUNT] = {0}, scores[ROW_BLOCKS * SCORE_COUNT];
-    Totals totals[2] = {no_totals(), no_totals()};
-    Walk walk = start_walk(p, work);
-    Step step = next_step(&walk, &params, work);
-    copy_q_and_k(&params, shared, step, 0, true);
-    while (step.flags & STEP_LIVE) {
-        await_copies();
-        const TileCopy v = {shared->v,     TILE_KEYS,    V_PITCH,   &p->v,
-                            work->kv_head, first_column, p->v_width};
-        copy_keys(v, &params, work, step, true, params.gathers_cache);
-        score_tile(scores, &params, shared, step);
-        const Step next = next_step(&walk, &params, work);
-        if (next.flags & STEP_LIVE)
-            copy_q_and_k(&params, shared, next, 0, TAKES_ANY_WIDTH && p->qk_width > QK_WIDTH);
-        UNROLL
-        for (int32_t r = 0; r < ROW_BLOCKS; r++) {
-            float *own = scores + r * SCORE_COUNT;
-            const ScoreTile tile = score_tile_of(work, step, thread_row(r));
-            if (SCORE_MODS) apply_score_mods(own, NULL, p, &params.scaling, &tile);
-            mask_scores(own, &params, work, step, thread_row(r));
-            weigh_scores(own, values + r * VALUE_COUNT, &totals[r], params.scaling.log2_unit);
-            if (SCORE_MODS && p->dropout_threshold) apply_dropout(own, p, &tile);
-        }
-        add_weighted_rows(values, VALUE_COUNT, scores, ROW_BLOCKS, shared->v, V_PITCH, p->precise);
-        step = next;
+    Progress own = {{0}, {no_totals(), no_totals()}, start_walk(p, work)};
+    own.step = next_step(&own.walk, &params, work);
+    copy_q_and_k(&params, shared, own.step, 0, true, placed);
+    while (own.step.flags & STEP_LIVE) {
+        /* Knowing all this, the compiler leaves a loop with no rare code to jump over. */
+        while (!SCORE_MODS && !placed && own.step.flags == STEP_LIVE && own.walk.unvisited)
+            take_step(&own, &params, shared, first_column, false);
+        take_step(&own, &params, shared, first_column, placed);
     }
     await_copies();
     UNROLL
     for (int32_t i = 0; i < 2 * ROW_BLOCKS; i++)
         store_row(p, &work->sequence, work_row(work, thread_row(i / 2) + i % 2 * 8), first_column,
-                  values + i / 2 * VALUE_COUNT, i % 2, row_total(&totals[i / 2], i % 2),
+                  own.values + i / 2 * VALUE_COUNT, i % 2, row_total(&own.totals[i / 2], i % 2),
                   params.scaling.unit);
 }

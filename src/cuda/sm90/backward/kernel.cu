@@ -14,6 +14,19 @@ typedef struct Consumer {
     uint32_t work_number, step_number;
 } Consumer;
 
+/* Each consumer has its own named barrier for its turn at the tensor cores. 0 is sync_block's. */
+enum { BARRIER_TURN = 1 };
+
+/* The last consumer gives the first turn. */
+DEVICE void take_turn(int32_t consumer) {
+    named_barrier_sync(BARRIER_TURN + consumer, 2 * WARPGROUP);
+}
+
+DEVICE void give_turn(int32_t consumer) {
+    named_barrier_arrive(consumer == CONSUMERS - 1 ? BARRIER_TURN : BARRIER_TURN + 1 + consumer,
+                         2 * WARPGROUP);
+}
+
 /* Padding may hold NaN, which neither a weight nor a d_logit of 0 would cancel. */
 DEVICE void zero_padded_keys(Shared *shared, uint32_t resident) {
     const int32_t own = (int32_t)opaque(thread_index()) - WARPGROUP, row = own / 2;
@@ -47,9 +60,9 @@ DEVICE void pack_terms(Consumer *c) {
 }
 
 /* One batch. */
-DEVICE void start_sum(Consumer *c, const Shared *shared, Step step, int32_t which) {
+DEVICE void start_sum(Consumer *c, Shared *shared, Step step, int32_t which) {
     const int32_t column_slice = V_WIDTH < QK_WIDTH ? (int32_t)(step.flags >> STEP_SLICE_SHIFT) : 0;
-    const Vector *tile = shared->tiles[c->step_number % STAGES][which];
+    const Vector *tile = stage_tile(shared, c->step_number, which);
     wgmma_fence();
     start_weighted_rows(c->sums[which], c->packed[which],
                         tile + column_slice * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
@@ -57,12 +70,12 @@ DEVICE void start_sum(Consumer *c, const Shared *shared, Step step, int32_t whic
     wgmma_commit();
 }
 
-DEVICE void start_product(Consumer *c, const Shared *shared, int32_t which) {
+DEVICE void start_product(Consumer *c, Shared *shared, int32_t which) {
     wgmma_fence();
     start_row_products(which ? c->y : c->x,
                        shared->residents[c->work_number % RESIDENTS][which] +
                            c->index * 64 * ROW_VECTORS,
-                       shared->tiles[c->step_number % STAGES][which], which && STARTS_CENTRED);
+                       stage_tile(shared, c->step_number, which), which && STARTS_CENTRED);
     wgmma_commit();
 }
 
@@ -179,6 +192,15 @@ DEVICE Step await_stage(Shared *shared, uint32_t n) {
     return await_step(&shared->stage, STAGES, &shared->steps[n % STAGES], n);
 }
 
+/* Where add_staged_bias starts. */
+DEVICE const Vector *staged_bias(const Consumer *c, Shared *shared) {
+    const Vector *bias = stage_tile(shared, c->step_number, 2);
+    if (!TRANSPOSED) return bias + warp_row() * ROW_VECTORS;
+    const uint32_t lane = lane_index(), key = warp_row() + lane / 8 % 2 * 8;
+    return bias + (key / SLAB_COLUMNS * BIAS_ROWS + lane % 8 + lane / 16 * 8) * ROW_VECTORS +
+           (key / 8 ^ lane) % 8;
+}
+
 DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
     // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only the fused variants read it
     const uint32_t first_step = c->step_number;
@@ -186,8 +208,15 @@ DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared,
     take_turn(c->index);
     for (;; step = await_stage(shared, ++c->step_number)) {
         const ColumnStats *columns = shared->columns + (TRANSPOSED ? c->step_number % STAGES : 0);
-        GradientStep g = {params, work_of(shared, step), step, thread_row(), false, columns,
-                          c->rows};
+        GradientStep g = {params,
+                          work_of(shared, step),
+                          step,
+                          thread_row(),
+                          false,
+                          columns,
+                          c->rows,
+                          has_staged_bias(params, step),
+                          staged_bias(c, shared)};
         start_logits(c, shared, &g);
         if (FUSED && c->step_number - first_step >= 2) add_staged_block(shared, c->step_number - 2);
         take_logits(c, shared, &g);
@@ -226,11 +255,11 @@ KERNEL(KERNEL_NAME, GradientParams, (CONSUMERS + 1) * WARPGROUP, 1) {
         fence_async_proxy();
     }
     sync_block();
-    pdl_wait();
-    pdl_launch_dependents();
+    begin_launch(params.runs_beside);
     if (warp < WARPGROUP / WARP) {
         release_registers(PRODUCER_REGISTERS);
         if (warp == 0) produce(&params, shared);
+        end_launch(params.runs_beside);
     } else {
         claim_registers(CONSUMER_REGISTERS);
         consume(&params, shared, warp / (WARPGROUP / WARP) - 1);

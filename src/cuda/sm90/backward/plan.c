@@ -35,6 +35,9 @@ static rapt_status run_pass(void *argument, const Launch *launch, const Run *run
             TRY(rapt_encode_output_map(&params->sum_maps[i], &params->sums[i], extent,
                                        &params->has_sum_map[i]));
     }
+    if (params->has_bias_map)
+        TRY(rapt_encode_bias_map(&params->bias_map, forward,
+                                 for_keys ? launch->variant->keys : launch->variant->rows));
     return launch_bound(launch, run, params);
 }
 

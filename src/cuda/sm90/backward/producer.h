@@ -14,7 +14,12 @@ enum {
     SLABS = QK_WIDTH / SLAB_COLUMNS,
     RESIDENT_BYTES = 2 * SLABS * TILE_ROWS * ROW_BYTES,
     STAGE_BYTES = 2 * SLABS * TILE_KEYS * ROW_BYTES,
-    STAGE_ROOM = STAGE_BYTES + (TRANSPOSED ? sizeof(ColumnStats) : 0),
+    /* A step's bias has a row for each query, in either pass. */
+    BIAS_ROWS = TRANSPOSED ? TILE_KEYS : TILE_ROWS,
+    BIAS_SLABS =
+        SCORE_MODS * ((TRANSPOSED ? TILE_ROWS : TILE_KEYS) + SLAB_COLUMNS - 1) / SLAB_COLUMNS,
+    BIAS_BYTES = BIAS_SLABS * BIAS_ROWS * ROW_BYTES,
+    STAGE_ROOM = STAGE_BYTES + BIAS_BYTES + (TRANSPOSED ? sizeof(ColumnStats) : 0),
     SLAB_BYTES = TILE_ROWS * ROW_BYTES,
     STAGED_QUADS = FUSED ? DQ_TILE_SUMS / 4 : 1,
     WHOLE_ROOM =
@@ -35,7 +40,8 @@ enum { STEP_ENTRY_SHIFT = 16, STEP_SLICE_SHIFT = 24 };
 
 typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
-    Vector tiles[STAGES][2][STAGE_BYTES / 2 / sizeof(Vector)];
+    Vector stages[STAGES]
+                 [(STAGE_BYTES + BIAS_BYTES) / sizeof(Vector)]; /* two tiles, and the bias */
     Vector logits[LOGIT_STAGES][LOGIT_VECTORS];
     Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
     FloatQuad dq_staging[STAGED_QUADS];
@@ -50,6 +56,14 @@ typedef struct Shared {
 } Shared;
 
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && STAGES >= 2, "the tiles do not fit");
+
+DEVICE Vector *stage_tile(Shared *shared, uint32_t n, int32_t which) {
+    return shared->stages[n % STAGES] + which * (STAGE_BYTES / 2 / sizeof(Vector));
+}
+
+DEVICE bool has_staged_bias(const GradientParams *params, Step step) {
+    return SCORE_MODS && step.flags & STEP_BIASED && params->has_bias_map;
+}
 
 typedef struct Progress {
     uint32_t work_tiles, entries, steps, padded_steps;
@@ -122,17 +136,22 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     sync_warp();
     if (is_elected()) {
         shared->steps[stage] = step;
-        barrier_arrive_expecting(landed, STAGE_BYTES);
+        barrier_arrive_expecting(landed, STAGE_BYTES + has_staged_bias(params, step) * BIAS_BYTES);
         UNROLL
         for (int32_t i = 0; i < 2; i++)
-            load_slabs(shared->tiles[stage][i], SLABS, TILE_KEYS, &params->maps[2 + i],
+            load_slabs(stage_tile(shared, n, i), SLABS, TILE_KEYS, &params->maps[2 + i],
                        i ? &p->v : &p->k, landed, 0, row, streamed_head(&work),
                        work.sequence.k_batch, false);
+        const int32_t own = work.sequence.q_start + work.first_row;
+        if (has_staged_bias(params, step))
+            load_slabs(stage_tile(shared, n, 2), BIAS_SLABS, BIAS_ROWS, &params->bias_map, &p->bias,
+                       landed, TRANSPOSED ? own : row, TRANSPOSED ? row : own, work.head,
+                       overlay_batch(&work.sequence), false);
     }
     if (TRANSPOSED) copy_columns(stats, present, &shared->columns[TRANSPOSED ? stage : 0], full);
     if (!(step.flags & STEP_PADDING)) return;
     barrier_wait(landed, progress->padded_steps++ % 2);
-    zero_padding(&params->tiled, entry, step, shared->tiles[stage][0], 2 * SLABS);
+    zero_padding(&params->tiled, entry, step, stage_tile(shared, n, 0), 2 * SLABS);
     if (lane_index() == 0) barrier_arrive(full);
 }
 
@@ -140,10 +159,10 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
 DEVICE void issue_work(const GradientParams *params, Shared *shared, Progress *progress,
                        uint32_t column_slice) {
     uint32_t first = STEP_FIRST;
-    for (int32_t heads = TRANSPOSED ? params->forward.group : 1; heads--;) {
+    for (int32_t heads = TRANSPOSED ? params->split_heads : 1; heads--;) {
         const uint32_t entry = progress->entries++ % RING;
         const WorkTile *work = &shared->work_tiles[entry];
-        Walk walk = start_walk(&params->tiled.problem, work);
+        Walk walk = start_split_walk(&params->tiled.problem, work, params->step_splits);
         Step step = next_step(&walk, &params->tiled, work);
         do {
             const Step next = next_step(&walk, &params->tiled, work);

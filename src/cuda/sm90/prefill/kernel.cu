@@ -11,15 +11,15 @@
  * Three warps of the first warpgroup load by TMA (producer.h). Each other warpgroup, a consumer,
  * has 64 rows, and runs one loop over the steps of all its work tiles:
  *
- *   mask S[j]; weigh P[j]                         softmax.h
- *   await V[j]; take the turn
- *   start O += P[j] V[j]                          products.h
- *   await K[j + 1]; start S[j + 1]
- *   give the turn; release V[j] and K[j + 1] as their products end
- *   after a work tile's last step, store O        epilogue.h
+ *   mask S[j]; find its rows' maxima                                  common/softmax.h
+ *   await O += P[j - 1] V[j - 1]; release V[j - 1]
+ *   at a work tile's first step, store the last one's O               epilogue.h
+ *   decay O; weigh P[j]
+ *   await K[j + 1] and V[j]; start S[j + 1]; start O += P[j] V[j]     products.h
+ *   await S[j + 1]; release K[j + 1]
  *
- * Turns, on BARRIER_TURN, make one consumer's products overlap the others' exponentials. shared.h
- * has the table of the mbarriers, and plan.c chooses the tiles. */
+ * One consumer's products overlap the others' exponentials, as they queue for the tensor cores.
+ * shared.h has the table of the mbarriers, and plan.c chooses the tiles. */
 #include "cuda/sm90/prefill/epilogue.h"
 #include "cuda/sm90/prefill/producer.h"
 #include "cuda/sm90/prefill/products.h"
@@ -27,14 +27,21 @@
 /* With stages to spare, a consumer waits for its next tiles while its products run. */
 enum { WAITS_EARLY = STAGES / KEY_WARPS > 2 };
 
+/* Q stays in registers where there are enough, and where shared memory's reads are what limits. */
+enum { HOLDS_Q = !SCORE_MODS && (KEY_WARPS > 1 || (CONSUMERS == 2 && QK_WIDTH == 128)) };
+
 typedef struct Consumer {
-    float scores[SCORE_COUNT], values[VALUE_COUNT];
-    float step_values[VALUE_COUNT]; /* only if BF16X3 */
-    uint32_t weights[WEIGHT_PARTS][SCORE_COUNT / 2];
-    Softmax softmax;
-    Step step, next; /* `next` only if WAITS_EARLY */
     int32_t index;
     uint32_t work_number, step_number;
+    Totals totals;
+    Maxima maxima;
+    Step step, next; /* `next` only if WAITS_EARLY */
+    bool was_first;  /* of the step whose P V is under way */
+    bool has_logits; /* the step's score mods are applied, and it needs no mask */
+    float scores[SCORE_COUNT], values[VALUE_COUNT];
+    float step_values[VALUE_COUNT]; /* only if BF16X3 */
+    uint32_t q[QK_WIDTH / 4];       /* only if HOLDS_Q */
+    uint32_t weights[WEIGHT_PARTS][SCORE_COUNT / 2];
 } Consumer;
 
 DEVICE Step await_keys(Shared *shared, uint32_t n) {
@@ -49,48 +56,56 @@ DEVICE void wait_early(Consumer *c, Shared *shared) {
 
 /* After its last step a consumer multiplies stale tiles, which is cheaper than a branch. */
 DEVICE void start_scores(Consumer *c, Shared *shared) {
-    if (c->step.flags & STEP_FIRST) await_full(&shared->q, ++c->work_number, Q_STAGES);
+    if (c->step.flags & STEP_FIRST) {
+        await_full(&shared->q, ++c->work_number, Q_STAGES);
+        UNROLL
+        for (int32_t i = 0; HOLDS_Q && i < QK_WIDTH / 16; i++)
+            load_matrices(c->q + 4 * i, shared->q_tiles[c->work_number % Q_STAGES] +
+                                            matrix_index(TILE_ROWS, warp_row(), i));
+    }
     const Vector *q = shared->q_tiles[c->work_number % Q_STAGES];
-    start_query_keys(c->scores, q + (KEY_WARPS > 1 ? 0 : c->index * 64 * ROW_VECTORS),
-                     shared->k_tiles[c->step_number % STAGES]);
+    const Vector *k = shared->k_tiles[c->step_number % STAGES];
+    if (HOLDS_Q)
+        start_held_query_keys(c->scores, c->q, k);
+    else
+        start_query_keys(c->scores, q + (KEY_WARPS > 1 ? 0 : c->index * 64 * ROW_VECTORS), k);
 }
 
 DEVICE bool has_staged_bias(const HopperParams *params, Step step) {
     return BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
 }
 
-DEVICE void await_scores(Consumer *c, const HopperParams *params, Shared *shared) {
-    wait_early(c, shared);
-    wgmma_wait(0);
+/* Follows the wait for Q K^T. */
+DEVICE void take_scores(Consumer *c, const HopperParams *params, Shared *shared) {
     pin_registers(c->scores, SCORE_COUNT);
     if (!has_staged_bias(params, c->step)) release(&shared->k, c->step_number, STAGES);
-    if (c->step.flags & STEP_LAST) release(&shared->q, c->work_number, Q_STAGES);
+    if (c->step.flags & (HOLDS_Q ? STEP_FIRST : STEP_LAST))
+        release(&shared->q, c->work_number, Q_STAGES);
 }
 
-DEVICE void add_step_values(Consumer *c, bool first) {
-    pin_registers(c->step_values, VALUE_COUNT);
+/* Those of the previous step, if there is one. */
+DEVICE void await_values(Consumer *c, Shared *shared) {
+    wgmma_wait(0);
+    if (c->step_number >= KEY_WARPS) release(&shared->v, c->step_number - KEY_WARPS, STAGES);
+    pin_registers(BF16X3 ? c->step_values : c->values, VALUE_COUNT);
     UNROLL
-    for (int32_t i = 0; i < VALUE_COUNT; i++)
-        c->values[i] = (first ? 0 : c->values[i]) + c->step_values[i];
+    for (int32_t i = 0; BF16X3 && i < VALUE_COUNT; i++)
+        c->values[i] = (c->was_first ? 0 : c->values[i]) + c->step_values[i];
 }
 
-/* Adds the step's P V, and moves on to the next step and its Q K^T. */
+/* Moves on to the next step. Its Q K^T goes before this step's P V, which is left running. */
 DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
     const uint32_t number = c->step_number;
-    const bool first = c->step.flags & STEP_FIRST;
-    const Vector *v = shared->v_tiles[number % STAGES];
-    if (!WAITS_EARLY) await_full(&shared->v, number, STAGES);
-    take_turn(c->index);
-    start_weighted_values(BF16X3 ? c->step_values : c->values, c->weights, v, !BF16X3 && !first);
+    c->was_first = c->step.flags & STEP_FIRST;
     c->step_number += KEY_WARPS;
+    if (!WAITS_EARLY) await_full(&shared->v, number, STAGES);
     c->step = WAITS_EARLY ? c->next : await_keys(shared, c->step_number);
     start_scores(c, shared);
-    give_turn(c->index);
+    start_weighted_values(BF16X3 ? c->step_values : c->values, c->weights,
+                          shared->v_tiles[number % STAGES], !BF16X3 && !c->was_first);
+    wait_early(c, shared);
     wgmma_wait(1);
-    release(&shared->v, number, STAGES);
-    if (BF16X3) add_step_values(c, first);
-    await_scores(c, params, shared);
-    pin_registers(c->values, VALUE_COUNT);
+    take_scores(c, params, shared);
 }
 
 DEVICE const Vector *staged_bias(const Consumer *c, const Shared *shared) {
@@ -118,75 +133,77 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     mask_scores(c->scores, tiled, work, c->step, thread_row());
 }
 
-/* All that only some steps need before their exponentials. */
+/* Takes any step as far as its exponentials. */
 DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared) {
     const bool first = c->step.flags & STEP_FIRST;
-    if (!c->softmax.missed) {
-        if (first && c->work_number)
-            finish_work(params, shared, c->index, c->work_number - 1, c->values,
-                        &c->softmax.totals);
-        shape_scores(c, params, shared);
-        if (first) c->softmax = start_softmax(c->scores, params->tiled.scaling.log2_unit);
-    }
-    look_at_peaks(&c->softmax, c->scores, c->values, params->tiled.scaling.log2_unit);
+    const Totals totals = first ? no_totals() : c->totals;
+    if (!SCORE_MODS || !warp_any(c->has_logits)) shape_scores(c, params, shared);
+    c->maxima = settle_maxima(&totals, c->scores, params->tiled.scaling.log2_unit);
+    await_values(c, shared);
+    if (first && c->work_number)
+        finish_work(params, shared, c->index, c->work_number - 1, c->values, &c->totals);
+    c->totals = totals;
 }
 
-/* Most steps need nothing, only a softcap or only a staged bias. Returns false for any other. */
-DEVICE bool prepare_quickly(Consumer *c, const HopperParams *params, Shared *shared) {
+/* Most steps need no mask, and no score mod but a softcap or a staged bias. */
+DEVICE bool is_simple(const Consumer *c, const HopperParams *params) {
     enum { MASKED = STEP_EDGE | STEP_MASK_BITS | (SCORE_MODS ? STEP_BIAS_BITS | STEP_UNSEEN : 0) };
-    if (c->softmax.is_sure || c->step.flags & (STEP_FIRST | STEP_STOP | MASKED)) return false;
-    if (!SCORE_MODS || !params->scales_scores) return true;
+    if (!c->maxima.are_usual || c->step.flags & (STEP_FIRST | STEP_STOP | MASKED)) return false;
+    if (!SCORE_MODS) return true;
     const uint32_t mods =
         params->tiled.problem.features & (FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS);
-    if (mods == FEATURE_SOFTCAP) {
-        squash_scores(c->scores, params->tiled.scaling.scale);
-        scale_scores(c->scores, params->tiled.scaling.softcap);
-        return true;
-    }
-    if (mods != FEATURE_BIAS || !has_staged_bias(params, c->step)) return false;
-    add_staged_bias(c->scores, params->tiled.scaling.scale, staged_bias(c, shared));
-    sync_warp();
-    release(&shared->k, c->step_number, STAGES);
-    return true;
+    return warp_any(!mods || mods == FEATURE_SOFTCAP ||
+                    (mods == FEATURE_BIAS && has_staged_bias(params, c->step)));
 }
 
-DEVICE void weigh(Consumer *c, const TiledParams *tiled, const Shared *shared, bool drops) {
-    float weights[SCORE_COUNT];
-    take_weights(&c->softmax, weights, c->scores, tiled->scaling.log2_unit);
-    if (drops) {
-        const ScoreTile tile =
-            score_tile_of(&shared->work_tiles[c->work_number % RING], c->step, thread_row());
-        apply_dropout(weights, &tiled->problem, &tile);
+DEVICE void shape_simply(Consumer *c, const HopperParams *params, Shared *shared) {
+    const Scaling *scaling = &params->tiled.scaling;
+    if (has_staged_bias(params, c->step)) {
+        add_staged_bias(c->scores, scaling->scale, staged_bias(c, shared));
+        sync_warp();
+        release(&shared->k, c->step_number, STAGES);
+    } else if (params->scales_scores) {
+        if (scaling->softcap != 0) squash_scores(c->scores, scaling->scale);
+        scale_scores(c->scores, scaling->softcap != 0 ? scaling->softcap : scaling->scale);
     }
-    pack_weights(c->weights, weights);
 }
 
-/* This loop jumps over no code, which would miss the instruction cache. */
-DEVICE void take_steps(Consumer *c, const HopperParams *params, Shared *shared, bool drops) {
-    do {
-        weigh(c, &params->tiled, shared, drops);
-        if (!accept_weights(&c->softmax)) return;
+/* This loop jumps over little code, which would miss the instruction cache. */
+DEVICE void take_steps(Consumer *c, const HopperParams *params, Shared *shared) {
+    const TiledParams *tiled = &params->tiled;
+    for (;;) {
+        weigh_scores(c->scores, c->values, &c->totals, c->maxima, tiled->scaling.log2_unit);
+        if (SCORE_MODS && tiled->problem.dropout_threshold) {
+            const ScoreTile tile =
+                score_tile_of(&shared->work_tiles[c->work_number % RING], c->step, thread_row());
+            apply_dropout(c->scores, &tiled->problem, &tile);
+        }
+        pack_weights(c->weights, c->scores);
+        pin_registers(c->values, VALUE_COUNT);
         multiply(c, params, shared);
-    } while (!drops && prepare_quickly(c, params, shared));
+        c->has_logits = is_simple(c, params);
+        if (!c->has_logits) return;
+        if (SCORE_MODS) shape_simply(c, params, shared);
+        c->maxima = find_maxima(&c->totals, c->scores, tiled->scaling.log2_unit, true);
+        if (!c->maxima.are_usual) return;
+        await_values(c, shared);
+    }
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
-    Consumer c = {{0}, {0}, {0}, {{0}}, {no_totals()}, {0, 0}, {0, 0}, index, UINT32_MAX, 0};
-    c.step_number = KEY_WARPS > 1 ? index : 0;
+    Consumer c = {index, UINT32_MAX, KEY_WARPS > 1 ? (uint32_t)index : 0, no_totals()};
     c.step = await_keys(shared, c.step_number);
     if (c.step.flags & STEP_STOP) return;
-    if (index == CONSUMERS - 1) give_turn(index);
     start_scores(&c, shared);
-    await_scores(&c, params, shared);
+    wait_early(&c, shared);
+    wgmma_wait(0);
+    take_scores(&c, params, shared);
     do {
         prepare_step(&c, params, shared);
-        if (SCORE_MODS && params->tiled.problem.dropout_threshold)
-            take_steps(&c, params, shared, true);
-        else
-            take_steps(&c, params, shared, false);
+        take_steps(&c, params, shared);
     } while (!(c.step.flags & STEP_STOP));
-    if (index == 0) take_turn(index); /* takes the turn that was passed last */
-    finish_work(params, shared, index, c.work_number, c.values, &c.softmax.totals);
+    await_values(&c, shared);
+    finish_work(params, shared, index, c.work_number, c.values, &c.totals);
     await_bulk_reads();
 }
 

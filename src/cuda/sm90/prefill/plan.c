@@ -106,15 +106,6 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     return 2;
 }
 
-static int32_t greatest_common_divisor(int32_t a, int32_t b) {
-    while (b) {
-        const int32_t rest = a % b;
-        a = b;
-        b = rest;
-    }
-    return a;
-}
-
 static rapt_status attend(void *argument, const Launch *launch, const Run *run) {
     HopperParams *params = argument;
     rapt_bind_tiled(run, &params->tiled);
@@ -139,10 +130,7 @@ static rapt_status attend(void *argument, const Launch *launch, const Run *run) 
     if (!keyless) extent[COLUMN] = v_width;
     TRY(rapt_encode_tensor_map(&params->v_map, keyless ? &first_query : &p->v, extent,
                                params->box_keys, false));
-    if (params->has_bias_map)
-        TRY(rapt_encode_tensor_map(&params->bias_map, &p->bias,
-                                   (int32_t[]){p->batch, p->heads, p->q_len, p->k_len}, rows,
-                                   false));
+    if (params->has_bias_map) TRY(rapt_encode_bias_map(&params->bias_map, p, rows));
     return launch_bound(launch, run, params);
 }
 
@@ -175,9 +163,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     View *const inputs[] = {&tiled->problem.q, &tiled->problem.k, &tiled->problem.v};
     for (int32_t i = INPUT_Q; i <= INPUT_V; i++)
         *inputs[i] = rapt_make_readable(plan, r, i, is_bf16x3(p) ? BF16X3_ROWS : ALIGNED_ROWS);
-    /* A box must start on a vector, which a packed sequence's keys need not. */
-    params.has_bias_map = p->bias.dtype == p->q.dtype && !is_bf16x3(p) && p->k_len &&
-                          !p->k_offsets.dtype && rapt_is_addressable(&p->bias, p->q_len, p->k_len);
+    params.has_bias_map = rapt_make_bias_addressable(plan, r, &tiled->problem.bias);
     params.streams = p->k_len <= v->keys && 2.0 * p->batch * p->heads * p->q_len * p->qk_width >
                                                 (double)r->device.cache_bytes;
     rapt_schedule(tiled, r, v);
@@ -205,12 +191,13 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     rapt_add_combine(plan, &combine, splits * v->rows / WARP_ROWS);
 }
 
-/* A smaller problem may want a counter, and may be split. */
+/* A smaller problem may want a counter or a copy of its bias, and may be split. */
 static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
     if (is_too_small_for_parts(r)) return 0;
     const int64_t tiles = count_work_tiles(&r->problem, v->rows), processors = r->device.processors,
                   each = most_splits(r, v);
     Arena arena = {NULL, unsplit_bytes + (tiles > processors ? WORKSPACE_ALIGNMENT : 0)};
+    arena_take(&arena, rapt_bias_copy_bound(&r->problem));
     if (each > 1)
         take_partials(&arena, &r->problem, v, min_i64(tiles * each, room_for_splits(r, v)));
     return arena.used;

@@ -99,22 +99,13 @@ DEVICE void share_work(const TiledParams *params, uint32_t through, int32_t numb
     sync_warp();
 }
 
-DEVICE Walk walk_of(const TiledParams *params, const WorkTile *work) {
-    Walk walk = start_walk(&params->problem, work);
-    if (work->kv_split < 0) return walk;
-    const uint32_t splits = params->schedule.splits, split = (uint32_t)work->kv_split % splits;
-    const uint32_t tiles = max_i32(walk.base - walk.lowest, 0);
-    walk.base = walk.lowest + (int32_t)(tiles * (split + 1) / splits);
-    walk.lowest += (int32_t)(tiles * split / splits);
-    return walk;
-}
-
 /* Looks ahead, so as to mark each consumer's last step. Dead steps give each as many, and at least
  * one. */
 DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *progress) {
     const WorkTile *work = &shared->work_tiles[progress->work_tiles % RING];
     announce_work(shared, progress->work_tiles);
-    Walk walk = walk_of(&params->tiled, work);
+    Walk walk = start_split_walk(&params->tiled.problem, work,
+                                 work->kv_split < 0 ? 1 : params->tiled.schedule.splits);
     Step step = next_step(&walk, &params->tiled, work);
     step.flags |= STEP_FIRST;
     do {

@@ -5,7 +5,29 @@
 #pragma once
 
 #include "cuda/sm90/prefill/shared.h"
-#include "cuda/sm90/prefill/softmax.h"
+
+enum { WEIGHT_PARTS = BF16X3 ? FLOAT_PARTS : PRECISE ? 2 : 1 };
+
+/* Each part but the last has the leading bits of what is left, as many as an element holds. */
+DEVICE void pack_weights(uint32_t (*packed)[SCORE_COUNT / 2], float *weights) {
+    UNROLL
+    for (int32_t part = 0; part < WEIGHT_PARTS; part++) {
+        const uint32_t kept = part == WEIGHT_PARTS - 1        ? ~0U
+                              : ELEMENT_DTYPE == RAPT_FLOAT16 ? ~0x1fffU
+                                                              : ~0xffffU;
+        UNROLL
+        for (int32_t i = 0; i < SCORE_COUNT; i += 2) {
+            const float even = float_from_bits(bits_of_float(weights[i]) & kept);
+            const float odd = float_from_bits(bits_of_float(weights[i + 1]) & kept);
+            packed[part][i / 2] = pack_elements(even, odd);
+            weights[i] -= even;
+            weights[i + 1] -= odd;
+        }
+    }
+    UNROLL
+    for (int32_t part = 0; part < WEIGHT_PARTS; part++)
+        pin_words(packed[part], SCORE_COUNT / 2);
+}
 
 DEVICE void start_query_keys(float *scores, const Vector *q, const Vector *k) {
     enum { Q_PART = Q_BYTES / PARTS / sizeof(Vector), K_PART = K_BYTES / PARTS / sizeof(Vector) };
@@ -17,6 +39,17 @@ DEVICE void start_query_keys(float *scores, const Vector *q, const Vector *k) {
             start_row_products(scores, q + part * Q_PART, k + (order - part) * K_PART,
                                order < PARTS - 1 || part > 0);
     }
+    wgmma_commit();
+}
+
+/* The same from registers, which spares shared memory a third of that product's reads. */
+DEVICE void start_held_query_keys(float *scores, uint32_t *q, const Vector *k) {
+    pin_words(q, QK_WIDTH / 4);
+    wgmma_fence();
+    UNROLL
+    for (int32_t i = 0; i < QK_WIDTH / 16; i++)
+        wgmma_held(TILE_KEYS, scores, q + 4 * i,
+                   descriptor(operand_at(k) + i / 4 * TILE_KEYS * ROW_VECTORS + i % 4 * 2), i > 0);
     wgmma_commit();
 }
 

@@ -3,7 +3,7 @@
  *   barrier          filled by                           read by
  *   work_ready       warp 0, with a WorkTile             warp 2
  *   step_ready       warp 0, with a Step                 warp 1
- *   q                warp 2, for each work tile          consumers, until its last Q K^T
+ *   q                warp 2, for each work tile          consumers, until they hold or have used it
  *   k                warp 0, with K and the bias         consumers, who then read the Step
  *   v                warp 1                              consumers
  *   padded_v_landed  TMA, for a V with padding to zero   warp 1, which then fills v
@@ -69,6 +69,8 @@ DEVICE void init_barriers(Shared *shared) {
     barrier_init(&shared->padded_v_landed, 1);
     fence_async_proxy();
 }
+
+enum { BARRIER_SET_UP };
 
 /* Each warp does this once, before it uses a barrier. */
 DEVICE void await_barriers(void) {

@@ -2,7 +2,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # One file, with the library inside, that serves every Python from 3.11 on.
 add_library(binding MODULE binding/fields.c binding/module.c binding/tensors.c
-                           binding/torch_threads.c)
+                           binding/torch_threads.c binding/xla.c)
 set_target_properties(binding PROPERTIES OUTPUT_NAME _binding PREFIX "" SUFFIX .abi3.so)
 target_compile_definitions(binding PRIVATE Py_LIMITED_API=0x030B0000)
 target_include_directories(binding PRIVATE ${PROJECT_SOURCE_DIR}/src)

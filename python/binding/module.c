@@ -2,6 +2,7 @@
 #include "core/attention.h"
 #include "fields.h"
 #include "torch_threads.h"
+#include "xla.h"
 #include <stdlib.h>
 
 /* From Python 3.12 on these take no reference, which 3.11 needs. */
@@ -235,6 +236,11 @@ static PyObject *backend_name(PyObject *self, PyObject *number) {
     return PyErr_Occurred() ? NULL : Py_BuildValue("z", rapt_backend_name((int32_t)backend));
 }
 
+static PyObject *xla_handlers(PyObject *self, PyObject *nothing) {
+    return Py_BuildValue("{sNsN}", "cpu", PyCapsule_New((void *)xla_on_cpu, NULL, NULL), "CUDA",
+                         PyCapsule_New((void *)xla_on_cuda, NULL, NULL));
+}
+
 #define FAST(function) \
     { #function, (PyCFunction)(void (*)(void))(function), METH_FASTCALL }
 
@@ -247,6 +253,7 @@ static PyMethodDef functions[] = {
     FAST(explain),
     {"describe_device", describe_device, METH_VARARGS},
     {"backend_name", backend_name, METH_O},
+    {"xla_handlers", xla_handlers, METH_NOARGS},
     {0},
 };
 

@@ -26,7 +26,7 @@ __all__ = [
     "stand_in",
 ]
 
-_ADAPTERS = ("distributed", "flash_attn", "torch", "transformers", "xformers")
+_ADAPTERS = ("distributed", "flash_attn", "jax", "torch", "transformers", "xformers")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: tests/install.sh BUILD. Installs the C library and the wheel outside the checkout, and runs
-# a program against each. The wheel takes BUILD's GPU kernels.
+# programs against each. The wheel takes BUILD's GPU kernels.
 set -eux
 root=$PWD
 build=$(realpath "$1")
@@ -25,8 +25,12 @@ venv/bin/pip install -q numpy build
 SKBUILD_CMAKE_DEFINE="RAPT_COMPILE_KERNELS=OFF;RAPT_KERNEL_FOLDER=$build/kernels" \
     venv/bin/python -m build --outdir dist "$root" >build.log 2>&1 || { cat build.log; exit 1; }
 test "$(stat -c %s dist/rapt_attention-*-cp311-abi3-*.whl)" -le 15000000
+test "$(stat -c %s dist/*.whl)" -le $(($(cat "$build"/kernels/*.fatbin | wc -c) + 2000000))
 venv/bin/pip install -q dist/*.whl
 venv/bin/python -m rapt.info
+# shellcheck disable=SC2046
+cc examples/paged_decode.c examples/device.c $(venv/bin/python -m rapt.info --cflags --libs) -lm -ldl -o from_wheel
+./from_wheel
 venv/bin/python -c '
 import numpy, rapt
 x = numpy.ones((1, 2, 3, 4), "float32")

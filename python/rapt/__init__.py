@@ -26,7 +26,15 @@ __all__ = [
     "stand_in",
 ]
 
-_ADAPTERS = ("distributed", "flash_attn", "jax", "torch", "transformers", "xformers")
+_ADAPTERS = (
+    "distributed",
+    "flash_attn",
+    "flash_attn_3",
+    "jax",
+    "torch",
+    "transformers",
+    "xformers",
+)
 
 
 def __getattr__(name: str) -> ModuleType:

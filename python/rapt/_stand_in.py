@@ -8,17 +8,22 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any, cast
 
-# For each package: the version whose interface rapt follows, and the module that rapt's stands for.
-_PACKAGES = {"flash_attn": ("2.8.3", "flash_attn"), "xformers": ("0.0.36", "xformers.ops")}
+# For each package: its distribution, after which rapt's adapter is named, the version whose
+# interface that follows, and the module that it stands for.
+_PACKAGES = {
+    "flash_attn": ("flash_attn", "2.8.3", "flash_attn"),
+    "flash_attn_interface": ("flash_attn_3", "3.0.0", "flash_attn_interface"),
+    "xformers": ("xformers", "0.0.36", "xformers.ops"),
+}
 
 
-def _distribution(package: str, version: str) -> Any:
+def _distribution(name: str, version: str, package: str) -> Any:
     """Metadata, which libraries such as transformers ask for before they import a package."""
     from importlib.metadata import Distribution  # too slow for every `import rapt`
     from pathlib import Path
 
     texts = {
-        "METADATA": f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n"
+        "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
         "Summary: rapt, standing in\n",
         "top_level.txt": f"{package}\n",
     }
@@ -37,8 +42,8 @@ class _StandIn:
     """Finds and loads one package's modules. They are rapt's own, so no class exists twice."""
 
     def __init__(self, package: str) -> None:
-        self.package, self._adapter = package, f"{__package__}.{package}"
-        self._version, self._root = _PACKAGES[package]
+        self._name, self._version, self._root = _PACKAGES[package]
+        self.package, self._adapter = package, f"{__package__}.{self._name}"
 
     def _source(self, name: str) -> str | None:
         is_inside = f"{name}.".startswith(f"{self._root}.")
@@ -62,17 +67,17 @@ class _StandIn:
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         name = getattr(context, "name", None)
-        if name is None or name.lower().replace("-", "_") == self.package:
-            yield _distribution(self.package, self._version)
+        if name is None or name.lower().replace("-", "_") == self._name:
+            yield _distribution(self._name, self._version, self.package)
 
 
 def stand_in(*packages: str, shadow: bool = False) -> tuple[str, ...]:
-    """Make `import flash_attn` and `import xformers.ops` give rapt's, for the rest of the process.
+    """Make `flash_attn`, `flash_attn_interface` and `xformers.ops` import as rapt's, from now on.
 
     Call it before importing anything that looks for them. `importlib.metadata` reports them too.
 
     Args:
-        packages: "flash_attn" or "xformers"; both by default.
+        packages: "flash_attn", "flash_attn_interface" or "xformers"; all by default.
         shadow: also stand in for a package that is installed. Otherwise that is left alone.
 
     Returns:
@@ -80,7 +85,7 @@ def stand_in(*packages: str, shadow: bool = False) -> tuple[str, ...]:
     """
     for package in packages:
         if package not in _PACKAGES:
-            raise ValueError(f"packages holds {package!r}; expected 'flash_attn' or 'xformers'")
+            raise ValueError(f"packages holds {package!r}; expected some of {[*_PACKAGES]}")
     wanted = dict.fromkeys(packages or _PACKAGES)
     served = {finder.package for finder in sys.meta_path if isinstance(finder, _StandIn)}
     others = [package for package in wanted if package not in served]

@@ -31,23 +31,10 @@ endif()
 find_package(Threads REQUIRED)
 
 if(RAPT_CUDA)
-  # A Python build brings NVIDIA's own package, for machines without a toolkit.
-  set(packaged_toolkit "")
-  if(SKBUILD)
-    execute_process(COMMAND ${Python_EXECUTABLE} -c "import nvidia.cu13 as m; print(*m.__path__, sep=';')"
-                    OUTPUT_VARIABLE packaged_toolkit OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  endif()
-  find_program(RAPT_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH
-               PATHS /usr/local/cuda ${packaged_toolkit} PATH_SUFFIXES bin)
+  include(cmake/toolkit.cmake)
 endif()
-if(RAPT_CUDA AND RAPT_NVCC)
-  file(REAL_PATH ${RAPT_NVCC} nvcc)
-  cmake_path(GET nvcc PARENT_PATH nvcc_folder)
-  cmake_path(GET nvcc_folder PARENT_PATH CUDAToolkit_ROOT)
-  find_path(RAPT_CUDA_INCLUDE cuda.h HINTS ${CUDAToolkit_ROOT}/include REQUIRED)
-  set(RAPT_HAS_CUDA ON)
-else()
-  message(STATUS "rapt: building without nvcc, for the CPU only")
+if(NOT RAPT_HAS_CUDA)
+  message(STATUS "rapt: building for the CPU only; GPUs need nvcc and a driver for CUDA 12 or later")
 endif()
 
 add_library(rapt_objects OBJECT

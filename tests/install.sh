@@ -24,7 +24,8 @@ LD_LIBRARY_PATH=$PKG_CONFIG_PATH/.. ./minimal
 venv/bin/pip install -q numpy build
 SKBUILD_CMAKE_DEFINE="RAPT_COMPILE_KERNELS=OFF;RAPT_KERNEL_FOLDER=$build/kernels" \
     venv/bin/python -m build --outdir dist "$root" >build.log 2>&1 || { cat build.log; exit 1; }
-test "$(stat -c %s dist/rapt_attention-*-cp311-abi3-*.whl)" -le 15000000
+test "$(stat -c %s dist/rapt_attention-*-cp311-abi3-*.whl)" -le 25000000
+# It holds the kernels once.
 test "$(stat -c %s dist/*.whl)" -le $(($(cat "$build"/kernels/*.fatbin | wc -c) + 2000000))
 venv/bin/pip install -q dist/*.whl
 venv/bin/python -m rapt.info

@@ -198,12 +198,9 @@ Call make_call(const Case *c, bool plain) {
     if (c->backward) allocate_gradients(c, plain, call.tensors);
     for (int32_t i = 0; i < TENSORS; i++) {
         const Tensor *t = &call.tensors[i];
-        for (int64_t n = 0;
-             i != OUT && i != LSE && i != LSE_REST && i < D_Q && n < element_count(t); n++) {
-            int32_t at[4];
-            const int64_t index = locate(t, n, at);
-            set_element(t, index, value_of(c, i, at, plain));
-        }
+        if (is_result(i)) continue;
+        EACH_ELEMENT (e, t)
+            set_element(t, index_at(&t->view, e.at), value_of(c, i, e.at, plain));
     }
     return call;
 }

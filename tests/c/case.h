@@ -81,6 +81,10 @@ enum {
     TENSORS
 };
 
+static inline bool is_result(int32_t tensor) {
+    return tensor == OUT || tensor == LSE || tensor == LSE_REST || tensor >= D_Q;
+}
+
 typedef struct Call {
     Tensor tensors[TENSORS];
     rapt_attention_args args; /* all but its tensors */

@@ -1,5 +1,6 @@
 /* Runs a case on the target and judges the result. */
 #include "case.h"
+#include <stdio.h>
 
 static const char *const names[TENSORS] = {[OUT] = "out", "lse",    [D_Q] = "d_q", "d_k",
                                            "d_v",         "d_bias", "d_sinks"};
@@ -68,10 +69,6 @@ static int32_t run_on_target(const Case *c, Call *call, bool plain, rapt_explana
     return 1 + has_gradients;
 }
 
-static double element(const Tensor *t, int64_t number, int32_t *at) {
-    return load_double(&t->view, locate(t, number, at));
-}
-
 static bool is_close(double actual, double expected, double tolerance) {
     return actual == expected || fabs(actual - expected) <= tolerance ||
            (isnan(actual) && isnan(expected));
@@ -81,9 +78,9 @@ static bool is_close(double actual, double expected, double tolerance) {
 static void compare(const Case *c, const char *what, const Tensor *actual, const Tensor *expected,
                     double unit, double spread) {
     double error = 0, size = 0;
-    for (int64_t n = 0; n < element_count(actual); n++) {
-        int32_t at[4];
-        const double a = element(actual, n, at), e = element(expected, n, at);
+    EACH_ELEMENT (each, actual) {
+        const int32_t *at = each.at;
+        const double a = value_at(&actual->view, at), e = value_at(&expected->view, at);
         if (!EXPECT(is_close(a, e, e == 0 || isinf(e) ? 0 : unit * (fabs(e) + spread)),
                     "%s: %s[%d, %d, %d, %d] is %.9g, not %.9g", c->name, what, at[0], at[1], at[2],
                     at[3], a, e))
@@ -101,11 +98,11 @@ static void compare(const Case *c, const char *what, const Tensor *actual, const
 static void compare_gradient(const Case *c, const char *what, const Tensor *actual,
                              const Tensor *expected, double unit, double least) {
     double largest = least;
-    int32_t at[4];
-    for (int64_t n = 0; n < element_count(expected); n++)
-        largest = fmax(largest, fabs(element(expected, n, at)));
-    for (int64_t n = 0; n < element_count(actual); n++) {
-        const double a = element(actual, n, at), e = element(expected, n, at);
+    EACH_ELEMENT (each, expected)
+        largest = fmax(largest, fabs(value_at(&expected->view, each.at)));
+    EACH_ELEMENT (each, actual) {
+        const int32_t *at = each.at;
+        const double a = value_at(&actual->view, at), e = value_at(&expected->view, at);
         if (!EXPECT(is_close(a, e, unit * largest), "%s: %s[%d, %d, %d, %d] is %.9g, not %.9g",
                     c->name, what, at[0], at[1], at[2], at[3], a, e))
             return;
@@ -133,58 +130,77 @@ static void compare_gradients(const Case *c, const Call *call, const Call *oracl
 }
 
 static void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b) {
-    for (int64_t n = 0; n < element_count(a); n++) {
-        int32_t at[4];
-        if (!EXPECT(is_close(element(a, n, at), element(b, n, at), 0),
+    EACH_ELEMENT (each, a) {
+        const int32_t *at = each.at;
+        if (!EXPECT(is_close(value_at(&a->view, at), value_at(&b->view, at), 0),
                     "%s: layout, padding or threads changed %s[%d, %d, %d, %d]", c->name, what,
                     at[0], at[1], at[2], at[3]))
             return;
     }
 }
 
-/* Destroys the tensor's values. */
-static void check_gaps(const Case *c, const Tensor *t) {
+/* Leaves the tensor as a new one is. Fails if anything lay between its elements. */
+static void erase(const Case *c, const Tensor *t) {
     const int32_t size = dtype_bytes(t->view.dtype);
-    int32_t at[4];
-    for (int64_t n = 0; n < element_count(t); n++)
-        memset((char *)t->view.data + locate(t, n, at) * size, 0xff, size);
+    EACH_ELEMENT (e, t)
+        memset((char *)t->view.data + index_at(&t->view, e.at) * size, 0xff, size);
+    uint8_t untouched = 0xff;
     for (int64_t i = 0; i < t->slab_bytes; i++)
-        if (!EXPECT((uint8_t)t->memory[i] == 0xff, "%s: wrote between elements", c->name)) return;
+        untouched &= (uint8_t)t->memory[i];
+    EXPECT(untouched == 0xff, "%s: wrote between elements", c->name);
 }
 
-static void compare_with_reference(const Case *c, const Call *call, bool has_gradients) {
-    Case exact = *c;
-    exact.fp32_out = c->dtype != RAPT_FLOAT64;
-    Call oracle = make_call(&exact, true);
+/* The reference's forward pass, on the plain call's inputs, which it borrows. */
+static Call make_oracle(const Case *c, const Call *plain) {
+    Call oracle = *plain;
+    for (int32_t i = 0; i < TENSORS; i++) {
+        const rapt_tensor *like = &plain->tensors[i].host;
+        const int32_t dtype = like->dtype == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32;
+        if (is_result(i) && like->dtype)
+            oracle.tensors[i] = new_tensor(dtype, like->rank, like->shape, DENSE);
+    }
     rapt_attention_args args = args_on_host(&oracle);
     args.backend = RAPT_BACKEND_REFERENCE;
     EXPECT(!rapt_attention(&args), "%s: %s", c->name, rapt_last_error());
+    return oracle;
+}
+
+static void judge(const Case *c, const Call *call, const Call *plain, const Call *oracle,
+                  bool has_gradients) {
     /* Weights are rounded to the dtype, and V is unit normal. */
     const double unit = c->dtype == RAPT_FLOAT16    ? 0x1p-11
                         : c->dtype == RAPT_BFLOAT16 ? 0x1p-8
                                                     : 4e-6;
-    compare(c, "out", &call->tensors[OUT], &oracle.tensors[OUT],
+    compare(c, "out", &call->tensors[OUT], &oracle->tensors[OUT],
             c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit, 3);
-    compare(c, "lse", &call->tensors[LSE], &oracle.tensors[LSE], 4e-6, 4);
-    if (has_gradients) compare_gradients(c, call, &oracle, unit);
-    free_call(&oracle);
+    compare(c, "lse", &call->tensors[LSE], &oracle->tensors[LSE], 4e-6, 4);
+    if (has_gradients) compare_gradients(c, call, oracle, unit);
+    for (int32_t i = 0; i < (has_gradients ? TENSORS : D_OUT); i++) {
+        if (!is_result(i) || !call->tensors[i].memory) continue;
+        if (names[i] &&
+            (c->deterministic || target.device == RAPT_CPU || (i != D_Q && i != D_BIAS)))
+            compare_bits(c, names[i], &call->tensors[i], &plain->tensors[i]);
+        erase(c, &call->tensors[i]);
+        memset(plain->tensors[i].memory, 0xff, plain->tensors[i].bytes);
+    }
 }
 
 const char *check_case(const Case *c) {
     static rapt_explanation explanation = {sizeof explanation};
-    Call plain = make_call(c, true), call = make_call(c, false);
-    const int32_t passes = run_on_target(c, &plain, true, &explanation)
-                               ? run_on_target(c, &call, false, &explanation)
-                               : 0;
-    if (passes) {
-        compare_with_reference(c, &call, passes == 2);
-        for (int32_t i = 0; i < (passes == 2 ? TENSORS : D_OUT); i++) {
-            if (!names[i] || !call.tensors[i].memory) continue;
-            if (c->deterministic || target.device == RAPT_CPU || (i != D_Q && i != D_BIAS))
-                compare_bits(c, names[i], &call.tensors[i], &plain.tensors[i]);
-            check_gaps(c, &call.tensors[i]);
-        }
+    Call plain = make_call(c, true), call = make_call(c, false), oracle = {0};
+    int32_t passes = 0;
+    for (int32_t down = target.lower_sets; down >= 0; down--) {
+        const int32_t earlier_failures = failure_count;
+        target.sets_down = down;
+        passes = run_on_target(c, &plain, true, &explanation)
+                     ? run_on_target(c, &call, false, &explanation)
+                     : 0;
+        if (passes && !oracle.args.size) oracle = make_oracle(c, &plain);
+        if (passes) judge(c, &call, &plain, &oracle, passes == 2);
+        if (failure_count > earlier_failures) printf("    on %s\n", explanation.kernel);
     }
+    for (int32_t i = 0; i < TENSORS; i++)
+        if (is_result(i)) free_tensor(&oracle.tensors[i]);
     free_call(&plain);
     free_call(&call);
     return passes ? explanation.kernel : NULL;

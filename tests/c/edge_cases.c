@@ -1,5 +1,7 @@
-/* Usage: edge_cases cpu|cuda BACKEND [PART OF A NAME]. Runs the cases that tend to go wrong. */
+/* Usage: edge_cases cpu|cuda BACKEND [PART OF A NAME]. Runs the cases that tend to go wrong,
+ * on the CPU with each instruction set that it has. */
 #include "case.h"
+#include "core/device.h"
 #include <stdio.h>
 
 enum { TOP_LEFT = RAPT_CAUSAL_TOP_LEFT, BOTTOM_RIGHT = RAPT_CAUSAL_BOTTOM_RIGHT };
@@ -154,9 +156,22 @@ static bool has_turn(size_t number, int32_t dtype) {
     return dtype == RAPT_FLOAT32 ? number % 2 : (number / 2 + dtype) % 2;
 }
 
+/* The library reads RAPT_CPU_ISA only once, so the linker sends its calls through open_lower. */
+__typeof__(rapt_open_device) open_best __asm__("__real_rapt_open_device");
+__typeof__(rapt_open_device) open_lower __asm__("__wrap_rapt_open_device");
+
+rapt_status open_lower(int32_t kind, int32_t index, Device *device) {
+    const rapt_status status = open_best(kind, index, device);
+    if (!status) device->architecture -= target.sets_down;
+    return status;
+}
+
 int main(int count, char **words) {
     if (count < 3) return 2;
     open_target(words[1], words[2]);
+    Device best;
+    if (target.backend == RAPT_BACKEND_CPU && !open_best(RAPT_CPU, 0, &best))
+        target.lower_sets = best.architecture;
     int32_t served = 0;
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         if (count > 3 && !strstr(cases[i].name, words[3])) continue;

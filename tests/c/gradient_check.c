@@ -49,8 +49,10 @@ static void add_row(const Request *r, const QueryRow *row, const Sums *sums, dou
     const double size = hypot(p->kept_scale * sqrt(dot(d_out, d_out, p->v_width)), d_lse);
     /* A subnormal weight or d_logit rounds like one of this size. */
     const double least = p->q.dtype == RAPT_FLOAT16 ? 0x1p-25 / unit : 0x1p-100;
+    Problem wide = *p; /* the same scores, without a conversion for each product */
+    wide.q = sums->inputs[Q].view, wide.k = sums->inputs[K].view;
     for (int32_t key = row->keys.begin; key < row->keys.end; key++) {
-        const double score = score_of(p, row, key), weight = exp(score - lse - rest);
+        const double score = score_of(&wide, row, key), weight = exp(score - lse - rest);
         if (score == -INFINITY) continue;
         const KeyPlace place = locate_key(p, &row->sequence, key);
         const double *k = row_at(&sums->inputs[K], place.batch, kv_head, place.row);
@@ -70,11 +72,11 @@ static void add_row(const Request *r, const QueryRow *row, const Sums *sums, dou
 static void compare(const Case *c, int32_t which, const Tensor *actual, const Sums *sums,
                     double unit) {
     const double spacing = actual->view.dtype == RAPT_FLOAT16 ? 0x1p-24 : 0;
-    for (int64_t n = 0; n < element_count(actual); n++) {
-        int32_t at[4];
-        const double a = load_double(&actual->view, locate(actual, n, at)),
-                     e = load_double(&sums->gradients[which].view, n);
-        const double terms = sqrt(load_double(&sums->squares[which].view, n));
+    EACH_ELEMENT (each, actual) {
+        const int32_t *at = each.at;
+        const double a = value_at(&actual->view, at),
+                     e = load_double(&sums->gradients[which].view, each.number);
+        const double terms = sqrt(load_double(&sums->squares[which].view, each.number));
         if (!EXPECT(fabs(a - e) <= unit * (4 * terms + fabs(e)) + (terms ? spacing : 0),
                     "%s: d_%c[%d, %d, %d, %d] is %.9g, not %.9g, of terms %.3g", c->name,
                     "qkv"[which], at[0], at[1], at[2], at[3], a, e, terms))
@@ -100,13 +102,8 @@ void compare_input_gradients(const Case *c, const Call *call, const rapt_attenti
         const int64_t *shape = call->tensors[D_Q + i].host.shape;
         sums.inputs[i] = new_zeros(shape), sums.gradients[i] = new_zeros(shape),
         sums.squares[i] = new_zeros(shape);
-        for (int64_t n = 0; n < element_count(&sums.inputs[i]); n++) {
-            int32_t at[4];
-            locate(&sums.inputs[i], n, at);
-            set_element(
-                &sums.inputs[i], n,
-                load_double(&inputs[i], view_index(&inputs[i], at[0], at[1], at[2], at[3])));
-        }
+        EACH_ELEMENT (e, &sums.inputs[i])
+            store_double(&sums.inputs[i].view, e.number, value_at(&inputs[i], e.at));
     }
     QueryRow row;
     for (int64_t number = 0; number < row_numbers(&request.problem); number++)

@@ -117,9 +117,9 @@ static void check_wild_indices(uint32_t seed) {
 }
 
 static void fill_randomly(const Tensor *t, uint32_t seed, double spread) {
-    int32_t at[4];
-    for (int64_t n = 0; n < element_count(t); n++)
-        set_element(t, locate(t, n, at), spread * (mix(seed, (uint32_t)n) / 0x1p31 - 1));
+    EACH_ELEMENT (e, t)
+        set_element(t, index_at(&t->view, e.at),
+                    spread * (mix(seed, (uint32_t)e.number) / 0x1p31 - 1));
 }
 
 static void check_layer(int32_t dtype, int64_t queries, int64_t embedding) {

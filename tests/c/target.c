@@ -142,15 +142,6 @@ int64_t element_count(const Tensor *t) {
     return t->host.shape[0] * t->host.shape[1] * t->host.shape[2] * t->host.shape[3];
 }
 
-int64_t locate(const Tensor *t, int64_t number, int32_t at[4]) {
-    uint32_t rest = (uint32_t)number; /* 64-bit divisions would take a third of a test's time */
-    for (int32_t i = 3; i >= 0; i--) {
-        at[i] = (int32_t)(rest % (uint32_t)t->host.shape[i]);
-        rest /= (uint32_t)t->host.shape[i];
-    }
-    return view_index(&t->view, at[0], at[1], at[2], at[3]);
-}
-
 void set_element(const Tensor *t, int64_t index, double value) {
     if (t->view.dtype == RAPT_BOOL) ((uint8_t *)t->view.data)[index] = (uint8_t)value;
     if (t->view.dtype == RAPT_INT32) ((int32_t *)t->view.data)[index] = (int32_t)value;

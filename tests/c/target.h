@@ -8,6 +8,9 @@ enum { EXIT_SKIPPED = 77 };
 typedef struct Target {
     int32_t device, backend;
     bool emulated;
+    /* check_case runs a CPU's best instruction set and `lower_sets` more, against one reference.
+     * `sets_down` is how far below the best it is. */
+    int32_t lower_sets, sets_down;
 } Target;
 
 extern Target target;
@@ -45,8 +48,30 @@ Tensor new_tensor(int32_t dtype, int32_t rank, const int64_t *shape, Layout layo
 void free_tensor(Tensor *tensor);
 
 int64_t element_count(const Tensor *tensor);
-/* Splits an element's number into coordinates, and returns its index in the view. */
-int64_t locate(const Tensor *tensor, int64_t number, int32_t coordinates[4]);
+
+/* An element's number in row-major order, and its coordinates. */
+typedef struct Element {
+    int64_t number, count;
+    int32_t at[4];
+} Element;
+
+static inline void step_element(Element *e, const Tensor *tensor) {
+    e->number++;
+    for (int32_t i = 3; ++e->at[i] == tensor->host.shape[i] && i; i--)
+        e->at[i] = 0;
+}
+
+#define EACH_ELEMENT(e, tensor) \
+    for (Element e = {0, element_count(tensor)}; (e).number < (e).count; step_element(&(e), tensor))
+
+static inline int64_t index_at(const View *view, const int32_t *at) {
+    return view_index(view, at[0], at[1], at[2], at[3]);
+}
+
+static inline double value_at(const View *view, const int32_t *at) {
+    return load_double(view, index_at(view, at));
+}
+
 void set_element(const Tensor *tensor, int64_t index, double value);
 
 /* Copies the tensor to the target, and describes it there. */

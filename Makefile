@@ -10,12 +10,16 @@ CTEST := ctest -j $(JOBS) --output-on-failure --no-tests=error
 SAME_KERNELS := -DRAPT_COMPILE_KERNELS=OFF -DRAPT_KERNEL_FOLDER=$(CURDIR)/$(BUILD)/kernels
 C_FILES = $(shell find include src python tests tools examples -name '*.[ch]' -o -name '*.cu')
 
-.PHONY: run build test lint format test-sanitizers test-arm test-install
+.PHONY: run kernels build test lint format test-sanitizers test-arm test-install
 
 run:
 	$(CONFIGURE) -B $(BUILD)
 	cmake --build $(BUILD) -j $(JOBS) --target workloads
 	$(BUILD)/examples/workloads
+
+kernels:
+	$(CONFIGURE) -B $(BUILD)
+	cmake --build $(BUILD) -j $(JOBS) --target rapt_kernels
 
 $(VENV)/.installed: tests/requirements.txt
 	$(PYTHON) -m venv $(VENV)

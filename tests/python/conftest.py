@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -15,6 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 WHY_NO_EMULATOR = emulator.load()
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX would take most of the GPU
 
 
 def pytest_collection_modifyitems(items):

@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import os
 import re
 import subprocess
 from functools import partial
@@ -17,7 +16,6 @@ from conftest import WHY_NO_EMULATOR
 from plain import assert_near
 from rapt import _binding
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch's tests share the card
 jax = pytest.importorskip("jax", minversion="0.7")
 jax.config.update("jax_num_cpu_devices", 4)
 jnp, P = jax.numpy, jax.sharding.PartitionSpec
@@ -25,8 +23,9 @@ attention = rapt.jax.dot_product_attention
 
 HERE = Path(__file__).parent
 Q, K = (2, 20, 4, 16), (2, 28, 2, 16)
-# XLA's own code takes half as long to compile without its optimisations.
-jit = partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+# XLA compiles in half the time without optimisations, but only for the CPU.
+QUICK = {} if torch.cuda.is_available() else {"xla_backend_optimization_level": 0}
+jit = partial(jax.jit, compiler_options=QUICK)
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +123,8 @@ def test_the_signature_begins_with_jaxs():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_gradients_with_a_bias_and_shared_heads(device, dtype):
     options = {"mask": scattered(2, 1, 20, 28), "scale": 0.3, "is_causal": True}
-    assert_like_jax(lambda f, *x: f(*x, **options), normal(Q, K, K, (4, 20, 28), dtype=dtype))
+    with jax.numpy_dtype_promotion("strict"):
+        assert_like_jax(lambda f, *x: f(*x, **options), normal(Q, K, K, (4, 20, 28), dtype=dtype))
 
 
 @pytest.mark.parametrize(
@@ -306,6 +306,7 @@ def test_the_handler_uses_the_gpu_that_xla_names(gpu, shim, monkeypatch):
         ({"mask": np.ones((3, 1, 1, 1), bool)}, "mask has shape"),
         ({"bias": np.ones((1,) * 5, "f")}, "bias has rank 5"),
         ({"query_seq_lengths": np.int32([1])}, "query_seq_lengths is int32"),
+        ({"local_window_size": (1, 2, 3)}, "local_window_size is"),
         ({"implementation": "triton"}, "implementation is 'triton'"),
         ({"dropout_rate": 0.1}, "broadcast_dropout is True"),
         ({"dropout_rate": 0.1, "broadcast_dropout": False}, "dropout_rng is None"),

@@ -3,6 +3,7 @@
 #include "xla/ffi/api/c_api.h"
 #include "xla_abi.h"
 #include <assert.h>
+#include <pthread.h>
 
 #define SAME(ours, field, theirs, their_field)                                      \
     static_assert(offsetof(ours, field) == offsetof(theirs, their_field) &&         \
@@ -91,5 +92,9 @@ XLA_FFI_Error *as_if_on_gpu(XLA_FFI_CallFrame *given) {
     api.XLA_FFI_Stream_Get = give_stream;
     api.XLA_FFI_DeviceOrdinal_Get = give_index;
     frame.api = &api;
-    return gpu_handler(&frame);
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* the emulator serves one thread */
+    pthread_mutex_lock(&lock);
+    XLA_FFI_Error *error = gpu_handler(&frame);
+    pthread_mutex_unlock(&lock);
+    return error;
 }

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from .._options import with_current_options
 from ._ffi import Settings
-from ._gradients import attend
+from ._gradients import attend, wide_dtype
 
 _TOP_LEFT = 1
 _Window = tuple[int, int]
@@ -44,7 +44,7 @@ def _like_query(name: str, given: Any, q: Any, batches: tuple[int, ...]) -> Any:
 
 def _as_bias(given: ArrayLike, q: Any) -> Any:
     bias = jnp.asarray(given)
-    return bias if bias.dtype == q.dtype else bias.astype(jnp.promote_types(q.dtype, "float32"))
+    return bias if bias.dtype == q.dtype else bias.astype(wide_dtype(q))
 
 
 def _as_mask(given: ArrayLike) -> Any:
@@ -61,6 +61,13 @@ def _lengths(name: str, lengths: Any, batch: int) -> Any:
     if lengths.shape != (batch,) or lengths.dtype != jnp.int32:
         raise ValueError(f"{name} is {jax.typeof(lengths)}; expected int32[{batch}]")
     return lengths
+
+
+def _sides(size: Any) -> _Window:
+    sides = size if isinstance(size, Sequence) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"local_window_size is {size!r}; expected an integer, or (left, right)")
+    return operator.index(sides[0]), operator.index(sides[1])
 
 
 def _both(mask: Any, other: Any) -> Any:
@@ -172,11 +179,9 @@ def dot_product_attention(
             raise ValueError("dropout_rng is None; expected a key, with a dropout_rate")
         fields["dropout"] = rate
         arrays["seed_offset"] = jax.random.bits(dropout_rng, (2,), jnp.uint32)
-    sides: Any = local_window_size
-    if sides is not None:
-        sides = tuple(map(operator.index, sides if isinstance(sides, Sequence) else (sides, sides)))
 
     settings = tuple(with_current_options(fields).items())
-    out, lse = _attention(arrays, bool(is_causal), sides, settings, bool(return_residual))
+    window = None if local_window_size is None else _sides(local_window_size)
+    out, lse = _attention(arrays, bool(is_causal), window, settings, bool(return_residual))
     out = out.reshape(*shape[:-1], out.shape[-1])
     return (out, lse.reshape(shape[:-1])) if return_residual else out

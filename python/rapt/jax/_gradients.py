@@ -9,6 +9,11 @@ import jax.numpy as jnp
 from ._ffi import Arrays, Settings, call
 
 
+def wide_dtype(q: Any) -> Any:
+    """Not by promotion, which a program may have forbidden."""
+    return q.dtype if q.dtype == jnp.float64 else jnp.dtype("float32")
+
+
 def _type_like(array: Any, **changes: Any) -> Any:
     """It varies over the same axes of a shard_map as the array does."""
     return jax.typeof(array).update(weak_type=False, **changes)
@@ -42,9 +47,10 @@ def _backward(settings: Settings, names: tuple[str, ...], saved: Any, given: Arr
     inputs, results, wanted = saved
     q, d_out, gradients = inputs["q"], given["out"], dict.fromkeys(inputs)
     if wanted and not isinstance(d_out, jax.custom_derivatives.SymbolicZero):
-        wide = jnp.promote_types(q.dtype, "float32")
         types = {
-            f"d_{name}": _type_like(inputs[name], dtype=wide if name == "bias" else q.dtype)
+            f"d_{name}": _type_like(
+                inputs[name], dtype=wide_dtype(q) if name == "bias" else q.dtype
+            )
             for name in wanted
         }
         found = call(inputs | results | {"d_out": d_out}, types, len(q), settings)

@@ -41,7 +41,7 @@ static bool read_sample(char *line, Sample *s) {
     const Arguments arguments = arguments_of(shape, RAPT_CPU);
     if (rapt_validate(&arguments, &s->request)) return false;
     s->request.device =
-        (Device){&rapt_cuda_platform, RAPT_CUDA, 0, 90, 132, 50 << 20, &fitted.costs};
+        (Device){&rapt_cuda_platform, RAPT_CUDA, 0, 90, 132, 50 << 20, 227 << 10, &fitted.costs};
     s->best = INFINITY;
     for (const char *name; (name = strtok_r(rest, " \n", &rest)); s->count++) {
         const bool is_split = strtol(rest, &rest, 10) != 1;

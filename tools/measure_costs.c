@@ -33,8 +33,10 @@ static void *take(Ring *ring, uint64_t bytes) {
 }
 
 static Ring inputs, outputs;
+static CUdeviceptr trues; /* a mask that hides nothing, as most tiles of real ones */
+enum { MASK_BYTES = 64 << 20 };
 
-/* Roughly normal bfloat16 numbers. In pairs they are such floats, and as bytes mostly true. */
+/* Roughly normal bfloat16 numbers. In pairs they are such floats. */
 static void fill_inputs(void) {
     static uint16_t numbers[(8 << 20) + 4104]; /* a period that no two tensors share */
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
@@ -44,6 +46,8 @@ static void fill_inputs(void) {
     }
     CUDA(cuMemAlloc, &inputs.start, RING_BYTES);
     CUDA(cuMemAlloc, &outputs.start, RING_BYTES);
+    CUDA(cuMemAlloc, &trues, MASK_BYTES);
+    CUDA(cuMemsetD8, trues, 1, MASK_BYTES);
     CUDA(cuMemcpyHtoD, inputs.start, numbers, sizeof numbers);
     for (uint64_t done = sizeof numbers; done < RING_BYTES; done *= 2)
         CUDA(cuMemcpyDtoD, inputs.start + done, inputs.start, min_i64(done, RING_BYTES - done));
@@ -61,7 +65,9 @@ static CUgraphExec capture(const rapt_plan *plan, int32_t calls) {
             rapt_tensor *t = (rapt_tensor *)tensor_of(&a, i);
             const bool written =
                 rapt_operands[i].use == (a.gradients.size ? WRITTEN_BACKWARD : WRITTEN_FORWARD);
-            if (t->dtype)
+            if (t->dtype == RAPT_BOOL)
+                t->data = (void *)trues;
+            else if (t->dtype)
                 t->data = take(written ? &outputs : &inputs,
                                t->shape[0] * t->stride[0] * dtype_bytes(t->dtype));
         }

@@ -13,6 +13,7 @@ typedef struct Device {
     int32_t architecture; /* a GPU's compute capability, such as 90; the CPU's instruction set */
     int32_t processors;   /* a GPU's multiprocessors; the CPU threads that the call may use */
     int64_t cache_bytes;  /* a GPU's L2 */
+    int32_t shared_bytes; /* the most that a block can have, which is about a multiprocessor's */
     const struct Costs *costs; /* what a GPU's families estimate their times from */
 } Device;
 

@@ -17,6 +17,7 @@ static rapt_status open_gpu(Device *device) {
     device->architecture = gpu->architecture;
     device->processors = gpu->multiprocessors;
     device->cache_bytes = gpu->cache_bytes;
+    device->shared_bytes = gpu->shared_bytes;
     device->costs = &rapt_hopper_costs; /* no other GPU has been measured */
     return RAPT_OK;
 }

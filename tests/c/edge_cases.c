@@ -132,6 +132,7 @@ static const Case cases[] = {
      .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
     {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true},
     {"last round split, with a bias", 1, 1, 1, 100, 2600, 16, .bias = {BLOCKS, PER_KEY}},
+    {"last round split, under a mask", 1, 1, 1, 100, 2600, 16, .mask = {UNSEEN}},
     {"gradients split over heads", 1, 6, 1, 200, 40, 24, .v_width = 40, .dropout = 0.25},
     {"gradients split over queries", 1, 1, 1, 900, 50, 16, .causal = BOTTOM_RIGHT},
     {"gradients split over keys", 2, 1, 1, 20, 1500, 16, .mask = {BLOCKS}},

@@ -111,6 +111,12 @@ static void check_choices(void) {
     expect_words(&a, &few_keys, "copied: bias");
 }
 
+/* 48 long sequences on 108 multiprocessors: two splits each fill one wave of single blocks. */
+static void check_decoding_waves(void) {
+    const rapt_attention_args a = args_of((Shape){48, 8, 1, 1, 65536, 128, RAPT_BFLOAT16});
+    expect_words(&a, NULL, "key splits: 2\n");
+}
+
 static void expect_mismatch(const rapt_plan *plan, rapt_attention_args args,
                             const rapt_gradient_args *gradients, const char *name) {
     EXPECT(rapt_plan_run(plan, &args, gradients) == RAPT_INVALID_ARGUMENT &&
@@ -183,6 +189,7 @@ int main(int count, char **words) {
     const bool is_h100 = strstr(device, "sm_90, 132 ");
     check_bounds(is_h100 || target.device == RAPT_CPU);
     if (is_h100) check_choices();
+    if (strstr(device, "sm_80, 108 ")) return check_decoding_waves(), failure_count != 0;
     check_stored_plans();
     check_mixed_steps();
     printf("%d failures\n", failure_count);

@@ -31,8 +31,10 @@ const char *rapt_backward_refusal(const Request *r) {
                                 : rapt_size_refusal(&(Request){transposed(&r->problem)});
 }
 
+static int32_t widest(const Problem *p) { return max_i32(max_i32(p->qk_width, p->v_width), 1); }
+
 static int32_t count_column_slices(const Problem *p, const Variant *variant) {
-    return (int32_t)ceil_div(max_i32(max_i32(p->qk_width, p->v_width), 1), variant->v_width);
+    return (int32_t)ceil_div(widest(p), variant->v_width);
 }
 
 static int64_t dq_accum_bytes(const Problem *p, const Variant *fused) {
@@ -81,7 +83,7 @@ static Estimate estimate_pass(const BackwardFamily *family, const Request *r, co
         if (step_splits > whole.most) continue;
         /* Each slice works out the whole of the scores again. */
         const double repeats =
-            ceil(slices * v->v_width / v->qk_width) * summed_heads(p, v) / head_splits;
+            (double)ceil_div(widest(p), v->qk_width) * summed_heads(p, v) / head_splits;
         const double most = ceil(whole.most / step_splits) * repeats;
         const double time =
             rapt_estimate_time(family->costs(r, v), r, v,

@@ -78,6 +78,12 @@ static const char *refusal(const Request *r) {
                                                  : rapt_size_refusal(r);
 }
 
+/* Hopper holds two for each multiprocessor, and most other GPUs one. */
+static int64_t count_resident_blocks(const Device *device) {
+    return (int64_t)device->processors *
+           (device->shared_bytes / (DECODE_STAGES * DECODE_STAGE_BYTES));
+}
+
 static int64_t most_even_splits(const Request *r, const Variant *v) {
     return (v->rows == WARP_ROWS ? 3L : r->problem.group > 2 ? 2L : 1L) * r->device.processors;
 }
@@ -90,12 +96,11 @@ static int32_t even_split_blocks(const Request *r, const Variant *v, const Seque
     const Demand demand = demand_of(p, s, WARP_ROWS);
     int32_t blocks =
         choose_split_blocks((float)tiles * (float)demand.key_blocks, processors, EVEN_SPLIT_BLOCKS);
-    /* Two splits fit a multiprocessor. If they nearly fill the GPU, a few more would only make a
-     * tail that runs below the memory's speed. Rows that end inside a cache line are slower
-     * unsplit. */
-    const int64_t fitting = 2 * processors / tiles;
+    /* If the splits that fit the GPU at once nearly fill it, a few more would only make a tail that
+     * runs below the memory's speed. Rows that end inside a cache line are slower unsplit. */
+    const int64_t resident = count_resident_blocks(&r->device), fitting = resident / tiles;
     if (fitting >= (p->qk_width % 64 || p->v_width % 64 ? 2 : 1) &&
-        fitting * tiles >= 7 * processors / 4)
+        fitting * tiles >= 7 * resident / 8)
         blocks = max_i32(blocks, (int32_t)ceil_div(demand.key_blocks, fitting));
     blocks = max_i32(
         blocks, (int32_t)ceil_div(demand.key_blocks, max_i64(most_even_splits(r, v) / tiles, 1)));

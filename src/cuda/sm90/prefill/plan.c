@@ -41,10 +41,12 @@ static Pace pace_of(const PipelineCosts *c, const Problem *p, const Variant *v) 
                   c->tile + v->rows * (c->row + c->value * v->v_width) + masking + dead_step};
 }
 
-/* Where all work tiles are alike and long, those of the last round can be split to fill the GPU. */
+/* Where all work tiles may be alike and long, those of the last round can be split to fill the GPU.
+ */
 static int32_t most_splits(const Request *r, const Variant *v) {
     const Problem *p = &r->problem;
-    if (hides_keys(p) || p->batch_invariant || p->q_offsets.dtype || p->q_len <= v->rows / 2)
+    if (p->features & FEATURE_BOUNDS || p->batch_invariant || p->q_offsets.dtype ||
+        p->q_len <= v->rows / 2)
         return 1;
     const PipelineCosts *costs = &r->device.costs->hopper;
     const int64_t steps = ceil_div(p->k_len, (int64_t)v->keys * v->key_warps);
@@ -102,7 +104,9 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     }
     offers[0].time = whole_time(r, unsplit);
     if (best == INFINITY) return 1;
-    offers[1].time = whole_time(r, unsplit - (load.most * pace.step + pace.tile) + best) / 0.98;
+    /* It must be worth the memory, and the risk that a mask makes the tiles uneven. */
+    offers[1].time = whole_time(r, unsplit - (load.most * pace.step + pace.tile) + best) /
+                     (r->problem.mask.dtype ? 0.97 : 0.98);
     return 2;
 }
 

@@ -20,24 +20,27 @@ typedef struct DlpackExchange {
     int (*current_stream)(int32_t device, int32_t index, void **stream);
 } DlpackExchange;
 
-static const DlpackExchange *exchange_of(PyObject *object, const char *name) {
-    static PyObject *known_type; /* owned, so that its address is not reused */
-    static const DlpackExchange *known_exchange;
+/* NULL if the object's type has none. A layer's call alternates between two types. */
+static const DlpackExchange *exchange_of(PyObject *object) {
+    static struct {
+        PyObject *type; /* owned, so that its address is not reused */
+        const DlpackExchange *exchange;
+    } known[2];
     PyObject *type = (PyObject *)Py_TYPE(object);
-    if (type == known_type) return known_exchange;
+    for (int32_t i = 0; i < 2; i++)
+        if (type == known[i].type) return known[i].exchange;
     PyObject *capsule = PyObject_GetAttrString(type, "__dlpack_c_exchange_api__");
     const DlpackExchange *exchange =
         capsule ? PyCapsule_GetPointer(capsule, "dlpack_exchange_api") : NULL;
     Py_XDECREF(capsule);
-    if (!exchange || exchange->major != 1 || !exchange->view) {
-        PyErr_Clear();
-        PyErr_Format(PyExc_TypeError, "%s is of %R; expected a tensor of PyTorch 2.11 or later",
-                     name, type);
-        return NULL;
-    }
-    Py_XDECREF(known_type);
-    known_type = Py_NewRef(type);
-    return known_exchange = exchange;
+    PyErr_Clear();
+    if (exchange && (exchange->major != 1 || !exchange->view)) exchange = NULL;
+    PyObject *forgotten = known[1].type;
+    known[1] = known[0];
+    known[0].type = Py_NewRef(type);
+    known[0].exchange = exchange;
+    Py_XDECREF(forgotten);
+    return exchange;
 }
 
 static int32_t dtype_of(const DlpackTensor *t) {
@@ -62,24 +65,55 @@ static bool refuse_attribute(PyObject *object, const char *name, const char *att
     return false;
 }
 
-static bool read_exchanged(PyObject *object, const char *name, bool first, Place *own,
-                           rapt_tensor *tensor) {
-    const DlpackExchange *exchange = exchange_of(object, name);
-    DlpackTensor view;
-    if (!exchange || exchange->view(object, &view) || !check_rank(name, view.rank)) return false;
-    if (view.device > DLPACK_PINNED) return refuse_attribute(object, name, "device", "cpu or cuda");
-    *tensor = (rapt_tensor){view.data ? view.data + view.offset : NULL, dtype_of(&view), view.rank};
+static bool read_view(PyObject *object, const char *name, const DlpackTensor *view, Place *own,
+                      rapt_tensor *tensor) {
+    if (!check_rank(name, view->rank)) return false;
+    if (view->device > DLPACK_PINNED)
+        return refuse_attribute(object, name, "device", "cpu or cuda");
+    *tensor =
+        (rapt_tensor){view->data ? view->data + view->offset : NULL, dtype_of(view), view->rank};
     if (!tensor->dtype)
         return refuse_attribute(object, name, "dtype",
                                 "bool, int32, int64 or a float of 16 bits or more");
-    for (int32_t i = 0; i < view.rank; i++) {
-        tensor->shape[i] = view.shape[i];
-        tensor->stride[i] = view.strides[i];
+    for (int32_t i = 0; i < view->rank; i++) {
+        tensor->shape[i] = view->shape[i];
+        tensor->stride[i] = view->strides[i];
     }
-    if (view.device != DLPACK_CUDA) return true;
-    own->device = RAPT_CUDA;
-    own->index = view.index;
-    return !first || !exchange->current_stream(view.device, view.index, &own->stream);
+    if (view->device == DLPACK_CUDA) own->device = RAPT_CUDA, own->index = view->index;
+    return true;
+}
+
+/* PyTorch before 2.11 has no exchange table, but makes a capsule that starts with the same view. */
+static bool read_capsule(PyObject *object, const char *name, bool first, Place *own,
+                         rapt_tensor *tensor) {
+    PyObject *torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch._C");
+    PyObject *type = torch ? PyObject_GetAttrString(torch, "TensorBase") : NULL;
+    const bool is_tensor = type && PyObject_IsInstance(object, type) == 1;
+    Py_XDECREF(type);
+    if (!is_tensor) {
+        PyErr_Format(PyExc_TypeError, "%s is of %R; expected a PyTorch tensor", name,
+                     Py_TYPE(object));
+        return false;
+    }
+    PyObject *capsule = PyObject_CallMethod(torch, "_to_dlpack", "O", object);
+    const DlpackTensor *view = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
+    const bool is_read = view && read_view(object, name, view, own, tensor);
+    Py_XDECREF(capsule);
+    if (!is_read || !first || own->device != RAPT_CUDA) return is_read;
+    PyObject *stream = PyObject_CallMethod(torch, "_cuda_getCurrentRawStream", "i", own->index);
+    own->stream = stream ? PyLong_AsVoidPtr(stream) : NULL;
+    Py_XDECREF(stream);
+    return !PyErr_Occurred();
+}
+
+static bool read_exchanged(PyObject *object, const char *name, bool first, Place *own,
+                           rapt_tensor *tensor) {
+    const DlpackExchange *exchange = exchange_of(object);
+    if (!exchange) return read_capsule(object, name, first, own, tensor);
+    DlpackTensor view;
+    if (exchange->view(object, &view) || !read_view(object, name, &view, own, tensor)) return false;
+    return !first || own->device != RAPT_CUDA ||
+           !exchange->current_stream(view.device, view.index, &own->stream);
 }
 
 static bool read_described(PyObject *tuple, const char *name, Place *own, rapt_tensor *tensor) {

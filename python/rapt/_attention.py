@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ._dispatch import framework_of
+from ._frameworks import BOTTOM_RIGHT as BOTTOM_RIGHT
+from ._frameworks import TOP_LEFT as TOP_LEFT
 from ._frameworks import Array, Fields
 from ._options import option_fields
 
-TOP_LEFT, BOTTOM_RIGHT = 1, 2
 _ALIGNMENTS = {False: 0, "top_left": TOP_LEFT, "bottom_right": BOTTOM_RIGHT}
 
 
@@ -48,7 +49,8 @@ def _translated(
 ) -> Fields:
     fields = {name: value for name, value in fields.items() if value is not None}
     for name in ("q", "k", "v"):
-        check_rank(name, fields.get(name))
+        if getattr(fields.get(name), "ndim", None) != 4:  # which saves small calls a call
+            check_rank(name, fields.get(name))
     for name in ("mask", "bias"):
         if name in fields:
             check_rank(name, fields[name])

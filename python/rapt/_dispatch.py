@@ -16,3 +16,7 @@ def framework_of(array: Array, name: str) -> Framework:
 
         return arrays
     raise TypeError(f"{name} is of {type(array)}; expected a PyTorch, NumPy or CuPy array")
+
+
+if sys.modules.get("torch"):  # a policy or a saved program may name the operators before any call
+    import rapt._tensors  # noqa: F401

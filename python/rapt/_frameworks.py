@@ -20,6 +20,8 @@ INPUTS = (
     "pages",
     "seed_offset",
 )
+BROADCAST_RANKS = {"mask": 4, "bias": 4, "alibi": 2, "sinks": 1}  # they are matched from the right
+TOP_LEFT, BOTTOM_RIGHT = 1, 2
 MAX_MERGE_PARTS = 16
 MAX_WIDTH = 1024
 

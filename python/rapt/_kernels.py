@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _library
+from ._arrays import _DTYPES
 from ._frameworks import Fields, lse_shape, memory_order
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
@@ -33,13 +34,35 @@ def new_results(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, 
     """out, lse and lse_rest."""
     q = fields["q"]
     out = new_output(q, fields["v"], torch.float32 if wide else None)
-    return out, new_lse(q, token_major), new_lse(q, token_major)
+    lse = new_lse(q, token_major)
+    return out, lse, torch.empty_like(lse)
 
 
 def forward(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, Tensor, Tensor]:
     out, lse, rest = new_results(fields, token_major, wide)
     _library.attention({**fields, "out": out, "lse": lse, "lse_rest": rest}, token_major, allocate)
     return out, lse, rest
+
+
+def _described(name: str, x: Any) -> Any:
+    """A meta tensor as the binding takes a CPU array, with a null address."""
+    if not isinstance(x, Tensor):
+        return x
+    if not x.is_meta:
+        raise ValueError(f"{name} is on {x.device}; expected meta, where another input is")
+    dtype = _DTYPES.get(str(x.dtype).removeprefix("torch."), 0)
+    return 0, dtype, tuple(x.shape), x.stride(), 0, 0, 0
+
+
+def forward_without_data(
+    fields: Fields, token_major: bool, wide: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Meta tensors are checked as real ones are. Fake ones may have symbolic shapes."""
+    results = new_results(fields, token_major, wide)
+    if type(results[0]) is Tensor:
+        call = {**fields, "out": results[0], "backend": None}
+        _library.explain({name: _described(name, x) for name, x in call.items()}, token_major)
+    return results
 
 
 def new_gradients(fields: Fields, wanted: list[bool]) -> dict[str, Tensor]:

@@ -21,10 +21,12 @@ def gather(pool: Tensor, places: Tensor, token_major: bool) -> Tensor:
 def sum_into_pool(gradient: Tensor, places: Tensor, shape: torch.Size, token_major: bool) -> Tensor:
     """The gradient of `gather`, for a pool of this shape."""
     axis, wide = 1 if token_major else 2, torch.promote_types(gradient.dtype, torch.float32)
-    pages = gradient.unflatten(axis, (places.shape[1], shape[axis])).movedim(axis, 1).to(wide)
+    # Batched gradients can be reshaped, but not flattened or unflattened.
+    pages = gradient.reshape(len(places), *shape[1:axis], places.shape[1], *shape[axis:])
+    pages = pages.movedim(axis, 1).to(wide)
     sums: Tensor = pages.new_zeros(shape[0] + 1, *shape[1:])
     if sums.is_cuda:  # each device has one operator that sums in a fixed order
         sums.index_put_((places,), pages, accumulate=True)
     else:
-        sums.index_add_(0, places.flatten(), pages.flatten(0, 1))
+        sums.index_add_(0, places.flatten(), pages.reshape(places.numel(), *shape[1:]))
     return sums[:-1]

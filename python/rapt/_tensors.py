@@ -1,14 +1,15 @@
 """PyTorch tensors. A call goes straight to C, through autograd, or through an operator."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
+from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from . import _binding, _kernels, _library, _operators
+from . import _autograd, _batching, _binding, _flops, _kernels, _library, _operators  # noqa: F401
 from ._explain import explain_both_passes
 from ._frameworks import Fields
 from ._kernels import DIFFERENTIABLE, allocate, new_lse, new_output
@@ -16,6 +17,7 @@ from ._options import with_current_options
 from ._seed import draw_seed
 
 PLAIN, TRACKED, TRACED = 0, 1, 2
+MANY_QUERIES = 128  # with fewer, a call is bound by memory
 _NUMBERS = ("scale", "softcap", "dropout")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -28,13 +30,10 @@ def route_for(values: Iterable[Any]) -> int:
     """TRACKED if a gradient is needed; TRACED if something must see the call as an operator."""
     if is_compiling():
         return TRACED
-    if forward_ad._current_level >= 0:
-        values = list(values)
-        if any(
-            isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in values
-        ):
-            raise NotImplementedError("rapt does not support forward-mode derivatives")
-    if _dispatch_modes() or _in_transform() or is_tracing():
+    if _dispatch_modes():
+        _flops.inform_counters()
+        return TRACED
+    if _in_transform() or is_tracing() or forward_ad._current_level >= 0:
         return TRACED
     route, tracks = PLAIN, torch.is_grad_enabled()
     for x in values:
@@ -49,7 +48,7 @@ def route_for(values: Iterable[Any]) -> int:
 
 
 def is_autocasting(x: Tensor) -> bool:
-    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu")
+    return torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu") and not x.is_meta
 
 
 def autocast(first: Tensor, *others: Tensor | None) -> list[Any]:
@@ -64,29 +63,36 @@ def is_tracked(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
-def is_transforming() -> bool:
-    """Whether a torch.func transform or forward mode is active."""
-    return _in_transform() or forward_ad._current_level >= 0
+def _has_derivative(x: Any) -> bool:
+    """Whether it requires a gradient under any transform. A tangent is refused here."""
+    if not isinstance(x, Tensor) or is_compiling():
+        return is_tracked(x)
+    if forward_ad.unpack_dual(x).tangent is not None:
+        _autograd.refuse_forward_mode()
+    if is_tracked(x) or not _functorch.is_functorch_wrapped_tensor(x):
+        return is_tracked(x)
+    if forward_ad._current_level >= 0:  # an outer transform's tangent cannot be seen from here
+        _autograd.refuse_forward_mode()
+    return _has_derivative(_functorch.get_unwrapped(x))
 
 
 def plain_number(name: str, value: Any) -> Any:
     """A tensor's value as it is now. Reading it must not cut it off from its gradient."""
-    if is_tracked(value):
+    if _has_derivative(value):
         raise TypeError(f"{name} requires a gradient; expected a number, as rapt has none for it")
     return float(value) if isinstance(value, Tensor) else value
 
 
-def forward(fields: Fields, token_major: bool, wide: bool) -> Any:
-    """`_kernels.forward`, through its operator if something must see that."""
-    way = _operators if route_for(fields.values()) == TRACED else _kernels
-    return way.forward(fields, token_major, wide)
-
-
-def backward(
+def _backward(
     fields: Fields, token_major: bool, d_out: Tensor, d_lse: Tensor | None, wanted: list[bool]
 ) -> Any:
-    """`_kernels.backward`, likewise. The operator also refuses a second derivative."""
-    indirect = torch.is_grad_enabled() or route_for((fields["q"], d_out, d_lse))
+    """`_kernels.backward`, through its operator if something must see that."""
+    indirect = (
+        torch.is_grad_enabled()
+        or route_for((fields["q"], d_out, d_lse))
+        or _functorch.is_legacy_batchedtensor(d_out)
+        or (d_lse is not None and _functorch.is_legacy_batchedtensor(d_lse))
+    )
     return (_operators if indirect else _kernels).backward(
         fields, token_major, d_out, d_lse, wanted
     )
@@ -98,56 +104,54 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fields: Fields, token_major: bool, wide: bool, *_: Tensor | None) -> Any:
         results = _kernels.forward(fields, token_major, wide)
-        _operators.save_call(ctx, fields, token_major, results)
+        _autograd.save_call(ctx, fields, token_major, results)
         return results
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> Any:
         wanted = list(ctx.needs_input_grad[3:])
-        gradients = _operators.differentiate(ctx, d_out, d_lse, wanted, backward)
-        return None, None, None, *map(gradients.get, DIFFERENTIABLE)
+        return None, None, None, *_autograd.differentiate(ctx, d_out, d_lse, wanted, _backward)
 
 
-def direct_apply(function: Any) -> Any:
-    """Function.apply without its slow check for torch.func transforms, for callers that made it."""
-    return super(torch.autograd.Function, function).apply
+_apply_attention = _autograd.direct_apply(_Attention)
 
 
-_apply_attention = direct_apply(_Attention)
+def is_sharded(x: Any) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return type(x).__name__ == "DTensor"
 
 
 def _attend_indirectly(
     fields: Fields, token_major: bool, route: int, wide: bool
 ) -> tuple[Tensor, Tensor]:
-    given = fields.get("out")
+    given = fields.pop("out", None)
     for name in _NUMBERS:
-        if name in fields:
+        if name in fields and type(fields[name]) is not float:
             fields[name] = plain_number(name, fields[name])
-    if is_tracked(fields.get("alibi")):
-        raise NotImplementedError("alibi requires a gradient; rapt has none for the slopes")
-    if given is not None and any(is_tracked(fields.get(x)) for x in (*DIFFERENTIABLE, "out")):
+    if "alibi" in fields and is_tracked(fields["alibi"]):
+        _autograd.refuse_slope_gradient()
+    if given is not None and any(map(is_tracked, (given, *map(fields.get, DIFFERENTIABLE)))):
         raise ValueError("out is given, and a gradient is required; expected one of the two")
     wide = wide or (given is not None and given.dtype == torch.float32)
     if route == TRACKED:
         out, lse, _ = _apply_attention(fields, token_major, wide, *map(fields.get, DIFFERENTIABLE))
+    elif is_sharded(fields["q"]):
+        from . import _sharded
+
+        out, lse = _sharded.attend(attend, fields, token_major, wide)
     else:
         out, lse, _ = _operators.forward(fields, token_major, wide)
     return out if given is None else given.copy_(out), lse
-
-
-def completed(fields: Fields) -> Fields:
-    """With the current options, and dropout's seed. May change `fields`."""
-    if fields.get("dropout") and "seed_offset" not in fields:
-        fields["seed_offset"] = draw_seed(fields["q"].device)
-    return with_current_options(fields)
 
 
 def attend(
     fields: Fields, token_major: bool, return_lse: bool, wide: bool = False
 ) -> tuple[Tensor, Any]:
     """May change `fields`. With `wide` the output is float32."""
-    q, fields = fields["q"], completed(fields)
-    if route := route_for(fields.values()):
+    q, fields = fields["q"], with_current_options(fields)
+    if fields.get("dropout") and "seed_offset" not in fields:
+        fields["seed_offset"] = draw_seed(q.device)
+    if route := TRACED if q.is_meta else route_for(fields.values()):
         return _attend_indirectly(fields, token_major, route, wide)
     if "out" in fields:
         torch.autograd.graph.increment_version(fields["out"])
@@ -160,11 +164,19 @@ def attend(
 
 
 def attend_quickly(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: int, scale: Any, gqa: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: int,
+    scale: Any,
+    gqa: bool,
+    declines: Callable[..., bool] | None = None,
 ) -> Tensor | None:
     """A short cut for the commonest eager calls. Returns None for any other, valid or not.
 
-    The caller has ruled out compilation, tracing and autocast.
+    The caller has ruled out compilation, tracing and autocast. It is asked whether it `declines` a
+    call with MANY_QUERIES.
     """
     if (
         not type(q) is type(k) is type(v) is Tensor
@@ -175,9 +187,10 @@ def attend_quickly(
         or forward_ad._current_level >= 0
         or _dispatch_modes()
         or _in_transform()
-        or not q.ndim == k.ndim == 4
+        or not len(q_shape := q.shape) == len(k_shape := k.shape) == 4
         or q.dtype is not k.dtype
-        or not (gqa or q.shape[1] == k.shape[1])
+        or not (gqa or q_shape[1] == k_shape[1])
+        or (q_shape[2] >= MANY_QUERIES and declines and declines(q, k, mask))
     ):
         return None
     fields: Fields = {"q": q, "k": k, "v": v}
@@ -192,7 +205,7 @@ def attend_quickly(
     if causal:
         fields["causal"] = causal
     try:
-        out = fields["out"] = torch.empty_like(q)
+        out = fields["out"] = empty_like(q)
         _binding.attention(with_current_options(fields), False, allocate)
     except (ValueError, BufferError, RuntimeError):  # the general way broadcasts, or raises again
         return None
@@ -210,16 +223,16 @@ def explain(fields: Fields, token_major: bool) -> tuple[str, str, int, str]:
 def merge(
     outs: list[Tensor], lses: list[Tensor], token_major: bool, wide: bool
 ) -> tuple[Tensor, Tensor]:
-    return (_operators.merge if route_for(outs + lses) else _kernels.merge)(
-        outs, lses, token_major, wide
-    )
+    way = _operators if route_for(outs + lses) or outs[0].is_meta else _kernels
+    results: tuple[Tensor, Tensor] = way.merge(outs, lses, token_major, wide)
+    return results
 
 
 def append(fields: Fields, token_major: bool) -> tuple[Tensor, Tensor | None]:
-    for name, x in fields.items():
-        if is_tracked(x):
-            raise NotImplementedError(f"{name} requires a gradient; a cache update has none")
-    if route_for(fields.values()):
+    if route_for(fields.values()) or fields["k_cache"].is_meta:
+        for name, x in fields.items():
+            if _has_derivative(x):
+                raise NotImplementedError(f"{name} requires a gradient; a cache update has none")
         results = _operators.append(
             token_major, *[fields[name] for name in _operators.CACHE_FIELDS]
         )

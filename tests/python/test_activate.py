@@ -21,6 +21,7 @@ from rapt.torch import _route, activate, stats
 @pytest.fixture(autouse=True)
 def fresh_counts(monkeypatch):
     monkeypatch.setattr(_route, "_served", 0)
+    monkeypatch.setattr(_route, "_has_compiled_duals", False)
     _route._handed_back.clear()
 
 
@@ -55,6 +56,64 @@ def test_a_device_that_rapt_cannot_use(device, wrap, monkeypatch, request):
     request.addfinalizer(_route._fault_of.cache_clear)
     (x,) = normal((1, 2, 3, 8), device=device)
     assert_handed_back(wrap(lambda: stock(x, x, x)), "driver is too old")
+
+
+@pytest.mark.parametrize("architecture", [90, 100, 103, 120])
+def test_large_unmasked_calls_stay_with_pytorch_on_sm_100(
+    device, architecture, monkeypatch, request
+):
+    monkeypatch.setattr(_binding, "describe_device", lambda *_: f"A card, sm_{architecture}, 148")
+    monkeypatch.setattr(_route, "_MANY_PRODUCTS", 2**18)
+    _route._has_unused_cores.cache_clear()
+    request.addfinalizer(_route._has_unused_cores.cache_clear)
+    (x,) = normal((1, 2, 128, 8), dtype=torch.bfloat16, device=device)
+    with activate(), warnings.catch_warnings(action="ignore"):
+        stock(x, x, x, is_causal=True)
+        stock(x, x, x, x[0, 0, :, :1] > -9)
+        stock(x[:, :1], x[:, :1], x[:, :1])
+        stock(x[:, :, :8], *[x.repeat(1, 1, 16, 1)] * 2)
+        stock(*[x.float()] * 3)
+        with rapt.options(batch_invariant=True):
+            stock(x, x, x)
+        with activate(force=True):
+            stock(x, x, x)
+    left = {"a large unmasked call is on an sm_100 GPU": 1} if architecture in (100, 103) else {}
+    assert stats() == {"served": 7 - len(left), "handed_back": left}
+
+
+def test_forward_mode(device):
+    x, tangent = normal(*[(3, 8)] * 2, dtype=torch.float64, device=device)
+
+    def attend(x):
+        return stock(x, x, x[:, :2]).square().sum()  # which the math backend serves
+
+    def program():
+        with forward_ad.dual_level():
+            found = forward_ad.unpack_dual(attend(forward_ad.make_dual(x, tangent))).tangent
+        return found, torch.func.hessian(attend)(x)
+
+    assert_handed_back(program, "forward mode")
+
+
+@pytest.mark.filterwarnings("ignore:rapt leaves")
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_compiled_forward_mode(backend):
+    def program(x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, 2 * x)
+            return forward_ad.unpack_dual(stock(dual, dual, dual[:, :2])).tangent
+
+    (x,) = normal((3, 8))
+    expected = program(x)
+    with activate():
+        assert_near(torch.compile(program, backend=backend, fullgraph=True)(x), expected)
+        with torch.inference_mode():
+            y = x.clone()
+            stock(x, y, y)
+        stock(x, y, y)
+        with torch.no_grad():
+            nn.MultiheadAttention(8, 2, batch_first=True).eval()(*[x[None]] * 3, need_weights=False)
+    assert stats()["served"] == 3
 
 
 def test_a_scale_beyond_fp32(device):
@@ -179,7 +238,12 @@ def encoder(device):
 @pytest.mark.filterwarnings("ignore:.*nested.tensor")
 def test_an_encoder_on_nested_input(device, encoder):
     x = torch.nested.nested_tensor(normal((3, 16), (5, 16), device=device))
-    assert_handed_back(lambda: encoder(x).unbind(), "nested")
+    if hasattr(torch.library, "get_kernel"):
+        assert_handed_back(lambda: encoder(x).unbind(), "nested")
+    else:  # the call never reaches rapt
+        expected = encoder(x).unbind()
+        with activate():
+            torch.testing.assert_close(encoder(x).unbind(), expected)
 
 
 def test_a_compiled_encoder(device, encoder):

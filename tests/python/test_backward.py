@@ -297,9 +297,6 @@ def test_memory_is_linear(gpu):
 
 def test_no_silent_detach():
     q, slopes = normal((1, 2, 4, 8), 2, grad=True)
-    (gradient,) = torch.autograd.grad(rapt.attention(q, q, q).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        gradient.sum().backward()
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: rapt.attention(x, x, x), (q.detach(),), (q.detach(),))
     with pytest.raises(NotImplementedError, match="alibi"):

@@ -3,12 +3,15 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention as stock
 
+import rapt
 from plain import assert_near, normal, plain_attention
 from rapt.distributed import all_to_all_attention, ring_attention, shard, unshard
 
@@ -17,6 +20,7 @@ RANK_COUNTS = (2, 4)
 
 def test_matches_one_process(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""  # CUDA does not survive a fork
     done = subprocess.run(
         [sys.executable, __file__, tmp_path.as_uri()],
         env=environment,
@@ -26,6 +30,57 @@ def test_matches_one_process(tmp_path):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     assert done.stdout.count("checked") == sum(RANK_COUNTS)
+
+
+def check_dtensors(ranks):
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+    from torch.distributed.tensor.debug import CommDebugMode
+
+    mesh = init_device_mesh("cpu", (2, ranks // 2))
+
+    def spread(x, *dims):
+        placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+        return distribute_tensor(x.detach(), mesh, placements).requires_grad_()
+
+    def native(q, k, v, bias):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return rapt.attention(q, k, v, bias=bias, sinks=sinks, layout="blhd").transpose(1, 2)
+
+    torch.manual_seed(0)
+    sinks, drop_in = torch.randn(12), rapt.torch.scaled_dot_product_attention
+    for attend, dims, kv_dims, kv_heads, stays in (
+        (native, (0, 1), (0, 1), 4, True),
+        (partial(drop_in, enable_gqa=True), (1, 1), (None, None), 1, True),
+        (stock, (1, 0), (1, 0), 12, True),
+        (native, (1, 2), (2, None), 3, False),  # neither of these can be divided
+    ):
+        shapes = (3, 12, 6, 8), *[(3, kv_heads, 4, 8)] * 2, (1, 12, 6, 4)
+        whole = normal(*shapes, grad=True)
+        own = [
+            spread(x, *d)
+            for x, d in zip(whole, (dims, kv_dims, kv_dims, (None, None)), strict=True)
+        ]
+        served = rapt.torch.stats()["served"]
+        with rapt.torch.activate(), CommDebugMode() as traffic:
+            out = attend(*own)
+        assert rapt.torch.stats()["served"] - served == (attend is stock)
+        assert (out.placements == own[0].placements and not traffic.get_total_counts()) == stays
+        expected = plain_attention(
+            *whole[:3], bias=whole[3], sinks=sinks if attend is native else None
+        )
+        assert_near(out.full_tensor(), expected)
+        found = torch.autograd.grad(out, own, out.detach().cos())
+        for one, wanted in zip(
+            found, torch.autograd.grad(expected.sin().sum(), whole), strict=True
+        ):
+            assert_near(one.full_tensor(), wanted)
+
+    x = spread(torch.eye(16).repeat(2, 1, 1, 1), 0, None)
+    torch.manual_seed(dist.get_rank() % (ranks // 2))
+    kept = rapt.attention(x, x, x, dropout=0.5).to_local() != 0
+    dist.all_gather(everyones := [kept.clone() for _ in range(ranks)], kept)
+    assert torch.equal(everyones[0], everyones[ranks // 2 - 1])
+    assert not torch.equal(everyones[0], everyones[ranks // 2])
 
 
 def check_rank(rank, ranks, store):
@@ -59,12 +114,14 @@ def check_rank(rank, ranks, store):
         for name in ("scale", "softcap"):
             with pytest.raises(TypeError, match=f"{name} requires a gradient"):
                 attend(*own, **{name: torch.tensor(0.5, requires_grad=True)})
+    check_dtensors(ranks)
     print("checked", flush=True)
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    import_module("torch.fx.experimental.symbolic_shapes")  # or autograd does, on every rank
+    for name in ("rapt.torch", "torch.distributed.tensor.debug"):  # or every rank would
+        import_module(name)
     for ranks in RANK_COUNTS:
         torch.multiprocessing.start_processes(
             check_rank, (ranks, f"{sys.argv[1]}/store{ranks}"), ranks, start_method="fork"

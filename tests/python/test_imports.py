@@ -8,7 +8,7 @@ from pathlib import Path
 import rapt
 
 FIRST_CALLS = """
-import sys, threading, torch, rapt
+import sys, threading, rapt, torch
 from concurrent.futures import ThreadPoolExecutor
 
 x, barrier = torch.ones(1, 1, 2, 8), threading.Barrier(7)

@@ -110,9 +110,6 @@ def test_hands_back_what_it_cannot_serve(device):
             assert_near(stock(x, x, x), expected)
             stock(x, x, x)
         assert len(warnings) == 1 and stats()["handed_back"] == {"sdpa_kernel chose a backend": 2}
-        served = stats()["served"]
-        assert_near(torch.vmap(stock)(x, x, x), expected)
-        assert stats()["served"] == served
     with activate(force=True), sdpa_kernel(SDPBackend.MATH):
         assert torch.equal(stock(x, x, x), rapt.attention(x, x, x, precise=True))
 

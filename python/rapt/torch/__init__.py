@@ -1,5 +1,6 @@
 """rapt under PyTorch's names and conventions."""
 
+from . import _script  # noqa: F401
 from ._activate import activate, deactivate
 from ._layer import MultiheadAttention, convert
 from ._route import stats

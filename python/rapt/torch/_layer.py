@@ -4,20 +4,19 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch._jit_internal import is_scripting
 from torch.compiler import is_compiling
 from torch.nn.functional import dropout, linear, pad
 
 from .. import _binding
-from .._attention import TOP_LEFT
-from .._frameworks import Fields
-from .._operators import refuse_second_derivative
+from .._autograd import direct_apply
+from .._frameworks import TOP_LEFT, Fields
 from .._options import with_current_options
 from .._tensors import (
     PLAIN,
     TRACED,
     attend,
     autocast,
-    direct_apply,
     is_any_autocast_enabled,
     is_autocasting,
     route_for,
@@ -26,12 +25,6 @@ from ._weights import attention_weights
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _SMALL = 4096  # features in one sequence, up to which one C call beats separate steps
-
-
-def _parameter(module: Any, name: str) -> Any:
-    """Several times as fast as an attribute, which only parametrised modules need."""
-    own = module._parameters
-    return own[name] if name in own else getattr(module, name)
 
 
 def _project(layer: Fields) -> list[Tensor]:
@@ -81,23 +74,18 @@ class _SmallLayer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:
-        if torch.is_grad_enabled():
-            refuse_second_derivative()
-        *call, tensors = ctx.call
-        needs = ctx.needs_input_grad[2:]
-        leaves = {
-            id(given): x.detach().requires_grad_()
-            for given, x, needed in zip(tensors, ctx.saved_tensors, needs, strict=True)
-            if needed
-        }
-        layer, masks = (
-            {name: leaves.get(id(x), x) for name, x in fields.items()} for fields in call
-        )
+        (*call, tensors), needs = ctx.call, ctx.needs_input_grad[2:]
+        again = torch.is_grad_enabled()
         with torch.enable_grad():
+            views = {  # they keep apart inputs that were computed from each other
+                id(given): x.view_as(x)
+                for given, x, needed in zip(tensors, ctx.saved_tensors, needs, strict=True)
+                if needed
+            }
+            layer, masks = ({name: views.get(id(x), x) for name, x in one.items()} for one in call)
             out = _run_in_steps(layer, masks)
-        found = dict(
-            zip(leaves, torch.autograd.grad(out, list(leaves.values()), d_out), strict=True)
-        )
+        gradients = torch.autograd.grad(out, list(views.values()), d_out, create_graph=again)
+        found = dict(zip(views, gradients, strict=True))
         return None, None, *(found.pop(id(x), None) for x in tensors)  # once, if it is given twice
 
 
@@ -105,12 +93,13 @@ _apply_small_layer = direct_apply(_SmallLayer)
 
 
 def _try_in_one_call(layer: Fields, masks: Fields) -> Tensor | None:
-    _, query, key, value, *others = layer.values()
-    tensors = [query, *others] if query is key is value else [query, key, value, *others]
+    tensors = list(layer.values())
+    query = tensors[1]
+    del tensors[: 3 if query is tensors[2] is tensors[3] else 1]  # the heads, and repeats
     if masks:
         tensors += masks.get("mask"), masks.get("bias")
     route = route_for(tensors)
-    if route == TRACED or (is_any_autocast_enabled() and is_autocasting(query)):
+    if route == TRACED or query.is_meta or (is_any_autocast_enabled() and is_autocasting(query)):
         return None
     masks = with_current_options(masks)
     if route == PLAIN:
@@ -167,16 +156,23 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _layer(self, query: Tensor, key: Tensor, value: Tensor) -> Fields:
         """The fields of the C call. Q's bias holds all three, as may its weight."""
-        out_proj, weight = self._modules["out_proj"], _parameter(self, "in_proj_weight")
+        out_proj: Any = self._modules["out_proj"]
+        own, outs = self._parameters, out_proj._parameters
+        try:  # several times as fast as attributes, which only parametrised modules need
+            weight, bias = own["in_proj_weight"], own["in_proj_bias"]
+            out_weight, out_bias = outs["weight"], outs["bias"]
+        except KeyError:
+            weight, bias = self.in_proj_weight, self.in_proj_bias
+            out_weight, out_bias = out_proj.weight, out_proj.bias
         layer = {
             "heads": self.num_heads,
             "query": query,
             "key": key,
             "value": value,
             "q_weight": weight,
-            "q_bias": _parameter(self, "in_proj_bias"),
-            "out_weight": _parameter(out_proj, "weight"),
-            "out_bias": _parameter(out_proj, "bias"),
+            "q_bias": bias,
+            "out_weight": out_weight,
+            "out_bias": out_bias,
         }
         if weight is None:
             layer.update(
@@ -216,10 +212,10 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _run(
         self, query: Tensor, key: Tensor, value: Tensor, masks: Fields, need_weights: bool
     ) -> tuple[Tensor, Any]:
-        _, queries, features = query.shape
-        is_self = query is key is value
-        keys = queries if is_self else key.shape[1]
-        given = (features,) * 3 if is_self else (features, key.shape[2], value.shape[2])
+        _, longest, features = query.shape
+        given = features, features, features
+        if key is not query or value is not query:
+            longest, given = max(longest, key.shape[1]), (features, key.shape[2], value.shape[2])
         if given != (self.embed_dim, self.kdim, self.vdim):
             raise ValueError(
                 f"query, key and value have {given[0]}, {given[1]} and {given[2]} features; "
@@ -233,7 +229,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             or (self.training and self.dropout)
         )
         out = None
-        if plain and not is_compiling() and max(queries, keys) * features <= _SMALL:
+        if plain and not is_compiling() and longest * features <= _SMALL:
             out = _try_in_one_call(layer, masks)
         return self._run_generally(layer, masks, need_weights) if out is None else (out, None)
 
@@ -248,14 +244,26 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        rank = query.ndim
-        if rank not in (2, 3) or key.ndim != rank or value.ndim != rank:
+        if is_scripting():  # TorchScript compiles this branch alone
+            results = torch.ops.rapt.layer(
+                [
+                    self.in_proj_weight, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight,
+                    self.in_proj_bias, self.bias_k, self.bias_v,
+                ],
+                self.out_proj.weight, self.out_proj.bias,
+                self.num_heads, self.embed_dim, self.kdim, self.vdim,
+                self.dropout if self.training else 0.0, self.add_zero_attn, self.batch_first,
+                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights,
+                is_causal,
+            )  # fmt: skip
+            return results[0], results[1] if need_weights else None
+        rank, is_self = query.ndim, query is key is value
+        if rank not in (2, 3) or not (is_self or key.ndim == value.ndim == rank):
             raise ValueError(
                 f"query, key and value have ranks {(rank, key.ndim, value.ndim)}; "
                 "expected all 2 or all 3"
             )
         if rank == 2 or not self.batch_first:
-            is_self = query is key and key is value
             query, key, value = (
                 x[None] if rank == 2 else x.transpose(0, 1) for x in (query, key, value)
             )

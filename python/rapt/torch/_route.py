@@ -1,15 +1,17 @@
-"""Stands in for PyTorch's attention operator: serves a call, or hands it back."""
+"""Stands in for PyTorch's attention: serves a call, or hands it back."""
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import (
+    _are_functorch_transforms_active,
     _get_cudnn_sdp_enabled,
     _get_flash_sdp_enabled,
     _get_math_sdp_enabled,
@@ -17,23 +19,29 @@ from torch._C import (
 )
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.attention import SDPBackend
 
 from .. import _binding
-from .._attention import TOP_LEFT
-from .._frameworks import MAX_WIDTH
-from .._options import options
-from .._tensors import attend_quickly, is_transforming
-from ._derivatives import attend_with_all_derivatives
+from .._frameworks import MAX_WIDTH, TOP_LEFT
+from .._options import options, with_current_options
+from .._tensors import MANY_QUERIES, attend_quickly, is_sharded
+from ._jagged import fault_of_nested
 from ._sdpa import attend_generally
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
-_OWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool)
+_decomposed = partial(_OPERATOR._op_dk, torch._C.DispatchKey.CompositeImplicitAutograd)
+_OWN_TYPES = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor, NestedTensor)
+_HALVES = (torch.float16, torch.bfloat16)
+_DTYPES = (*_HALVES, torch.float32, torch.float64, torch.bool)
 _MATH = SDPBackend.MATH.value
 _MATH_ALONE = (True, False, False, False)
 _LARGEST_SCALE = torch.finfo(torch.float32).max
+OUTRUN = "a large unmasked call is on an sm_100 GPU"
+_MANY_PRODUCTS = 2**30  # from here on the tensor cores' rate counts, and not the launch
 
+_has_compiled_duals = False
 _served = 0
 _handed_back: Counter[str] = Counter()
 
@@ -61,6 +69,8 @@ def allowed_kernels() -> tuple[bool, ...]:
 
 @cache
 def _fault_of(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda"):
+        return f"it cannot use {device}"
     try:
         _binding.describe_device(int(device.type == "cuda"), device.index or 0)
     except RuntimeError as error:
@@ -68,83 +78,178 @@ def _fault_of(device: torch.device) -> str | None:
     return None
 
 
-def _reason_to_hand_back(arguments: tuple[Any, ...], scale: float | None) -> str | None:
-    """What can be known without running, as it must be while a call is compiled."""
-    query, _, value, _, dropout, _ = arguments
-    if is_transforming():
-        return "a torch.func transform or forward mode is active"
-    for x in arguments[:4]:
-        if x is not None and x.is_nested:
-            return "a tensor is nested"
-        if x is not None and type(x) not in _OWN_TYPES:
-            return f"a tensor is a {type(x).__name__}"
-        if x is not None and x.dtype not in _DTYPES:
-            return f"a tensor is of {x.dtype}"
-    if any(x.ndim and x.shape[-1] > MAX_WIDTH for x in (query, value)):
-        return f"a head is wider than {MAX_WIDTH}"
-    if not (0 <= dropout <= 1 and abs(scale or 0) <= _LARGEST_SCALE):
-        return "dropout_p or scale is out of range"
-    return _fault_of(query.device)
+@cache
+def _has_unused_cores(index: int) -> bool:
+    """Whether a GPU is of the sm_100 family, whose tensor cores outrun mma.sync."""
+    try:
+        return bool(
+            re.search(r", sm_10\d,", _binding.describe_device(int(index >= 0), max(index, 0)))
+        )
+    except RuntimeError:
+        return False
+
+
+def is_outrun(query: Tensor, queries: int, keys: int) -> bool:
+    """Whether PyTorch is the faster without a mask. Options ask for what it does not give."""
+    return (
+        _has_unused_cores(query.get_device())
+        and query.dtype in _HALVES
+        and not any(with_current_options({}).values())
+        and queries >= MANY_QUERIES
+        and query.numel() * keys >= _MANY_PRODUCTS
+    )
+
+
+def _is_call_outrun(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
+    if mask is not None or not _has_unused_cores(query.get_device()):
+        return False
+    is_dense = not (query.is_nested or key.is_nested) and query.ndim == key.ndim == 4
+    return is_dense and is_outrun(query, query.shape[2], key.shape[2])
+
+
+def _is_in_forward_mode(*tensors: Any) -> bool:
+    """A compiled graph opens dual levels without telling `forward_ad`, so tensors are asked."""
+    global _has_compiled_duals
+    if forward_ad._current_level >= 0:  # torch.func.jvp sets it too
+        _has_compiled_duals |= type(tensors[0]) is FakeTensor
+        return True
+    if not _has_compiled_duals or _are_functorch_transforms_active():
+        return False
+    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
+        return False  # below autograd there are no tangents, and asking is an error
+    return any(
+        forward_ad.unpack_dual(x, level=0).tangent is not None
+        for x in tensors
+        if type(x) in _OWN_TYPES and not (x.is_nested or x.is_inference())
+    )
+
+
+def _is_split_by_heads_or_batch(x: Any) -> bool:
+    """Context parallelism, which splits the length, has attention of its own."""
+    return x.ndim == 4 and all(
+        p.is_replicate() or p.is_shard(0) or p.is_shard(1) for p in x.placements
+    )
+
+
+def _fault_of_tensor(x: Tensor) -> str | None:
+    if x.is_nested and type(x) is not NestedTensor:
+        return "a tensor is nested"
+    if type(x) not in _OWN_TYPES and not (is_sharded(x) and _is_split_by_heads_or_batch(x)):
+        return f"a tensor is a {type(x).__name__}"
+    return None if x.dtype in _DTYPES else f"a tensor is of {x.dtype}"
+
+
+def _fault_of_jagged(arguments: tuple[Any, ...]) -> str | None:
+    query, key, _, _, _, is_causal = arguments
+    if fault := fault_of_nested(*arguments[:4]):
+        return fault
+    if is_causal and query.shape[-2] != key.shape[-2]:  # PyTorch's kernels align it differently
+        return "causal queries and keys are nested with different offsets"
+    return None
 
 
 def _serve(arguments: tuple[Any, ...], keywords: dict[str, Any], chosen: bool) -> Tensor:
-    math = chosen and allowed_kernels() == _MATH_ALONE
-    with options(precise=True) if math else nullcontext():
-        out = attend_generally(attend_with_all_derivatives, *arguments, **keywords)
+    is_math = chosen and allowed_kernels() == _MATH_ALONE
+    if is_math:
+        with options(precise=True):
+            out = attend_generally(*arguments, **keywords)
+    else:
+        out = attend_generally(*arguments, **keywords)
+    # The math backend's gradient does not need its output, so programs change that in place.
+    if _are_functorch_transforms_active():  # which hide both the gradient and the choice
+        return out.clone()
     if not out.requires_grad or type(out) is not Tensor:
         return out
-    # The math backend's gradient does not need its output, so programs change that in place.
-    if math or (not chosen and torch._fused_sdp_choice(*arguments, **keywords) == _MATH):
+    if is_math or (not chosen and torch._fused_sdp_choice(*arguments, **keywords) == _MATH):
         return out.clone()
     return out
 
 
-def _hand_back(
-    arguments: tuple[Any, ...], keywords: dict[str, Any], reason: str, detail: str = ""
-) -> Tensor:
-    key = torch._C.DispatchKey.CompositeImplicitAutograd
-    out: Tensor = _OPERATOR._op_dk(key, *arguments, **keywords)
-    count_hand_back(reason, detail)  # not before: an invalid call gets PyTorch's error alone
-    return out
+@dataclass(frozen=True, slots=True)
+class Router:
+    usual_kernels: tuple[bool, ...]  # any others mean a call under `sdpa_kernel`
+    force: bool
 
+    def reason_to_hand_back(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+    ) -> str | None:
+        """What can be known without running, as it must be while a call is compiled."""
+        if not self.force and allowed_kernels() != self.usual_kernels:
+            return "sdpa_kernel chose a backend"
+        if _is_in_forward_mode(query, key, value, mask):
+            return "forward mode is active"
+        for x in (query, key, value, mask):
+            if x is not None and (fault := _fault_of_tensor(x)):
+                return fault
+        if (query.ndim and query.shape[-1] > MAX_WIDTH) or (
+            value.ndim and value.shape[-1] > MAX_WIDTH
+        ):
+            return f"a head is wider than {MAX_WIDTH}"
+        return _fault_of(query.device)
 
-def router(usual_kernels: tuple[bool, ...], force: bool) -> Callable[..., Tensor]:
-    """The operator's kernel. Other kernels than the usual ones mean a call under `sdpa_kernel`."""
-
-    def route(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        *,
-        scale: float | None = None,
-        enable_gqa: bool = False,
-    ) -> Tensor:
+    @staticmethod
+    def serve_or_hand_back(
+        serve: Callable[[], Any], original: Callable[[], Any], reason: str | None
+    ) -> Any:
         global _served
-        chosen = allowed_kernels() != usual_kernels
-        if not (chosen or dropout_p):  # the dispatcher has dealt with autocast and tracing
-            causal = TOP_LEFT if is_causal else 0
-            out = attend_quickly(query, key, value, attn_mask, causal, scale, enable_gqa)
-            if out is not None:
+        detail = ""
+        if reason is None:
+            try:
+                result = serve()
+            except (_binding.UnsupportedError, torch.OutOfMemoryError):
+                raise  # the caller forced that backend, or is waiting to hear of this
+            except (ValueError, BufferError, RuntimeError) as error:
+                reason, detail = "it refuses the call", f": {error}"
+            else:
                 _served += 1
-                return out
-        arguments = query, key, value, attn_mask, dropout_p, is_causal
-        keywords = {"scale": scale, "enable_gqa": enable_gqa}
-        if chosen and not force:
-            return _hand_back(arguments, keywords, "sdpa_kernel chose a backend")
-        if reason := _reason_to_hand_back(arguments, scale):
-            return _hand_back(arguments, keywords, reason)
-        try:
-            out = _serve(arguments, keywords, chosen)
-        except (_binding.UnsupportedError, torch.OutOfMemoryError):
-            raise  # the caller forced that backend, or is waiting to hear of this
-        except (ValueError, BufferError, RuntimeError) as error:
-            refusal = f": {error}"
-        else:
-            _served += 1
-            return out
-        return _hand_back(arguments, keywords, "it refuses the call", refusal)
+                return result
+        result = original()
+        count_hand_back(reason, detail)  # not before: an invalid call gets PyTorch's error alone
+        return result
 
-    return route
+    def stand_in_for(self, original: Callable[..., Tensor] = _decomposed) -> Callable[..., Tensor]:
+        """A replacement for scaled_dot_product_attention's kernel."""
+        usual_kernels, declines = self.usual_kernels, None if self.force else _is_call_outrun
+
+        def route(
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            attn_mask: Tensor | None = None,
+            dropout_p: float = 0.0,
+            is_causal: bool = False,
+            scale: float | None = None,
+            enable_gqa: bool = False,
+        ) -> Any:
+            global _served
+            chosen = usual_kernels != (  # allowed_kernels(), without the cost of calling it
+                _get_math_sdp_enabled(),
+                _get_flash_sdp_enabled(),
+                _get_mem_efficient_sdp_enabled(),
+                _get_cudnn_sdp_enabled(),
+            )
+            if not (chosen or dropout_p or _has_compiled_duals):  # autocast and tracing are done
+                causal = TOP_LEFT if is_causal else 0
+                out = attend_quickly(
+                    query, key, value, attn_mask, causal, scale, enable_gqa, declines
+                )
+                if out is not None:
+                    _served += 1
+                    return out
+            arguments = query, key, value, attn_mask, dropout_p, is_causal
+            keywords = {"scale": scale, "enable_gqa": enable_gqa}
+            if declines and declines(query, key, attn_mask):
+                reason: str | None = OUTRUN
+            elif not (0 <= dropout_p <= 1 and abs(scale or 0) <= _LARGEST_SCALE):
+                reason = "dropout_p or scale is out of range"
+            else:
+                reason = self.reason_to_hand_back(query, key, value, attn_mask)
+            if reason is None and query.is_nested:
+                reason = _fault_of_jagged(arguments)
+            return self.serve_or_hand_back(
+                partial(_serve, arguments, keywords, chosen),
+                partial(original, *arguments, **keywords),
+                reason,
+            )
+
+        return route

@@ -1,15 +1,13 @@
 """PyTorch's scaled_dot_product_attention."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn.attention.bias import CausalBias, CausalVariant
 
-from .._attention import BOTTOM_RIGHT, TOP_LEFT
-from .._frameworks import Fields
+from .._frameworks import BOTTOM_RIGHT, TOP_LEFT, Fields
 from .._tensors import (
     attend,
     attend_quickly,
@@ -18,8 +16,23 @@ from .._tensors import (
     is_autocasting,
     is_tracing,
 )
+from ._jagged import attend_jagged, fault_of_nested
 
-_Attend = Callable[[Fields], Tensor]  # runs one call of rank 4
+
+class ArgumentValueError(ValueError, RuntimeError):
+    """PyTorch's function raises RuntimeError where rapt's others raise ValueError."""
+
+
+class ArgumentTypeError(TypeError, RuntimeError):
+    """Likewise."""
+
+
+class ArgumentBufferError(BufferError, RuntimeError):
+    """Likewise, for a tensor that has no strides, such as a sparse one."""
+
+
+def _attend(fields: Fields) -> Tensor:
+    return attend(fields, False, False)[0]
 
 
 def _share_heads(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,21 +79,21 @@ def _batch_dimensions_merge(x: Tensor) -> bool:
     return bool(x.shape[0] <= 1 or x.shape[1] <= 1 or x.stride(0) == x.stride(1) * x.shape[1])
 
 
-def _attend_any_rank(tensors: dict[str, Tensor], settings: Fields, run: _Attend) -> Tensor:
+def _attend_any_rank(tensors: dict[str, Tensor], settings: Fields) -> Tensor:
     """Ranks above 4 lose their first dimension, by a view if they can and else by a loop."""
     q = tensors["q"]
     if q.ndim == 4:
-        return run({**tensors, **settings})
+        return _attend({**tensors, **settings})
     tensors = {
         name: x[(None,) * (q.ndim - x.ndim)].expand(*q.shape[:2], *[-1] * (q.ndim - 2))
         for name, x in tensors.items()
     }
     if all(map(_batch_dimensions_merge, tensors.values())):
         merged = {name: x.flatten(0, 1) for name, x in tensors.items()}
-        return torch.unflatten(_attend_any_rank(merged, settings, run), 0, q.shape[:2])
+        return torch.unflatten(_attend_any_rank(merged, settings), 0, q.shape[:2])
     axis = int(q.shape[1] < q.shape[0])
     parts = ({name: x.select(axis, i) for name, x in tensors.items()} for i in range(q.shape[axis]))
-    return torch.stack([_attend_any_rank(part, settings, run) for part in parts], axis)
+    return torch.stack([_attend_any_rank(part, settings) for part in parts], axis)
 
 
 def _alignment_of(bias: CausalBias, query: Tensor, key: Tensor, is_causal: bool) -> int:
@@ -93,7 +106,6 @@ def _alignment_of(bias: CausalBias, query: Tensor, key: Tensor, is_causal: bool)
 
 
 def attend_generally(
-    run: _Attend,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -104,7 +116,7 @@ def attend_generally(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
-    """Translates any call of PyTorch's function into calls of `run`."""
+    """Translates any call of PyTorch's function into calls of rank 4."""
     fields: Fields = {}
     if is_causal:
         fields["causal"] = TOP_LEFT
@@ -118,6 +130,10 @@ def attend_generally(
         query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     if key.dtype != query.dtype:
         raise ValueError(f"key has dtype {key.dtype}; expected query's, {query.dtype}")
+    if query.is_nested or key.is_nested or value.is_nested:
+        if fault := fault_of_nested(query, key, value, attn_mask):
+            raise ValueError(fault)
+        return attend_jagged(query, key, value, fields, enable_gqa)
     tensors = {"q": query, "k": key, "v": value}
     q, k, v = query.shape, key.shape, value.shape
     if attn_mask is not None:
@@ -128,17 +144,13 @@ def attend_generally(
         and k[1] == v[1]
         and (enable_gqa or q[1] == k[1])
     ):
-        return run({**tensors, **fields})
+        return _attend({**tensors, **fields})
     rank = max(len(q), len(k), len(v))
     if attn_mask is not None and attn_mask.ndim > rank:
         raise ValueError(f"attn_mask has rank {attn_mask.ndim}; expected at most {rank}")
     tensors["q"], tensors["k"], tensors["v"] = _broadcast(query, key, value, enable_gqa)
-    out = _attend_any_rank(tensors, fields, run)
+    out = _attend_any_rank(tensors, fields)
     return out[(0,) * (out.ndim - rank)]
-
-
-def _attend(fields: Fields) -> Tensor:
-    return attend(fields, False, False)[0]
 
 
 def scaled_dot_product_attention(
@@ -154,7 +166,8 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """A replacement for `torch.nn.functional.scaled_dot_product_attention`.
 
-    A mask and `is_causal` may be given together. `sdpa_kernel` has no effect on it.
+    A mask and `is_causal` may be given together. `sdpa_kernel` has no effect on it. Its errors are
+    RuntimeErrors, as PyTorch's are, as well as of the types that rapt raises elsewhere.
     """
     if not (dropout_p or is_compiling() or is_tracing() or is_any_autocast_enabled()):
         causal = TOP_LEFT if is_causal else 0
@@ -162,4 +175,11 @@ def scaled_dot_product_attention(
         if out is not None:
             return out
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    return attend_generally(_attend, *arguments, scale=scale, enable_gqa=enable_gqa)
+    try:
+        return attend_generally(*arguments, scale=scale, enable_gqa=enable_gqa)
+    except ValueError as error:
+        raise ArgumentValueError(*error.args) from None
+    except TypeError as error:
+        raise ArgumentTypeError(*error.args) from None
+    except BufferError as error:
+        raise ArgumentBufferError(*error.args) from None

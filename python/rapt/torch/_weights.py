@@ -10,7 +10,7 @@ def attention_weights(q: Tensor, k: Tensor, fields: Fields) -> Tensor:
     """In fp32 or wider, for (batch, heads, length, width). `causal` means top-left."""
     wide = torch.promote_types(q.dtype, torch.float32)
     scale = max(q.shape[-1], 1) ** -0.5 if fields.get("scale") is None else fields["scale"]
-    with torch.autocast(q.device.type, enabled=False):
+    with torch.autocast("cuda" if q.is_cuda else "cpu", enabled=False):
         scores = q.to(wide) @ k.to(wide).mT * scale
     if fields.get("bias") is not None:
         scores = scores + fields["bias"]

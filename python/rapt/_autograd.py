@@ -1,0 +1,216 @@
+"""The operators' derivatives.
+
+`torch.library.register_autograd` fails under torch.func, and drops forward mode's tangents without
+a word. So these are registered as PyTorch's own are: each transform's level runs them in turn.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+from . import _operators, _pages
+from ._frameworks import INPUTS, Fields
+from ._kernels import DIFFERENTIABLE
+from ._operators import FIELDS, RESULTS, SETTINGS, named
+from ._seed import forbid_second_draw
+
+_SAVED = tuple(name for name in INPUTS if name != "seed_offset")
+# Checkpointing may keep the output and yet draw another seed, so that is no saved tensor.
+_KEPT = ("seed_offset", *SETTINGS)
+
+
+def direct_apply(function: Any) -> Any:
+    """Function.apply without its slow handling of torch.func transforms."""
+    return super(torch.autograd.Function, function).apply
+
+
+def refuse_forward_mode(ctx: Any = None, *_: Any) -> Any:
+    raise NotImplementedError("rapt does not support forward-mode derivatives")
+
+
+def refuse_slope_gradient() -> None:
+    raise NotImplementedError("alibi requires a gradient; rapt has none for the slopes")
+
+
+def save_call(ctx: Any, fields: Fields, token_major: bool, results: Sequence[Tensor]) -> None:
+    if fields.get("pages") is not None:
+        places = _pages.places_of(fields["pages"], fields["k"])
+        ctx.pool_shapes = {name: fields[name].shape for name in ("k", "v")}
+        with torch.enable_grad():  # second derivatives reach the pools through these copies
+            copies = {name: _pages.gather(fields[name], places, token_major) for name in ("k", "v")}
+        fields = {**fields, **copies, "pages": places}
+    ctx.save_for_backward(*map(fields.get, _SAVED), *results)
+    ctx.kept = {name: fields.get(name) for name in _KEPT}
+    ctx.token_major = token_major
+    ctx.mark_non_differentiable(results[2])
+    ctx.set_materialize_grads(False)
+
+
+def differentiate(
+    ctx: Any,
+    d_out: Tensor | None,
+    d_lse: Tensor | None,
+    wanted: list[bool],
+    backward: Callable[..., list[Tensor]],
+) -> Iterable[Tensor | None]:
+    """The gradients of a saved call's DIFFERENTIABLE inputs."""
+    fields = named(_SAVED + RESULTS, ctx.saved_tensors) | ctx.kept
+    if fields["seed_offset"] is not None:
+        forbid_second_draw(fields["seed_offset"])
+    if d_out is None:
+        d_out = torch.zeros_like(fields["out"])
+    places, fields["pages"] = fields["pages"], None
+    found = backward(fields, ctx.token_major, d_out, d_lse, wanted)
+    gradients = dict(zip(compress(DIFFERENTIABLE, wanted), found, strict=True))
+    for name in ("k", "v"):
+        if places is not None and name in gradients:
+            gradients[name] = _pages.sum_into_pool(
+                gradients[name], places, ctx.pool_shapes[name], ctx.token_major
+            )
+    return map(gradients.get, DIFFERENTIABLE)
+
+
+class _Attention(_SingleLevelFunction):
+    @staticmethod
+    def inputs(call: Fields) -> list[Any]:
+        return [call[name] for name in ("alibi", *DIFFERENTIABLE)]
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], call: Fields, *_: Tensor | None) -> Any:
+        if ctx.needs_input_grad[2]:
+            refuse_slope_gradient()
+        results = run()
+        save_call(ctx, call, call["token_major"], results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> Any:
+        wanted = list(ctx.needs_input_grad[3:])
+        return None, None, None, *differentiate(ctx, d_out, d_lse, wanted, _operators.backward)
+
+    jvp = staticmethod(refuse_forward_mode)
+
+
+def _spread(values: Iterable[Any], places: Iterable[bool]) -> list[Any]:
+    """The inverse of `compress`, with None elsewhere."""
+    remaining = iter(values)
+    return [next(remaining) if is_taken else None for is_taken in places]
+
+
+def _next_derivative(ctx: Any, directions: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    if all(x is None for x in directions):
+        return [None] * sum(wanted)
+    saved = ctx.saved_tensors
+    fields = named(_SAVED, saved[: len(_SAVED)]) | ctx.kept
+    found: list[Tensor] = _operators.higher_derivative(
+        ctx.token_major,
+        [*saved[len(_SAVED) :], *directions],
+        [*wanted, *[False] * len(directions)],
+        *map(fields.get, FIELDS),
+    )
+    return found
+
+
+class _Gradients(_SingleLevelFunction):
+    """Its inputs are the slots of `_formula`. A Hessian is symmetric, so both modes are alike."""
+
+    @staticmethod
+    def inputs(call: Fields) -> list[Any]:
+        directions = call.get("directions") or (call["d_out"], call["d_lse"])
+        return [*map(call.get, DIFFERENTIABLE), *directions]
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], call: Fields, *slots: Tensor | None) -> Any:
+        results = run()
+        saved = *map(call.get, _SAVED), *slots[len(DIFFERENTIABLE) :]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+        ctx.kept, ctx.token_major = {name: call[name] for name in _KEPT}, call["token_major"]
+        ctx.wanted = [*call["wanted"], *[False] * (len(slots) - len(call["wanted"]))]
+        ctx.dtypes = [x.dtype for x in results]
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *directions: Tensor | None) -> Any:
+        needed = ctx.needs_input_grad[2:]
+        found = _next_derivative(ctx, _spread(directions, ctx.wanted), needed)
+        return None, None, *_spread(found, needed)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        found = _next_derivative(ctx, tangents[2:], ctx.wanted)
+        return tuple(x.to(dtype) for x, dtype in zip(found, ctx.dtypes, strict=True))
+
+
+class _Merge(_SingleLevelFunction):
+    @staticmethod
+    def inputs(call: Fields) -> list[Any]:
+        return [*call["outs"], *call["lses"]]
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], call: Fields, *parts: Tensor) -> Any:
+        results = run()
+        ctx.save_for_backward(*results, *parts)
+        ctx.token_major = call["token_major"]
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
+        """With share = exp(part_lse - lse), a part gets share times these two gradients."""
+
+        def heads_first(x: Tensor) -> Tensor:
+            return x.transpose(1, 2) if ctx.token_major else x
+
+        out, lse, *parts = ctx.saved_tensors
+        d_outs, d_lses, count = [], [], len(parts) // 2
+        wide = torch.promote_types(out.dtype, torch.float32)
+        for part, part_lse in zip(parts[:count], parts[count:], strict=True):
+            ignored = part_lse.isinf()
+            share = (part_lse - lse).masked_fill(ignored, -torch.inf).exp()
+            d_outs.append(heads_first(heads_first(d_out) * share[..., None]).to(part.dtype))
+            gain = heads_first((part.to(wide) - out) * d_out).sum(-1) + d_lse
+            d_lses.append((share * gain).masked_fill(ignored, 0).float())
+        return None, None, *d_outs, *d_lses
+
+    jvp = staticmethod(refuse_forward_mode)
+
+
+def _register(operator: Any, single_level: Any) -> None:
+    names = _operators.argument_names(operator)
+    ordinary: Any = type(single_level.__name__, (single_level, torch.autograd.Function), {})
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        def run() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
+        tracks, tracks_forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def run_outer_levels() -> Any:  # a Function turns off both modes, which they need
+            with torch.set_grad_enabled(tracks), forward_ad._set_fwd_grad_enabled(tracks_forward):
+                return run()
+
+        call = named(names, arguments)
+        inputs = single_level.inputs(call)
+        if torch._C._are_functorch_transforms_active():
+            with enable_single_level_autograd_function():
+                return single_level.apply(run_outer_levels, call, *inputs)
+        is_tracked = tracks and any(x is not None and x.requires_grad for x in inputs)
+        if is_tracked or forward_ad._current_level >= 0:
+            return ordinary.apply(run, call, *inputs)
+        return run()
+
+    _operators.library.impl(operator, kernel, "Autograd", with_keyset=True)
+
+
+_register(_operators.attention, _Attention)
+_register(_operators.attention_backward, _Gradients)
+_register(_operators.higher_derivative, _Gradients)
+_register(_operators.merge, _Merge)

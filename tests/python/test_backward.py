@@ -303,3 +303,26 @@ def test_no_silent_detach():
         rapt.attention(q, q, q, alibi=slopes)
     with pytest.raises(ValueError, match="out is given"):
         rapt.attention(q, q, q, out=torch.empty_like(q))
+
+
+@pytest.mark.parametrize("backend", ["auto", "mma"])
+@pytest.mark.parametrize("shape", [(1, 8, 150, 64), (3, 16, 600, 128)])
+def test_launches_side_by_side_read_nothing_stale(gpu, backend, shape):
+    """A graph's calls follow each other closely, on other data in the same workspace."""
+    batch, heads, length, width = shape
+    shapes = shape, *[(batch, 1, length, width)] * 2, (heads, length, length), shape
+    sets = [normal(*shapes, dtype=torch.bfloat16, device=gpu) for _ in range(2)]
+    sets[1][3][:, :, length // 2 :] = -torch.inf
+
+    def gradients(q, k, v, bias, direction):
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        out = rapt.attention(*inputs, bias=bias, backend=backend, deterministic=True)
+        return torch.cat([x.flatten() for x in torch.autograd.grad(out, inputs, direction)])
+
+    wanted = [gradients(*tensors).cpu() for tensors in sets]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = [gradients(*sets[i % 2]) for i in range(10)]
+    for _ in range(5):
+        graph.replay()
+        assert all(torch.equal(x.cpu(), wanted[i % 2]) for i, x in enumerate(found))

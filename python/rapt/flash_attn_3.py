@@ -1,7 +1,8 @@
 """FlashAttention-3's `flash_attn_interface`, which differs from version 2 in its arguments.
 
-A row that sees no key has an LSE of -inf. `num_splits`, `pack_gqa`, `sm_margin` and
-`scheduler_metadata` only tune its kernels, and are ignored.
+Keyword-only arguments are those that vLLM and SGLang add. A row that sees no key has an LSE of
+-inf. Arguments that only tune its kernels are ignored. So are the descales, which it applies to
+FP8 tensors alone: those are refused.
 """
 
 from typing import Any
@@ -53,7 +54,7 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _refuse(attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _refuse(attention_chunk, qv=qv)
     options = (0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
     return _result(*_version_2._attend(q, k, v, *options, return_attn_probs))
 
@@ -74,7 +75,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is (batch, length, 3, heads, width), or has all the heads of Q, K and V in a row."""
-    _refuse(attention_chunk, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    _refuse(attention_chunk)
     if qkv.ndim == 5:
         q, k, v = qkv.unbind(2)
     elif num_heads_q is None:
@@ -90,9 +91,9 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     softmax_scale: float | None = None,
@@ -101,21 +102,41 @@ def flash_attn_varlen_func(
     q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
-    window_size: _Window = (-1, -1),
+    window_size: _Window | None = (-1, -1),
     attention_chunk: int = 0,
     softcap: float = 0.0,
-    num_splits: int = 1,
+    num_splits: int = 0,
     pack_gqa: bool | None = None,
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    block_table: Tensor | None = None,
+    out: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    s_aux: Tensor | None = None,
+    return_softmax_lse: bool = False,
+    scheduler_metadata: Tensor | None = None,
+    fa_version: int = 3,
 ) -> Any:
-    _refuse(attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    _refuse(0, seqused_q=seqused_q)
-    options = (0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
-    packing: Any = {"q_offsets": cu_seqlens_q, "k_offsets": cu_seqlens_k, "k_lengths": seqused_k}
-    out, lse = _version_2._attend(q[None], k[None], v[None], *options, return_attn_probs, **packing)
-    return _result(out.squeeze(0), None if lse is None else lse.squeeze(0))
+    _refuse(attention_chunk, qv=qv, seqused_q=seqused_q)
+    if cu_seqlens_k is None and (block_table is None or seqused_k is None):
+        raise ValueError("cu_seqlens_k is None; expected it, or block_table and seqused_k")
+    more: dict[str, Any] = {"q_offsets": cu_seqlens_q, "k_lengths": seqused_k, "sinks": s_aux}
+    if block_table is None:
+        k, v, more["k_offsets"] = k[None], v[None], cu_seqlens_k
+    else:
+        more |= {"pages": block_table, "batch_invariant": num_splits == 1 or None}
+        if seqused_k is None and cu_seqlens_k is not None:
+            more["k_lengths"] = cu_seqlens_k.diff()
+    if out is not None:
+        more["out"] = out[None]
+    options = (0.0, softmax_scale, causal, window_size or (-1, -1), softcap, alibi_slopes)
+    with_lse = return_attn_probs or return_softmax_lse
+    found, lse = _version_2._attend(q[None], k, v, *options, deterministic, with_lse, **more)
+    return _result(
+        found.squeeze(0) if out is None else out, None if lse is None else lse.squeeze(0)
+    )
 
 
 def flash_attn_with_kvcache(
@@ -149,17 +170,30 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    sinks: Tensor | None = None,
+    ver: int = 3,
 ) -> Any:
-    _refuse(attention_chunk, qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    _refuse(
-        0,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k_new=cu_seqlens_k_new,
-        rotary_seqlens=rotary_seqlens,
-    )
+    _refuse(attention_chunk, qv=qv, rotary_seqlens=rotary_seqlens)
+    if k is not None:  # without new keys, their offsets say nothing
+        _refuse(0, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new)
+    if cu_seqlens_q is not None:
+        _refuse(0, cache_leftpad=cache_leftpad)
     new = (k, v, rotary_cos, rotary_sin)
     places = (cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
-    options = (softmax_scale, causal, window_size, softcap, rotary_interleaved)
-    arguments: Any = (q, k_cache, v_cache, *new, *places, *options, None, 0, return_softmax_lse)
-    found = _version_2.flash_attn_with_kvcache(*arguments)
-    return _result(*found) if return_softmax_lse else found
+    options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, None)
+    out, lse = _version_2._attend_to_cache(
+        q if cu_seqlens_q is None else q[None],
+        k_cache,
+        v_cache,
+        *new,
+        *places,
+        *options,
+        return_softmax_lse,
+        q_offsets=cu_seqlens_q,
+        sinks=sinks,
+        batch_invariant=num_splits == 1 or None,
+    )
+    if cu_seqlens_q is None:
+        return _result(out, lse)
+    return _result(out.squeeze(0), None if lse is None else lse.squeeze(0))

@@ -1,6 +1,7 @@
 """FlashAttention-3's functions. Arguments go by position, as their order is what differs."""
 
 import inspect
+from functools import partial
 
 import pytest
 import torch
@@ -10,12 +11,12 @@ from rapt import flash_attn_3
 
 NO_DESCALES = (None, None, None)
 OPTIONS = {"scale": 0.4, "causal": "bottom_right", "window": (5, None), "softcap": 2.0}
-UNSERVED = ["qv", "q_descale", "k_descale", "v_descale", "attention_chunk", "seqused_q"]
-UNSERVED_WITH_A_CACHE = ["cu_seqlens_q", "cu_seqlens_k_new", "rotary_seqlens"]
+UNSERVED = ["qv", "attention_chunk", "seqused_q", "rotary_seqlens"]
 
 
-def plain(*inputs):
-    out, lse = plain_attention(*(x.transpose(1, 2) for x in inputs), return_lse=True, **OPTIONS)
+def plain(*inputs, **more):
+    inputs = (x.transpose(1, 2) for x in inputs)
+    out, lse = plain_attention(*inputs, return_lse=True, **OPTIONS, **more)
     return out.transpose(1, 2), lse
 
 
@@ -60,12 +61,78 @@ def test_a_paged_cache(device):
         assert_near(*pair)
 
 
+class TestAMixedStep:
+    """A decode and two chunks, over shuffled pages whose rows hold K and then V."""
+
+    @pytest.fixture(autouse=True, params=[1, 16], ids="pages of {}".format)
+    def step(self, request, device):
+        size, dtype = request.param, torch.bfloat16
+        self.q, keys, self.sinks = normal(
+            (46, 4, 32), (3, 96, 2, 64), (4,), dtype=dtype, device=device
+        )
+        self.rows, self.used = (
+            torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, 1, 6, 46], [90, 18, 63])
+        )
+        parts = [
+            plain(q[None], *x[None, :used].chunk(2, 3), sinks=self.sinks)
+            for q, x, used in zip(self.q.split([1, 5, 40]), keys, [90, 18, 63], strict=True)
+        ]
+        outs, lses = zip(*parts, strict=True)
+        self.wanted = torch.cat(outs, 1)[0], torch.cat(lses, 2)[0]
+        order = torch.randperm(3 * 96 // size, device=device)
+        self.pages = order.argsort().view(3, -1).int()
+        self.caches = keys.view(-1, size, 2, 64)[order].chunk(2, 3)
+        ones = torch.ones(1, device=device).expand(3, 2)
+        self.keywords = {
+            "softmax_scale": 0.4,
+            "causal": True,
+            "window_size": [5, 0],
+            "softcap": 2.0,
+        }
+        self.keywords |= {"cu_seqlens_q": self.rows, "max_seqlen_q": 40, "return_softmax_lse": True}
+        self.keywords |= {"k_descale": ones, "v_descale": ones}
+
+    @pytest.mark.parametrize("num_splits", [0, 1])
+    def test_as_vllm_calls(self, num_splits):
+        out = torch.empty_like(self.q)
+        cache = {"seqused_k": self.used, "max_seqlen_k": 96, "block_table": self.pages}
+        tuning = {"scheduler_metadata": None, "fa_version": 3, "num_splits": num_splits}
+        found = flash_attn_3.flash_attn_varlen_func(
+            self.q, *self.caches, out=out, s_aux=self.sinks, **cache, **tuning, **self.keywords
+        )
+        assert found[0] is out
+        for pair in zip(found, self.wanted, strict=True):
+            assert_near(*pair)
+        with pytest.raises(ValueError, match="cu_seqlens_k is None"):
+            flash_attn_3.flash_attn_varlen_func(self.q, *self.caches, **self.keywords)
+
+    def test_as_sglang_calls(self):
+        cache = {
+            "page_table": self.pages,
+            "cache_seqlens": self.used,
+            "cu_seqlens_k_new": self.rows,
+        }
+        call = partial(flash_attn_3.flash_attn_with_kvcache, self.q, *self.caches, **cache)
+        for pair in zip(call(sinks=self.sinks, **self.keywords), self.wanted, strict=True):
+            assert_near(*pair)
+        with pytest.raises(ValueError, match="cu_seqlens_q is given"):
+            call(k=self.q, v=self.q, **self.keywords)
+        with pytest.raises(ValueError, match="cache_leftpad is given"):
+            call(cache_leftpad=self.used, **self.keywords)
+
+
+def test_fp8_is_refused_rather_than_left_unscaled():
+    x = torch.zeros(1, 4, 1, 16).to(torch.float8_e4m3fn)
+    with pytest.raises((TypeError, ValueError), match="q has"):
+        flash_attn_3.flash_attn_func(x, x, x, k_descale=torch.full((1, 1), 2.0))
+
+
 @pytest.mark.parametrize("name", flash_attn_3.__all__)
 def test_what_is_not_served_is_refused(name):
     function = getattr(flash_attn_3, name)
     parameters = inspect.signature(function).parameters.values()
     needed = [None for x in parameters if x.default is x.empty]
     for x in parameters:
-        if x.name in UNSERVED + UNSERVED_WITH_A_CACHE and x.default is not x.empty:
+        if x.name in UNSERVED and x.default is not x.empty:
             with pytest.raises(ValueError, match=f"^{x.name} is"):
                 function(*needed, **{x.name: 1})

@@ -161,29 +161,30 @@ def _rotated(q: Tensor, lengths: Tensor, rotary: dict[str, Any]) -> Any:
     return append(unread[0], unread[1], k, k, lengths, layout="blhd", pages=pages, q=q, **rotary)[1]
 
 
-def flash_attn_with_kvcache(
+def _attend_to_cache(
     q: Tensor,
     k_cache: Tensor,
     v_cache: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: int | Tensor | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    softmax_scale: float | None = None,
-    causal: bool = False,
-    window_size: _Window = (-1, -1),
-    softcap: float = 0.0,
-    rotary_interleaved: bool = True,
-    alibi_slopes: Tensor | None = None,
-    num_splits: int = 0,
-    return_softmax_lse: bool = False,
-) -> Any:
-    """Pages may have any size. `num_splits` is ignored."""
-    batch, lengths, pages, mask = len(q), cache_seqlens, block_table, None
+    k: Tensor | None,
+    v: Tensor | None,
+    rotary_cos: Tensor | None,
+    rotary_sin: Tensor | None,
+    cache_seqlens: int | Tensor | None,
+    cache_batch_idx: Tensor | None,
+    cache_leftpad: Tensor | None,
+    block_table: Tensor | None,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: _Window,
+    softcap: float,
+    rotary_interleaved: bool,
+    alibi_slopes: Tensor | None,
+    with_lse: bool,
+    q_offsets: Tensor | None = None,
+    **more: Any,
+) -> tuple[Tensor, Any]:
+    batch = len(q) if q_offsets is None else len(q_offsets) - 1
+    lengths, pages, mask = cache_seqlens, block_table, None
     if isinstance(lengths, int):
         lengths = torch.full((batch,), lengths, dtype=torch.int32, device=q.device)
     if cache_batch_idx is not None:
@@ -215,7 +216,7 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         capacity = k_cache.shape[1] * (1 if pages is None else pages.shape[1])
         mask = torch.arange(capacity, device=q.device) >= cache_leftpad.view(-1, 1, 1, 1)
-    out, lse = _attend(
+    return _attend(
         q,
         k_cache,
         v_cache,
@@ -226,9 +227,39 @@ def flash_attn_with_kvcache(
         softcap,
         alibi_slopes,
         False,
-        return_softmax_lse,
+        with_lse,
+        q_offsets=q_offsets,
         k_lengths=lengths,
         pages=pages,
         mask=mask,
+        **more,
     )
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: _Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+) -> Any:
+    """Pages may have any size. `num_splits` is ignored."""
+    new = (k, v, rotary_cos, rotary_sin)
+    places = (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
+    options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes)
+    out, lse = _attend_to_cache(q, k_cache, v_cache, *new, *places, *options, return_softmax_lse)
     return (out, lse) if return_softmax_lse else out

@@ -182,17 +182,10 @@ def flash_attn_with_kvcache(
     new = (k, v, rotary_cos, rotary_sin)
     places = (cache_seqlens, cache_batch_idx, cache_leftpad, page_table)
     options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, None)
+    queries = q if cu_seqlens_q is None else q[None]
+    arguments: Any = (queries, k_cache, v_cache, *new, *places, *options, return_softmax_lse)
     out, lse = _version_2._attend_to_cache(
-        q if cu_seqlens_q is None else q[None],
-        k_cache,
-        v_cache,
-        *new,
-        *places,
-        *options,
-        return_softmax_lse,
-        q_offsets=cu_seqlens_q,
-        sinks=sinks,
-        batch_invariant=num_splits == 1 or None,
+        *arguments, q_offsets=cu_seqlens_q, sinks=sinks, batch_invariant=num_splits == 1 or None
     )
     if cu_seqlens_q is None:
         return _result(out, lse)

@@ -261,5 +261,6 @@ def flash_attn_with_kvcache(
     new = (k, v, rotary_cos, rotary_sin)
     places = (cache_seqlens, cache_batch_idx, cache_leftpad, block_table)
     options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes)
-    out, lse = _attend_to_cache(q, k_cache, v_cache, *new, *places, *options, return_softmax_lse)
+    arguments: Any = (q, k_cache, v_cache, *new, *places, *options, return_softmax_lse)
+    out, lse = _attend_to_cache(*arguments)
     return (out, lse) if return_softmax_lse else out

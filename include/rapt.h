@@ -42,7 +42,8 @@ typedef enum rapt_dtype {
     RAPT_FLOAT64 = 4,
     RAPT_BOOL = 5, /* one byte; any non-zero value is true */
     RAPT_INT32 = 6,
-    RAPT_INT64 = 7
+    RAPT_INT64 = 7,
+    RAPT_FLOAT8_E4M3 = 8 /* for K/V caches alone; at most 448, with NaN but no infinity */
 } rapt_dtype;
 
 typedef enum rapt_device { RAPT_CPU = 0, RAPT_CUDA = 1 } rapt_device;
@@ -91,7 +92,7 @@ typedef struct rapt_attention_args {
     /* The dimensions always mean (batch, heads, length, width); strides give the memory order.
      * Hkv divides H, and consecutive query heads share a K/V head. Widths are at most 1,024. */
     rapt_tensor q;   /* (B, H, Lq, Dqk), of any float dtype */
-    rapt_tensor k;   /* (B, Hkv, Lk, Dqk), of q's dtype; fp16 or bf16 also serve an fp32 q */
+    rapt_tensor k;   /* (B, Hkv, Lk, Dqk), of q's dtype; 16 bits also serve fp32, and FP8 16 bits */
     rapt_tensor v;   /* (B, Hkv, Lk, Dv), of k's dtype */
     rapt_tensor out; /* (B, H, Lq, Dv), of q's dtype or fp32; 0 in a row that sees no key */
     rapt_tensor lse; /* optional (B, H, Lq) fp32: each row's natural log-sum-exp, with the sink */
@@ -143,6 +144,15 @@ typedef struct rapt_attention_args {
     /* Optional, like lse: what rounding lse to fp32 left out. The backward pass needs it only where
      * all of a row's logits are huge, as under a bias of -1e9. */
     rapt_tensor lse_rest;
+
+    /* For FP8 keys and values, which stand for the stored number times both of their scales. */
+    rapt_tensor k_scale, v_scale;        /* optional fp32, to (sequences, Hkv) */
+    double k_scale_value, v_scale_value; /* positive, or 0 for none */
+
+    /* Optional bool, to (sequences, n, n). Query i of a sequence with m <= n queries sees the jth
+     * of its last m keys only if element (i, j) is true. n is Lq unless queries are packed; a
+     * longer sequence, such as a prefill, then has no tree. */
+    rapt_tensor tree_mask;
 } rapt_attention_args;
 
 /* The gradients of one attention call. Each has the shape of the tensor that it belongs to. All but
@@ -172,15 +182,15 @@ typedef struct rapt_merge_args {
 
 #define RAPT_MAX_MERGE_PARTS 16
 
-/* Writes new tokens into a K/V cache, after the keys that it holds. The CPU refuses a token that
- * does not fit, or a length or page out of range. A GPU skips such a token. */
+/* Writes new tokens into a K/V cache, after the keys that it holds or at given slots. The CPU
+ * refuses a token that does not fit, or any index out of range. A GPU skips such a token. */
 typedef struct rapt_cache_args {
     uint32_t size;
     int32_t device, device_index;
     void *stream;
     rapt_tensor k, v;             /* (B, Hkv, new tokens, width), of any float dtype */
-    rapt_tensor k_cache, v_cache; /* as k and v of rapt_attention_args, of any float dtype */
-    rapt_tensor k_lengths;        /* (sequences): the keys that each holds before the call */
+    rapt_tensor k_cache, v_cache; /* as k and v of rapt_attention_args, of any float dtype or FP8 */
+    rapt_tensor k_lengths;        /* (sequences): the keys that each holds; absent with slots */
     rapt_tensor pages;            /* optional, as in rapt_attention_args */
     rapt_tensor offsets;     /* optional (sequences + 1): the new tokens are packed, with B = 1 */
     rapt_tensor new_lengths; /* optional (sequences), int32 or int64: gets the lengths after it */
@@ -190,6 +200,16 @@ typedef struct rapt_cache_args {
     rapt_tensor cos, sin; /* (positions, R / 2) */
     rapt_tensor q, q_out; /* optional (B, H, new tokens, k's width): queries to rotate likewise */
     uint8_t interleaved;  /* pair columns 2i and 2i + 1, rather than i and i + R / 2 */
+
+    /* Optional, int32 or int64, and (B, new tokens) or, if B is 1, (new tokens). A slot is
+     * page * page size + row, or -1 to skip the token; no two may be the same. Slots exclude
+     * k_lengths, pages and new_lengths. */
+    rapt_tensor slots;
+    rapt_tensor positions; /* in the rotary tables; may broadcast */
+
+    /* As in rapt_attention_args. An FP8 cache gets the quotient, rounded and clamped to +-448. */
+    rapt_tensor k_scale, v_scale;
+    double k_scale_value, v_scale_value;
 } rapt_cache_args;
 
 /* A multi-head attention layer: out = linear(attention(linear(query), linear(key), linear(value))),
@@ -251,7 +271,7 @@ RAPT_API rapt_status rapt_attention_explain(const rapt_attention_args *args,
                                             rapt_explanation *explanation);
 
 /* Computes gradients in linear memory. `args` is the forward call's, with its out and lse as they
- * were written and a workspace of the size below. It may have no pages. */
+ * were written and a workspace of the size below. It may have no pages, FP8 or tree_mask. */
 RAPT_API rapt_status rapt_attention_backward(const rapt_attention_args *args,
                                              const rapt_gradient_args *gradients);
 

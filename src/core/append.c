@@ -1,29 +1,41 @@
 /* The entry point that writes new tokens into a cache. */
 #include "core/validate.h"
 
-enum { TENSORS = 12 };
+enum { TENSORS = 16 };
 
 /* Lists the call's tensors. One that is rightly absent is cleared. */
 static rapt_status check_tensors(rapt_cache_args *a, Argument *arguments) {
+    const bool has_slots = is_given(&a->slots);
     const bool rotates = is_given(&a->cos) || is_given(&a->sin);
     const bool has_queries = is_given(&a->q) || is_given(&a->q_out);
     const struct {
         const char *name;
         rapt_tensor *tensor;
-        uint32_t dtypes, rank;
+        uint32_t dtypes;
+        int32_t rank;
         bool needed, written;
     } all[TENSORS] = {{"k", &a->k, FLOAT_DTYPES, 4, true},
                       {"v", &a->v, FLOAT_DTYPES, 4, true},
-                      {"k_cache", &a->k_cache, FLOAT_DTYPES, 4, true, .written = true},
-                      {"v_cache", &a->v_cache, FLOAT_DTYPES, 4, true, .written = true},
-                      {"k_lengths", &a->k_lengths, INTEGER_DTYPES, 1, true},
+                      {"k_cache", &a->k_cache, CACHE_DTYPES, 4, true, .written = true},
+                      {"v_cache", &a->v_cache, CACHE_DTYPES, 4, true, .written = true},
+                      {"k_lengths", &a->k_lengths, INTEGER_DTYPES, 1, !has_slots},
                       {"pages", &a->pages, INTEGER_DTYPES, 2},
                       {"offsets", &a->offsets, INTEGER_DTYPES, 1},
                       {"new_lengths", &a->new_lengths, INTEGER_DTYPES, 1, .written = true},
                       {"cos", &a->cos, FLOAT_DTYPES, 2, rotates},
                       {"sin", &a->sin, FLOAT_DTYPES, 2, rotates},
                       {"q", &a->q, FLOAT_DTYPES, 4, has_queries},
-                      {"q_out", &a->q_out, FLOAT_DTYPES, 4, has_queries, .written = true}};
+                      {"q_out", &a->q_out, FLOAT_DTYPES, 4, has_queries, .written = true},
+                      {"positions", &a->positions, INTEGER_DTYPES, ANY_RANK},
+                      {"slots", &a->slots, INTEGER_DTYPES, ANY_RANK},
+                      {"k_scale", &a->k_scale, DTYPE_BIT(RAPT_FLOAT32), ANY_RANK},
+                      {"v_scale", &a->v_scale, DTYPE_BIT(RAPT_FLOAT32), ANY_RANK}};
+    if (has_slots && (is_given(&a->k_lengths) || is_given(&a->pages) || is_given(&a->new_lengths)))
+        return INVALID("slots is given with k_lengths, pages or new_lengths; expected it alone");
+    if (is_given(&a->positions) && !rotates)
+        return INVALID("positions is given; expected cos and sin too");
+    if (has_slots && rotates && !is_given(&a->positions))
+        return INVALID("slots and cos are given; expected positions too");
     for (int32_t i = 0; i < TENSORS; i++) {
         arguments[i] = (Argument){all[i].name, all[i].tensor, all[i].written};
         if (all[i].needed || is_given(all[i].tensor))
@@ -36,7 +48,7 @@ static rapt_status check_tensors(rapt_cache_args *a, Argument *arguments) {
 
 static rapt_status check_shapes(const rapt_cache_args *a, int64_t sequences) {
     const int64_t *k = a->k.shape, *cache = a->k_cache.shape, v_width = a->v.shape[COLUMN];
-    const int64_t slots = a->pages.dtype ? cache[BATCH] : sequences;
+    const int64_t entries = a->pages.dtype || a->slots.dtype ? cache[BATCH] : sequences;
     const char *cache_meaning = "(sequences or pages, k's heads, capacity or page size, width)";
     if (a->offsets.dtype && (sequences < 0 || k[BATCH] != 1))
         return INVALID("offsets has %ld entries and k has batch %ld; expected some, and 1",
@@ -47,14 +59,22 @@ static rapt_status check_shapes(const rapt_cache_args *a, int64_t sequences) {
     if (!k[HEAD]) return INVALID("k has 0 heads; expected at least 1");
     TRY(rapt_check_shape("v", &a->v, (int64_t[]){k[BATCH], k[HEAD], k[ROW], v_width},
                          "(k's batch, heads and tokens, width)"));
-    TRY(rapt_check_shape("k_cache", &a->k_cache, (int64_t[]){slots, k[HEAD], cache[ROW], k[COLUMN]},
-                         cache_meaning));
-    TRY(rapt_check_shape("v_cache", &a->v_cache, (int64_t[]){slots, k[HEAD], cache[ROW], v_width},
+    TRY(rapt_check_shape("k_cache", &a->k_cache,
+                         (int64_t[]){entries, k[HEAD], cache[ROW], k[COLUMN]}, cache_meaning));
+    TRY(rapt_check_shape("v_cache", &a->v_cache, (int64_t[]){entries, k[HEAD], cache[ROW], v_width},
                          cache_meaning));
     TRY(rapt_check_shape("k_lengths", &a->k_lengths, &sequences, "(sequences)"));
     TRY(rapt_check_shape("new_lengths", &a->new_lengths, &sequences, "(sequences)"));
     TRY(rapt_check_shape("pages", &a->pages, (int64_t[]){sequences, a->pages.shape[1]},
                          "(sequences, pages of each)"));
+    const int64_t tokens[] = {k[BATCH], k[ROW]};
+    TRY(rapt_check_broadcast("positions", &a->positions, 2, tokens, "(k's batch, k's tokens)"));
+    if (a->slots.rank == 1 && k[BATCH] == 1)
+        TRY(rapt_check_shape("slots", &a->slots, tokens + 1, "(k's tokens)"));
+    else if (a->slots.dtype && a->slots.rank != 2)
+        return INVALID("slots has rank %d; expected 2, or 1 with a batch of 1", a->slots.rank);
+    else
+        TRY(rapt_check_shape("slots", &a->slots, tokens, "(k's batch, k's tokens)"));
     TRY(rapt_check_shape("sin", &a->sin, a->cos.shape, "that of cos"));
     if (2 * a->cos.shape[1] > k[COLUMN])
         return INVALID("cos has %ld columns; expected at most half of k's width, %ld",
@@ -92,24 +112,44 @@ static Append make_append(const rapt_cache_args *a, int32_t sequences) {
                     rapt_view_of(&a->cos, 2),
                     rapt_view_of(&a->sin, 2),
                     rapt_view_of(&a->new_lengths, 1),
+                    rapt_view_of(&a->positions, 2),
+                    rapt_view_of(&a->slots, 2),
                     (int32_t)a->cos.shape[0],
                     (int32_t)a->cos.shape[1],
                     a->interleaved};
 }
 
-static rapt_status check_room(const Append *a, int32_t sequence) {
-    const Problem *p = &a->cache;
+static rapt_status check_room(const Problem *p, int32_t sequence) {
     const Sequence s = sequence_at(p, sequence);
-    const int64_t end = (int64_t)s.k_len + s.q_len;
-    if (end > p->k_len)
-        return INVALID(
-            "k_lengths[%d] is %d, with %d new tokens; expected at most the capacity, %d, in all",
-            sequence, s.k_len, s.q_len, p->k_len);
-    if (a->pairs && s.q_len && end > a->positions)
-        return INVALID("cos has %d positions; expected at least %ld, for sequence %d", a->positions,
-                       end, sequence);
-    for (int32_t key = s.k_len; key < end; key++)
-        TRY(rapt_check_page(p, &s, key));
+    if ((int64_t)s.k_len + s.q_len <= p->k_len) return RAPT_OK;
+    return INVALID(
+        "k_lengths[%d] is %d, with %d new tokens; expected at most the capacity, %d, in all",
+        sequence, s.k_len, s.q_len, p->k_len);
+}
+
+static rapt_status check_token(const Append *a, Token t) {
+    const Problem *p = &a->cache;
+    if (t.key == -1) return RAPT_OK;
+    if (!a->slots.dtype) TRY(rapt_check_page(p, &t.sequence, (int32_t)t.key));
+    if (place_token(a, &t).batch < 0)
+        return INVALID("slots holds %ld for token %d; expected -1 to %ld, the cache's last slot",
+                       t.key, t.row, (int64_t)p->k_batch * p->k_rows - 1);
+    if (has_position(a, &t)) return RAPT_OK;
+    if (a->positions.dtype)
+        return INVALID("positions holds %ld for token %d; expected 0 to %d, the last row of cos",
+                       t.position, t.row, a->table_rows - 1);
+    return INVALID("cos has %d positions; expected at least %ld, for sequence %d", a->table_rows,
+                   (int64_t)t.sequence.k_len + t.sequence.q_len, t.sequence_index);
+}
+
+static rapt_status check_indices(const Append *a) {
+    Problem unpaged = a->cache; /* only the pages that are written matter */
+    unpaged.pages.dtype = 0;
+    TRY(rapt_check_indices(&unpaged));
+    for (int32_t i = 0; !a->slots.dtype && i < unpaged.sequences; i++)
+        TRY(check_room(&unpaged, i));
+    for (int64_t i = 0; i < token_numbers(&unpaged); i++)
+        TRY(check_token(a, find_token(a, i)));
     return RAPT_OK;
 }
 
@@ -121,18 +161,14 @@ rapt_status rapt_cache_append(const rapt_cache_args *given) {
     const int64_t sequences = a.offsets.dtype ? a.offsets.shape[0] - 1 : a.k.shape[BATCH];
     TRY(check_shapes(&a, sequences));
     Task task = {TASK_APPEND, .append = make_append(&a, (int32_t)sequences)};
-    const Problem *p = &task.append.cache;
-    if (__builtin_mul_overflow(p->batch * query_slots(p, 1), heads_to_append(p), &task.rows))
-        return INVALID("k has more than 2^63 rows; expected fewer");
-    task.rows += sequences;
+    Problem *p = &task.append.cache;
+    TRY(rapt_read_cache_scale("k_scale", &a.k_scale, a.k_scale_value, p, p->k.dtype, &p->k_scale));
+    TRY(rapt_read_cache_scale("v_scale", &a.v_scale, a.v_scale_value, p, p->v.dtype, &p->v_scale));
+    task.rows = max_i64(token_numbers(p), sequences);
 
     Device device;
     TRY(rapt_open_device(a.device, a.device_index, &device));
     TRY(rapt_check_memory(&device, arguments, TENSORS));
-    Problem unpaged = *p; /* check_room checks the pages that are written; no other is read */
-    unpaged.pages.dtype = 0;
-    if (device.kind == RAPT_CPU) TRY(rapt_check_indices(&unpaged));
-    for (int32_t i = 0; device.kind == RAPT_CPU && i < sequences; i++)
-        TRY(check_room(&task.append, i));
+    if (device.kind == RAPT_CPU) TRY(check_indices(&task.append));
     return rapt_run_task(&device, a.stream, &task);
 }

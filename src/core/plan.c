@@ -98,7 +98,7 @@ bool rapt_explain_refusal(const Family *family, const Request *r, Text *text) {
     const Problem *p = &r->problem;
     const char *lack = rapt_dtype_names[p->q.dtype];
     for (const Variant *v = family->variants; v->name && lack; v++) {
-        if (!(v->dtypes & DTYPE_BIT(p->q.dtype))) continue;
+        if (!(v->dtypes & DTYPE_BIT(p->q.dtype)) || v->needs & ~p->features) continue;
         const uint32_t missing = p->features & ~v->features;
         if (p->qk_width <= v->most_qk_width && p->v_width <= v->most_v_width)
             lack = missing ? feature_words[__builtin_ctz(missing)] : NULL;
@@ -157,7 +157,7 @@ static rapt_status choose_part(Plan *plan, const Request *r) {
  * in all, or sequences with hardly more keys than queries, are not worth a second kernel. */
 static bool may_mix_decodes_and_prefills(const Request *r) {
     const Problem *p = &r->problem;
-    if (!p->q_offsets.dtype || p->q_len <= MOST_SHORT_QUERIES) return false;
+    if (!p->q_offsets.dtype || p->q_len <= most_short_queries(p)) return false;
     if (p->batch_invariant) return !r->backend || r->backend == RAPT_BACKEND_DECODE;
     return !r->backend && p->sequences > 1 &&
            (int64_t)p->q_len * p->group > MOST_UNPARTITIONED_ROWS &&
@@ -166,12 +166,14 @@ static bool may_mix_decodes_and_prefills(const Request *r) {
 
 static rapt_status choose_forward(Plan *plan, const Request *r) {
     if (!may_mix_decodes_and_prefills(r)) return choose_part(plan, r);
+    const int32_t most_short = most_short_queries(&r->problem);
     Request decodes = *r, prefills = *r;
     decodes.backend = RAPT_BACKEND_DECODE;
-    decodes.problem.first_skipped = MOST_SHORT_QUERIES + 1;
+    decodes.problem.first_skipped = most_short + 1;
     decodes.problem.last_skipped = INT32_MAX;
     prefills.backend = RAPT_BACKEND_AUTO;
-    prefills.problem.last_skipped = MOST_SHORT_QUERIES;
+    prefills.problem.last_skipped = most_short;
+    if (r->problem.tree_size <= most_short) prefills.problem.features &= ~FEATURE_TREE_MASK;
     Candidate candidates[MOST_CANDIDATES];
     if (!rapt_find_candidates(&decodes, candidates)) return choose_part(plan, r);
     TRY(choose_part(plan, &prefills));

@@ -17,7 +17,7 @@ typedef struct Request {
 
 /* ---- Running ---- */
 
-enum { NO_BUFFER, WORKSPACE_BUFFER, FIRST_TENSOR_BUFFER, BUFFERS = 24, BUFFER_SHIFT = 56 };
+enum { NO_BUFFER, WORKSPACE_BUFFER, FIRST_TENSOR_BUFFER, BUFFERS = 27, BUFFER_SHIFT = 56 };
 
 static inline char *address_in(int32_t buffer, uintptr_t offset) {
     return (char *)((uintptr_t)buffer << BUFFER_SHIFT | offset);
@@ -49,6 +49,7 @@ typedef struct Variant {
     int32_t kernel;
     Pass pass;
     int32_t qk_width, v_width, rows, keys, key_warps; /* of its tiles */
+    uint32_t needs; /* the features without which it is of no use */
 } Variant;
 
 typedef struct Launch Launch;
@@ -106,11 +107,19 @@ static inline bool runs_on(const Family *family, const Device *device) {
 
 static inline bool serves(const Variant *variant, const Problem *p) {
     return variant->dtypes & DTYPE_BIT(p->q.dtype) && !(p->features & ~variant->features) &&
-           p->qk_width <= variant->most_qk_width && p->v_width <= variant->most_v_width;
+           !(variant->needs & ~p->features) && p->qk_width <= variant->most_qk_width &&
+           p->v_width <= variant->most_v_width;
 }
 
 /* A packed call is cut in two parts: sequences of up to so many queries, and longer ones. */
 enum { MOST_SHORT_QUERIES = 16, MOST_UNPARTITIONED_ROWS = 256 /* of a K/V head */ };
+
+/* Trees count as short, so that only the decode family needs to know them. */
+static inline int32_t most_short_queries(const Problem *p) {
+    return max_i32(MOST_SHORT_QUERIES, p->batch_invariant ? 0 : p->tree_size);
+}
+
+static inline bool is_long_part(const Problem *p) { return p->last_skipped && !p->first_skipped; }
 
 /* ---- Planning ---- */
 

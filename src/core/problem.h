@@ -14,6 +14,8 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
     X(OFFSETS, "packed sequences")                              \
     X(CACHE, "lengths or pages")                                \
     X(NARROW_KV, "16-bit keys under float32 queries")           \
+    X(FP8_KV, "an FP8 cache")                                   \
+    X(TREE_MASK, "tree_mask")                                   \
     X(BIAS, "a bias")                                           \
     X(ALIBI, "ALiBi")                                           \
     X(SOFTCAP, "a softcap")                                     \
@@ -39,6 +41,12 @@ enum {
                          FEATURE_ANY_SCALE | FEATURE_BATCH_INVARIANT
 };
 
+/* What an FP8 cache's stored numbers are multiplied by. */
+typedef struct CacheScale {
+    View each; /* (sequences, kv_heads), or absent */
+    float all;
+} CacheScale;
+
 /* A view's dimensions are, in the order BATCH, HEAD, ROW, COLUMN:
  *
  *   q, out        (batch, heads, q_len, width)
@@ -46,6 +54,7 @@ enum {
  *   lse, lse_rest (batch, heads, q_len)
  *   mask, bias    (batch, heads, q_len, k_len)
  *   alibi, sinks  (sequences, heads)
+ *   tree_mask     (sequences, tree_size, tree_size)
  *   offsets       (sequences + 1)
  *   k_lengths     (sequences)
  *   pages         (sequences, k_len / k_rows) */
@@ -68,6 +77,9 @@ typedef struct Problem {
     uint64_t seed;
     uint32_t dropout_threshold; /* the probability, out of 2^31 */
     float kept_scale;           /* 1 / (1 - the probability), or 0 if nothing is kept */
+    int32_t tree_size;          /* 0 without a tree_mask */
+    View tree_mask;
+    CacheScale k_scale, v_scale;
 } Problem;
 
 SHARED_INLINE bool needs_score_mods(const Problem *p) { return p->features & SCORE_MOD_FEATURES; }
@@ -146,20 +158,41 @@ SHARED_INLINE Range visible_keys(const Problem *p, const Sequence *s, int32_t fi
     return keys;
 }
 
-/* Whether the bounds, the mask and the bias together hide a key from these queries and heads. */
-SHARED_INLINE bool is_key_hidden(const Problem *p, const Sequence *s, Range queries, Range heads,
-                                 int32_t key) {
+/* Keys from this one on are the sequence's tree. It is negative if there are too few keys. */
+SHARED_INLINE int32_t first_tree_key(const Problem *p, const Sequence *s) {
+    return s->q_len <= p->tree_size && s->k_len ? s->k_len - s->q_len : INT32_MAX;
+}
+
+/* `index` is the sequence's. */
+SHARED_INLINE bool tree_hides(const Problem *p, const Sequence *s, int32_t index, int32_t query,
+                              int32_t key) {
+    const int32_t first = first_tree_key(p, s);
+    return key >= first &&
+           !load_bool(&p->tree_mask, view_index(&p->tree_mask, index, query, key - first, 0));
+}
+
+SHARED_INLINE float cache_scale(const Problem *p, const CacheScale *scale, int32_t sequence,
+                                int32_t kv_head) {
+    const View *each = &scale->each;
+    if (!each->dtype || sequence < 0 || sequence >= p->sequences) return scale->all;
+    return scale->all * ((const float *)each->data)[view_index(each, sequence, kv_head, 0, 0)];
+}
+
+/* Whether the bounds, the masks and the bias together hide a key from these queries and heads. */
+SHARED_INLINE bool is_key_hidden(const Problem *p, const Sequence *s, int32_t index, Range queries,
+                                 Range heads, int32_t key) {
     const View *mask = &p->mask, *bias = &p->bias;
     const int64_t facing = (int64_t)key - s->shift; /* the query at this key */
     const int32_t first = clamp_to_i32(facing - p->right, queries.begin, queries.end);
-    const bool by_row = mask->stride[ROW] || bias->stride[ROW];
+    const bool by_row = mask->stride[ROW] || bias->stride[ROW] || key >= first_tree_key(p, s);
     const int32_t end =
         clamp_to_i32(min_i64(facing + p->left, by_row ? INT32_MAX : first) + 1, first, queries.end);
     if (!mask->stride[HEAD] && !bias->stride[HEAD]) heads.end = heads.begin + 1;
     const int32_t batch = s->q_batch, column = s->k_start + key;
     for (int32_t row = s->q_start + end - 1; row >= s->q_start + first; row--)
         for (int32_t head = heads.begin; head < heads.end; head++)
-            if ((!mask->dtype || load_bool(mask, view_index(mask, batch, head, row, column))) &&
+            if (!tree_hides(p, s, index, row - s->q_start, key) &&
+                (!mask->dtype || load_bool(mask, view_index(mask, batch, head, row, column))) &&
                 (!bias->dtype ||
                  load_float(bias, view_index(bias, batch, head, row, column)) != -INFINITY))
                 return false;

@@ -48,7 +48,8 @@ const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, boo
     return DIFFERS(device) DIFFERS(device_index) DIFFERS(backend) DIFFERS(threads) DIFFERS(causal)
            DIFFERS(has_scale) DIFFERS(scale) DIFFERS(softcap) DIFFERS(dropout) DIFFERS(precise)
            DIFFERS(has_window_left) DIFFERS(window_left) DIFFERS(has_window_right)
-           DIFFERS(window_right) DIFFERS(batch_invariant) NULL;
+           DIFFERS(window_right) DIFFERS(batch_invariant) DIFFERS(k_scale_value)
+           DIFFERS(v_scale_value) NULL;
     // NOLINTEND(bugprone-suspicious-memory-comparison)
     // clang-format on
 }

@@ -21,16 +21,58 @@ typedef struct Merge {
     int32_t count, extent[4];
 } Merge;
 
-/* `cache` has the new tokens as its queries, and the caches as k and v. */
+/* `cache` has the new tokens as its queries, and the caches as k and v, with their scales. */
 typedef struct Append {
     Problem cache;
-    View k, v, cos, sin, new_lengths;
-    int32_t positions, pairs; /* of the rotary tables */
+    View k, v, cos, sin, new_lengths, positions, slots;
+    int32_t table_rows, pairs; /* of the rotary tables */
     bool interleaved;
 } Append;
 
-SHARED_INLINE int32_t heads_to_append(const Problem *p) {
-    return 2 * p->kv_heads + (p->q.dtype ? p->heads : 0);
+/* A new token, and the numbers that say where it goes. They may be out of range. */
+typedef struct Token {
+    Sequence sequence;
+    int32_t sequence_index, row; /* the row of k, or -1 if there is no such token */
+    int64_t key;                 /* its slot, or else its place in the sequence; -1 for none */
+    int64_t position;            /* in the rotary tables */
+} Token;
+
+SHARED_INLINE int64_t token_numbers(const Problem *p) { return p->batch * query_slots(p, 1); }
+
+SHARED_INLINE Token find_token(const Append *a, int64_t number) {
+    const Problem *p = &a->cache;
+    const int64_t slots = query_slots(p, 1), batch = p->batch > 1 ? number / slots : 0;
+    const QueryTile tile = query_tile_at(p, (int32_t)batch, number - batch * slots, 1);
+    Token t = {sequence_at(p, tile.sequence), tile.sequence, -1, -1, -1};
+    if (tile.first_row >= t.sequence.q_len) return t;
+    t.row = t.sequence.q_start + tile.first_row;
+    if (tile.sequence < 0 || tile.sequence >= p->sequences) return t;
+    if (a->slots.dtype) {
+        t.key = load_integer(&a->slots, view_index(&a->slots, batch, t.row, 0, 0));
+    } else {
+        const int64_t held = load_integer(&p->k_lengths, tile.sequence * p->k_lengths.stride[0]);
+        if (held >= 0 && held <= p->k_len) t.position = t.key = held + tile.first_row;
+    }
+    if (a->positions.dtype)
+        t.position = load_integer(&a->positions, view_index(&a->positions, batch, t.row, 0, 0));
+    return t;
+}
+
+SHARED_INLINE bool has_position(const Append *a, const Token *t) {
+    return a->pairs ? t->position >= 0 && t->position < a->table_rows
+                    : t->key >= 0 || a->slots.dtype;
+}
+
+/* The batch is -1 if the token is skipped. */
+SHARED_INLINE KeyPlace place_token(const Append *a, const Token *t) {
+    const Problem *p = &a->cache;
+    KeyPlace place = {-1, 0};
+    if (t->key < 0 || t->key >= (a->slots.dtype ? (int64_t)p->k_batch * p->k_rows : p->k_len))
+        return place;
+    if (!a->slots.dtype) return locate_key(p, &t->sequence, (int32_t)t->key);
+    place.batch = (int32_t)(t->key / p->k_rows);
+    place.row = (int32_t)(t->key - (int64_t)place.batch * p->k_rows);
+    return place;
 }
 
 typedef struct Reference {

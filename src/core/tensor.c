@@ -23,7 +23,7 @@ static Phrase tuple_phrase(const int64_t *values, int32_t count) {
 static Phrase dtypes_phrase(uint32_t dtypes) {
     Phrase phrase = {""};
     Text text = {phrase.text, sizeof phrase.text, 0};
-    for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_INT64; dtype++) {
+    for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT8_E4M3; dtype++) {
         if (!(dtypes & DTYPE_BIT(dtype))) continue;
         const char *separator = dtypes >> (dtype + 1) ? ", " : " or ";
         rapt_append(&text, "%s%s", text.length ? separator : "", rapt_dtype_names[dtype]);
@@ -67,7 +67,7 @@ rapt_status rapt_read_struct(const char *name, const void *given, void *copy, si
 
 rapt_status rapt_check_tensor(const char *name, const rapt_tensor *tensor, uint32_t dtypes,
                               int32_t rank) {
-    if (tensor->dtype < RAPT_FLOAT16 || tensor->dtype > RAPT_INT64)
+    if (tensor->dtype < RAPT_FLOAT16 || tensor->dtype > RAPT_FLOAT8_E4M3)
         return INVALID("%s has dtype %d, which is not a rapt_dtype; expected %s", name,
                        tensor->dtype, dtypes_phrase(dtypes).text);
     if (!(dtypes & DTYPE_BIT(tensor->dtype)))
@@ -110,6 +110,22 @@ rapt_status rapt_check_broadcast(const char *name, const rapt_tensor *tensor, in
     return INVALID("%s has shape %s; expected one that broadcasts to %s, as %s", name,
                    tuple_phrase(tensor->shape, tensor->rank).text, tuple_phrase(shape, rank).text,
                    meaning);
+}
+
+rapt_status rapt_read_cache_scale(const char *name, const rapt_tensor *each, double all,
+                                  const Problem *p, int32_t cache_dtype, CacheScale *scale) {
+    if ((is_given(each) || all != 0) && cache_dtype != RAPT_FLOAT8_E4M3)
+        return INVALID("%s is given for a cache of %s; expected one of float8_e4m3fn", name,
+                       rapt_dtype_names[cache_dtype]);
+    if (all != 0 && !(all > 0 && isnormal((float)all)))
+        return INVALID("%s is %g; expected a positive finite float", name, all);
+    *scale = (CacheScale){.all = all != 0 ? (float)all : 1};
+    if (!is_given(each)) return RAPT_OK;
+    TRY(rapt_check_tensor(name, each, DTYPE_BIT(RAPT_FLOAT32), ANY_RANK));
+    TRY(rapt_check_broadcast(name, each, 2, (int64_t[]){p->sequences, p->kv_heads},
+                             "(sequences, K/V heads)"));
+    scale->each = rapt_view_of(each, 2);
+    return RAPT_OK;
 }
 
 static rapt_status check_unshared(const Argument *output, const Argument *arguments,

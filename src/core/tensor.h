@@ -8,6 +8,7 @@
 enum {
     HALF_DTYPES = DTYPE_BIT(RAPT_FLOAT16) | DTYPE_BIT(RAPT_BFLOAT16),
     FLOAT_DTYPES = HALF_DTYPES | DTYPE_BIT(RAPT_FLOAT32) | DTYPE_BIT(RAPT_FLOAT64),
+    CACHE_DTYPES = FLOAT_DTYPES | DTYPE_BIT(RAPT_FLOAT8_E4M3),
     INTEGER_DTYPES = DTYPE_BIT(RAPT_INT32) | DTYPE_BIT(RAPT_INT64),
     ANY_RANK = -1
 };
@@ -42,6 +43,10 @@ rapt_status rapt_check_shape(const char *name, const rapt_tensor *tensor, const 
 
 rapt_status rapt_check_broadcast(const char *name, const rapt_tensor *tensor, int32_t rank,
                                  const int64_t *shape, const char *meaning);
+
+/* For a problem whose sequences and K/V heads are known. */
+rapt_status rapt_read_cache_scale(const char *name, const rapt_tensor *each, double all,
+                                  const Problem *problem, int32_t cache_dtype, CacheScale *scale);
 
 /* Checks that data is present, that nothing written overlaps anything and, given a device, that
  * all is on it. */

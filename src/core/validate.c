@@ -4,6 +4,8 @@
 
 #define OF_ARGS(name, rank, use) \
     { #name, offsetof(Arguments, args.name), offsetof(Request, problem.name), rank, use }
+#define OF_SCALE(name) \
+    { #name, offsetof(Arguments, args.name), offsetof(Request, problem.name.each), 2, READ }
 #define OF_GRADIENTS(name, rank, use) \
     { #name, offsetof(Arguments, gradients.name), offsetof(Request, gradients.name), rank, use }
 
@@ -22,6 +24,9 @@ const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
                                  OF_ARGS(k_offsets, 1, READ),
                                  OF_ARGS(k_lengths, 1, READ),
                                  OF_ARGS(pages, 2, READ),
+                                 OF_ARGS(tree_mask, 3, READ),
+                                 OF_SCALE(k_scale),
+                                 OF_SCALE(v_scale),
                                  OF_GRADIENTS(d_out, 4, READ),
                                  OF_GRADIENTS(d_lse, 3, READ),
                                  OF_GRADIENTS(d_q, 4, WRITTEN_BACKWARD),
@@ -43,7 +48,10 @@ rapt_status rapt_read_arguments(const rapt_attention_args *args,
 static rapt_status check_tensors(const rapt_attention_args *a) {
     TRY(rapt_check_tensor("q", &a->q, FLOAT_DTYPES, 4));
     uint32_t like_q = DTYPE_BIT(a->q.dtype), fp32 = DTYPE_BIT(RAPT_FLOAT32);
-    TRY(rapt_check_tensor("k", &a->k, like_q == fp32 ? fp32 | HALF_DTYPES : like_q, 4));
+    const uint32_t narrower = like_q == fp32         ? HALF_DTYPES
+                              : like_q & HALF_DTYPES ? DTYPE_BIT(RAPT_FLOAT8_E4M3)
+                                                     : 0;
+    TRY(rapt_check_tensor("k", &a->k, like_q | narrower, 4));
     TRY(rapt_check_tensor("v", &a->v, DTYPE_BIT(a->k.dtype), 4));
     TRY(rapt_check_tensor("out", &a->out, like_q | fp32, 4));
     TRY(check_optional("lse", &a->lse, fp32, 3));
@@ -56,6 +64,7 @@ static rapt_status check_tensors(const rapt_attention_args *a) {
     TRY(check_optional("q_offsets", &a->q_offsets, INTEGER_DTYPES, 1));
     TRY(check_optional("k_offsets", &a->k_offsets, INTEGER_DTYPES, 1));
     TRY(check_optional("k_lengths", &a->k_lengths, INTEGER_DTYPES, 1));
+    TRY(check_optional("tree_mask", &a->tree_mask, DTYPE_BIT(RAPT_BOOL), ANY_RANK));
     return check_optional("pages", &a->pages, INTEGER_DTYPES, 2);
 }
 
@@ -134,6 +143,18 @@ static rapt_status check_shapes(const rapt_attention_args *a, const Problem *p) 
     return RAPT_OK;
 }
 
+static rapt_status read_tree(const rapt_attention_args *a, Problem *p) {
+    const rapt_tensor *tree = &a->tree_mask;
+    if (!tree->dtype) return RAPT_OK;
+    if (tree->rank < 2) return INVALID("tree_mask has rank %d; expected 2 or 3", tree->rank);
+    const int64_t n = a->q_offsets.dtype
+                          ? max_i64(tree->shape[tree->rank - 1], tree->shape[tree->rank - 2])
+                          : p->q_len;
+    p->tree_size = (int32_t)min_i64(n, p->q_len);
+    return rapt_check_broadcast("tree_mask", tree, 3, (int64_t[]){p->sequences, n, n},
+                                "(sequences, queries, queries)");
+}
+
 static rapt_status read_window_side(const char *name, bool given, int64_t keys, int32_t *bound) {
     if (given && keys < 0) return INVALID("%s is %" PRId64 "; expected 0 or more", name, keys);
     *bound = given ? clamp_to_i32(keys, 0, UNBOUNDED) : UNBOUNDED;
@@ -159,10 +180,12 @@ static rapt_status read_options(const rapt_attention_args *a, Problem *p) {
     if (!(a->dropout >= 0 && a->dropout <= 1))
         return INVALID("dropout is %g; expected 0 to 1", a->dropout);
     p->seed = a->seed;
-
     p->dropout_threshold = (uint32_t)(a->dropout * 0x1p31);
     p->kept_scale = a->dropout < 1 ? (float)(1 / (1 - a->dropout)) : 0;
-    return RAPT_OK;
+    TRY(rapt_read_cache_scale("k_scale", &a->k_scale, a->k_scale_value, p, a->k.dtype,
+                              &p->k_scale));
+    return rapt_read_cache_scale("v_scale", &a->v_scale, a->v_scale_value, p, a->v.dtype,
+                                 &p->v_scale);
 }
 
 static rapt_status check_gradient(const char *name, const rapt_tensor *gradient,
@@ -178,6 +201,9 @@ static rapt_status check_gradients(const rapt_attention_args *a, const rapt_grad
     const uint32_t wide = fp32 | (like_q & DTYPE_BIT(RAPT_FLOAT64));
     if (a->pages.dtype)
         return INVALID("pages is given; expected keys that are not paged, for gradients");
+    if (a->k.dtype == RAPT_FLOAT8_E4M3)
+        return INVALID("k has dtype float8_e4m3fn; expected 16 bits or more, for gradients");
+    if (a->tree_mask.dtype) return INVALID("tree_mask is given; expected a mask, for gradients");
     if (!a->lse.dtype)
         return INVALID("lse is absent; expected the one that the forward call wrote");
     if (!is_given(&g->d_out)) return INVALID("d_out is absent; expected the gradient of out");
@@ -191,13 +217,14 @@ static rapt_status check_gradients(const rapt_attention_args *a, const rapt_grad
 }
 
 static uint32_t features_of(const Problem *p, const Gradients *g) {
+    const bool fp8 = p->k.dtype == RAPT_FLOAT8_E4M3;
 #define IF(condition, name) ((condition) ? FEATURE_##name : 0)
     return IF(p->left != UNBOUNDED || p->right != UNBOUNDED, BOUNDS) | IF(p->mask.dtype, MASK) |
            IF(p->sinks.dtype, SINKS) | IF(p->q_offsets.dtype || p->k_offsets.dtype, OFFSETS) |
            IF(p->k_lengths.dtype || p->pages.dtype, CACHE) |
-           IF(p->k.dtype != p->q.dtype, NARROW_KV) | IF(p->bias.dtype, BIAS) |
-           IF(p->alibi.dtype, ALIBI) | IF(p->softcap != 0, SOFTCAP) |
-           IF(p->dropout_threshold, DROPOUT) |
+           IF(p->k.dtype != p->q.dtype && !fp8, NARROW_KV) | IF(fp8, FP8_KV) |
+           IF(p->tree_size, TREE_MASK) | IF(p->bias.dtype, BIAS) | IF(p->alibi.dtype, ALIBI) |
+           IF(p->softcap != 0, SOFTCAP) | IF(p->dropout_threshold, DROPOUT) |
            IF(!(p->scale > 0x1p-60 && p->scale < 0x1p60), ANY_SCALE) |
            IF(p->batch_invariant, BATCH_INVARIANT) | IF(p->precise, PRECISE) |
            IF(p->lse_rest.dtype, LSE_REST) | IF(!p->k_len || !p->k_batch, NO_KEYS) |
@@ -212,7 +239,9 @@ static void read_views(const Arguments *call, Request *r) {
             *(View *)((char *)r + rapt_operands[i].view) =
                 rapt_view_of(tensor_of(call, i), rapt_operands[i].rank);
     /* Expanded heads of K and V are shared heads, but each gets a gradient of its own. */
-    if (!call->gradients.size && !p->k.stride[HEAD] && !p->v.stride[HEAD]) p->kv_heads = 1;
+    if (!call->gradients.size && !p->k.stride[HEAD] && !p->v.stride[HEAD] &&
+        !p->k_scale.each.stride[HEAD] && !p->v_scale.each.stride[HEAD])
+        p->kv_heads = 1;
     p->group = max_i32(p->heads / max_i32(p->kv_heads, 1), 1);
     r->gradients.deterministic = call->gradients.size && call->gradients.deterministic;
     p->features = features_of(p, &r->gradients);
@@ -235,6 +264,7 @@ rapt_status rapt_validate(const Arguments *call, Request *request) {
     TRY(read_queries(args, problem));
     TRY(read_keys(args, problem));
     TRY(check_shapes(args, problem));
+    TRY(read_tree(args, problem));
     TRY(read_options(args, problem));
     TRY(check_size(problem));
     if (call->gradients.size) TRY(check_gradients(args, &call->gradients));

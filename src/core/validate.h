@@ -18,7 +18,7 @@ typedef struct Operand {
     enum { READ, WRITTEN_FORWARD, WRITTEN_BACKWARD } use;
 } Operand;
 
-enum { FORWARD_OPERANDS = 15, OPERANDS = 22 };
+enum { FORWARD_OPERANDS = 18, OPERANDS = 25 };
 extern const Operand rapt_operands[OPERANDS];
 
 static inline int32_t count_operands(const Arguments *call) {

@@ -39,7 +39,8 @@ SHARED_INLINE int32_t clamp_to_i32(int64_t x, int32_t low, int32_t high) {
     X(RAPT_FLOAT64, "float64", 8)   \
     X(RAPT_BOOL, "bool", 1)         \
     X(RAPT_INT32, "int32", 4)       \
-    X(RAPT_INT64, "int64", 8)
+    X(RAPT_INT64, "int64", 8)       \
+    X(RAPT_FLOAT8_E4M3, "float8_e4m3fn", 1)
 #define DTYPE_BIT(dtype) (1U << (dtype))
 
 /* 0 for an absent tensor. With no default case, a dtype that DTYPES lacks does not compile. */
@@ -77,7 +78,14 @@ SHARED_INLINE float float_from_f16(uint16_t x) {
     return float_from_bits(sign | bits_of_float((float)magnitude * 0x1p-24F));
 }
 
-/* Both narrowings round to nearest, ties to even. */
+SHARED_INLINE float float_from_e4m3(uint8_t x) {
+    const uint32_t sign = (uint32_t)(x & 0x80) << 24, magnitude = x & 0x7f;
+    if (magnitude == 0x7f) return NAN;
+    if (magnitude >= 8) return float_from_bits(sign | ((magnitude << 20) + (120U << 23)));
+    return float_from_bits(sign | bits_of_float((float)magnitude * 0x1p-9F));
+}
+
+/* All narrowings round to nearest, ties to even. */
 SHARED_INLINE uint16_t bf16_from_float(float x) {
     uint32_t bits = bits_of_float(x);
     if ((bits & 0x7fffffff) > 0x7f800000) return 0x7fff;
@@ -93,6 +101,17 @@ SHARED_INLINE uint16_t f16_from_float(float x) {
     return (uint16_t)(sign | (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
 }
 
+/* Saturates, as the format has no infinity. */
+SHARED_INLINE uint8_t e4m3_from_float(float x) {
+    const uint32_t sign = bits_of_float(x) >> 24 & 0x80, magnitude = bits_of_float(x) & 0x7fffffff;
+    if (magnitude > 0x7f800000) return 0x7f;
+    if (magnitude >= 0x43e00000) return (uint8_t)(sign | 0x7e);
+    if (magnitude < 0x3c800000) /* adding 2^14 leaves multiples of 2^-9 in the low bits */
+        return (uint8_t)(sign | (bits_of_float(fabsf(x) + 0x1p14F) - 0x46800000));
+    return (uint8_t)(sign | (magnitude - (120U << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20);
+}
+
+/* Of 16 bits or more. Only load_double and store_double take FP8, so that kernels stay small. */
 SHARED_INLINE float load_float(const View *view, int64_t index) {
     if (view->dtype == RAPT_FLOAT32) return ((const float *)view->data)[index];
     if (view->dtype == RAPT_FLOAT64) return (float)((const double *)view->data)[index];
@@ -102,6 +121,8 @@ SHARED_INLINE float load_float(const View *view, int64_t index) {
 
 SHARED_INLINE double load_double(const View *view, int64_t index) {
     if (view->dtype == RAPT_FLOAT64) return ((const double *)view->data)[index];
+    if (view->dtype == RAPT_FLOAT8_E4M3)
+        return float_from_e4m3(((const uint8_t *)view->data)[index]);
     return load_float(view, index);
 }
 
@@ -124,6 +145,8 @@ SHARED_INLINE void store_float(const View *view, int64_t index, float x) {
 SHARED_INLINE void store_double(const View *view, int64_t index, double x) {
     if (view->dtype == RAPT_FLOAT64)
         ((double *)view->data)[index] = x;
+    else if (view->dtype == RAPT_FLOAT8_E4M3)
+        ((uint8_t *)view->data)[index] = e4m3_from_float((float)x);
     else
         store_float(view, index, (float)x);
 }

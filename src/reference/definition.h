@@ -34,8 +34,12 @@ SHARED_INLINE int64_t index_in_row(const View *view, const QueryRow *row, int32_
 SHARED_INLINE double cache_element(const Problem *p, const View *cache, const QueryRow *row,
                                    KeyPlace place, int32_t column) {
     if (place.batch < 0) return 0;
-    return load_double(cache,
-                       view_index(cache, place.batch, row->head / p->group, place.row, column));
+    const int32_t kv_head = row->head / p->group;
+    const double stored =
+        load_double(cache, view_index(cache, place.batch, kv_head, place.row, column));
+    if (cache->dtype != RAPT_FLOAT8_E4M3) return stored;
+    return stored *
+           cache_scale(p, cache == &p->k ? &p->k_scale : &p->v_scale, row->sequence_index, kv_head);
 }
 
 SHARED_INLINE double product_of(const Problem *p, const QueryRow *row, int32_t key) {
@@ -51,7 +55,8 @@ SHARED_INLINE double product_of(const Problem *p, const QueryRow *row, int32_t k
 SHARED_INLINE double score_of(const Problem *p, const QueryRow *row, int32_t key) {
     const Sequence *s = &row->sequence;
     const int32_t column = s->k_start + key;
-    if (p->mask.dtype && !load_bool(&p->mask, index_in_row(&p->mask, row, column)))
+    if (tree_hides(p, s, row->sequence_index, row->query, key) ||
+        (p->mask.dtype && !load_bool(&p->mask, index_in_row(&p->mask, row, column))))
         return -INFINITY;
     double bias = p->bias.dtype ? load_double(&p->bias, index_in_row(&p->bias, row, column)) : 0;
     if (bias == -INFINITY) return -INFINITY;

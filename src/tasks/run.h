@@ -1,6 +1,8 @@
 /* Runs a row of any task. The including file defines TASK_LANES and value_in_lane. */
 #pragma once
 
+typedef double Real;
+
 #include "reference/rows.h"
 #include "tasks/append.h"
 #include "tasks/merge.h"

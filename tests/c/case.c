@@ -44,6 +44,11 @@ static bool hides(const Case *c, int32_t tensor, const int32_t *place) {
 static int32_t sequence_count(const Case *c) { return c->sequences ? c->sequences : c->batch; }
 static bool packs_keys(const Case *c) { return c->sequences && !c->page_size; }
 
+/* Column 1 is hidden from every query. */
+static bool is_in_tree(const Case *c, int32_t sequence, int32_t query, int32_t key) {
+    return key != 1 && hash(c, TREE_MASK, (int32_t[]){sequence, query, key, 0}) % 3;
+}
+
 /* Whether no query sees a key. `batch` is its sequence, unless keys are packed. With `by_position`
  * only lengths, causality and the window count. */
 static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t key,
@@ -64,6 +69,10 @@ static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t ke
             key - first_key - row - (c->causal == RAPT_CAUSAL_TOP_LEFT ? 0 : keys - rows);
         if ((c->causal && ahead > 0) || (c->right_span && ahead >= c->right_span) ||
             (c->left_span && -ahead >= c->left_span))
+            continue;
+        const int32_t in_tree = key - first_key - (keys - rows);
+        if (!by_position && rows <= c->tree_size && in_tree >= 0 &&
+            !is_in_tree(c, index, row, in_tree))
             continue;
         for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
             const int32_t at[] = {c->sequences ? 0 : batch, head, first_row + row, key};
@@ -122,6 +131,9 @@ static double value_of(const Case *c, int32_t tensor, const int32_t *at, bool pl
     case SINKS: return at[0] == 2 ? -INFINITY : 3 * normal(hash(c, tensor, at));
     case Q_OFFSETS: return c->q_offsets[at[0]];
     case K_OFFSETS: return c->k_offsets[at[0]];
+    case TREE_MASK: return is_in_tree(c, at[0], at[1], at[2]);
+    case K_SCALE:
+    case V_SCALE: return 0.3 + 0.1 * (hash(c, tensor, at) % 8);
     case K_LENGTHS: return c->k_lengths[at[0] % MAX_SEQUENCES];
     default: return page_number(c, at[0], at[1], plain);
     }
@@ -159,6 +171,12 @@ static void allocate_tensors(const Case *c, bool plain, Tensor *t) {
     if (packs_keys(c)) t[K_OFFSETS] = NEW(integer, SLICED, sequences + 1);
     if (c->has_lengths) t[K_LENGTHS] = NEW(integer, DENSE, sequences);
     if (c->page_size) t[PAGES] = NEW(integer, DENSE, sequences, c->k_len / k_rows);
+    if (c->tree_size)
+        t[TREE_MASK] = NEW(RAPT_BOOL, c->mask.layout, sequences, c->tree_size, c->tree_size);
+    for (int32_t i = K_SCALE; cache_dtype == RAPT_FLOAT8_E4M3 && i <= V_SCALE; i++)
+        if ((c->seed + i) % 3)
+            t[i] =
+                NEW(RAPT_FLOAT32, MISALIGNED, (c->seed + i) % 3 == 1 ? sequences : 1, c->kv_heads);
 }
 
 static void allocate_gradients(const Case *c, bool plain, Tensor *t) {
@@ -192,8 +210,9 @@ Call make_call(const Case *c, bool plain) {
                           .dropout = c->dropout,
                           .seed = c->seed,
                           .threads = plain ? 1 : 3},
-
                  .deterministic = c->deterministic};
+    if (c->cache_dtype == RAPT_FLOAT8_E4M3 && c->seed % 2)
+        call.args.k_scale_value = 1.3, call.args.v_scale_value = 0.9;
     allocate_tensors(c, plain, call.tensors);
     if (c->backward) allocate_gradients(c, plain, call.tensors);
     for (int32_t i = 0; i < TENSORS; i++) {
@@ -207,9 +226,10 @@ Call make_call(const Case *c, bool plain) {
 
 static rapt_attention_args with_tensors(const Call *call, const rapt_tensor *t) {
     rapt_attention_args a = call->args;
-    rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,     &a.lse,
-                             &a.mask,      &a.bias,      &a.alibi, &a.sinks,   &a.q_offsets,
-                             &a.k_offsets, &a.k_lengths, &a.pages, &a.lse_rest};
+    rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,       &a.lse,
+                             &a.mask,      &a.bias,      &a.alibi, &a.sinks,     &a.q_offsets,
+                             &a.k_offsets, &a.k_lengths, &a.pages, &a.tree_mask, &a.k_scale,
+                             &a.v_scale,   &a.lse_rest};
     for (int32_t i = 0; i <= LSE_REST; i++)
         *fields[i] = t[i];
     return a;

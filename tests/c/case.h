@@ -35,7 +35,7 @@ typedef struct Case {
     int32_t batch, heads, kv_heads, q_len, k_len, width;
     int32_t v_width;     /* 0: the same as width */
     int32_t dtype;       /* 0: each in turn */
-    int32_t cache_dtype; /* 0: the same as dtype */
+    int32_t cache_dtype; /* 0: the same as dtype. FP8 gets scales of a kind that the seed picks */
     int32_t causal;
     int32_t left_span, right_span; /* the window's side plus 1; 0 for none */
     bool has_scale;
@@ -50,6 +50,7 @@ typedef struct Case {
     bool has_lengths;
     int32_t k_lengths[MAX_SEQUENCES];
     int32_t page_size; /* divides k_len */
+    int32_t tree_size; /* q_len, unless queries are packed; 0 for no tree_mask */
     bool backward, d_bias, deterministic;
     bool omits_workspace, asks_for_workspace; /* in the forward call */
     bool too_large_to_emulate;
@@ -70,6 +71,9 @@ enum {
     K_OFFSETS,
     K_LENGTHS,
     PAGES,
+    TREE_MASK,
+    K_SCALE,
+    V_SCALE,
     LSE_REST,
     D_OUT,
     D_LSE,

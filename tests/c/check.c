@@ -31,12 +31,14 @@ static bool is_refused(const Case *c, bool backward) {
     if (target.backend == RAPT_BACKEND_DECODE)
         return !backward && (widest > (fp32 ? 128 : 256) || !v_width ||
                              (c->batch_invariant && c->q_len > 16 && !c->sequences));
+    if (c->tree_size && target.device == RAPT_CUDA) return true;
     if (target.backend == RAPT_BACKEND_MMA)
         return backward && d_bias && c->deterministic && c->bias.broadcast >> COLUMN & 1 &&
                c->k_len > 1;
     if (target.backend == RAPT_BACKEND_CPU) return false;
     if (backward) return !c->precise && (d_bias || !c->k_len);
-    return !c->width || widest > (fp32 || c->precise ? 128 : 256) ||
+    return c->cache_dtype == RAPT_FLOAT8_E4M3 || !c->width ||
+           widest > (fp32 || c->precise ? 128 : 256) ||
            (fp32 &&
             (c->has_lengths || c->page_size || c->batch_invariant || c->backward || !c->k_len));
 }

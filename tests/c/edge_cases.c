@@ -4,6 +4,7 @@
 #include "core/device.h"
 #include <stdio.h>
 
+enum { FP8 = RAPT_FLOAT8_E4M3 };
 enum { TOP_LEFT = RAPT_CAUSAL_TOP_LEFT, BOTTOM_RIGHT = RAPT_CAUSAL_BOTTOM_RIGHT };
 enum { PER_KEY = 1 << ROW | 1 << HEAD, PER_QUERY = 1 << COLUMN, SCALAR = 15 };
 
@@ -130,6 +131,29 @@ static const Case cases[] = {
      .softcap = 20, .alibi = true, .sinks = true, .has_lengths = true, .k_lengths = {700, 3}},
     {"chunked prefill", 1, 2, 1, 200, 480, 64, .causal = BOTTOM_RIGHT, .sequences = 2,
      .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
+    {"FP8 pages", 3, 8, 2, 1, 1600, 128, .cache_dtype = FP8, .has_lengths = true,
+     .k_lengths = {1600, 0, 333}, .page_size = 16, .k_layout = TOKEN_MAJOR,
+     .v_layout = TOKEN_MAJOR},
+    {"FP8, split", 1, 4, 1, 2, 1500, 64, .cache_dtype = FP8, .sinks = true},
+    {"FP8 with a bias", 1, 2, 2, 3, 200, 256, 128, .cache_dtype = FP8, .softcap = 5, .alibi = true,
+     .mask = {UNSEEN}, .bias = {SMOOTH}},
+    {"FP8, misaligned", 2, 2, 1, 4, 150, 48, .cache_dtype = FP8, .k_layout = MISALIGNED,
+     .v_layout = TRANSPOSED},
+    {"FP8 of width 40", 1, 2, 1, 70, 150, 40, .cache_dtype = FP8, .causal = BOTTOM_RIGHT},
+    {"FP8 of width 320", 1, 2, 1, 3, 70, 320, .cache_dtype = FP8},
+    {"FP8, precise", 1, 2, 1, 40, 150, 256, .cache_dtype = FP8, .precise = true, .fp32_out = true},
+    {"FP8 with NaN in q", 1, 1, 1, 2, 200, 32, .cache_dtype = FP8, .data = NAN_IN_QUERY},
+    {"FP8 with large queries", 1, 1, 1, 2, 300, 32, .cache_dtype = FP8, .data = ENORMOUS},
+    {"FP8 mixed step", 1, 4, 1, 90, 320, 64, .cache_dtype = FP8, .causal = BOTTOM_RIGHT,
+     .sequences = 3, .q_offsets = {0, 1, 87, 89}, .has_lengths = true, .k_lengths = {300, 200, 17},
+     .page_size = 16},
+    {"tree", 3, 4, 2, 7, 400, 64, .tree_size = 7, .has_lengths = true, .k_lengths = {400, 131, 3}},
+    {"tree of 40, split", 1, 4, 1, 40, 1040, 32, .tree_size = 40, .causal = BOTTOM_RIGHT},
+    {"tree under a mask", 1, 2, 1, 9, 100, 16, .tree_size = 9, .mask = {UNSEEN, 0, TRANSPOSED}},
+    {"trees beside a prefill", 1, 4, 1, 100, 160, 16, .tree_size = 20, .causal = BOTTOM_RIGHT,
+     .sequences = 4, .q_offsets = {0, 20, 21, 90, 99}, .has_lengths = true,
+     .k_lengths = {150, 33, 160, 9}, .page_size = 16},
+    {"tree over FP8", 1, 4, 1, 5, 260, 128, .cache_dtype = FP8, .tree_size = 5},
     {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true},
     {"last round split, with a bias", 1, 1, 1, 100, 2600, 16, .bias = {BLOCKS, PER_KEY}},
     {"last round split, under a mask", 1, 1, 1, 100, 2600, 16, .mask = {UNSEEN}},
@@ -188,10 +212,12 @@ int main(int count, char **words) {
         for (int32_t dtype = RAPT_FLOAT16; dtype <= RAPT_FLOAT64; dtype++) {
             Case c = cases[i];
             if (c.dtype ? c.dtype != dtype : dtype == RAPT_FLOAT64) continue;
+            if (c.cache_dtype == FP8 && dtype == RAPT_FLOAT32) continue;
             if (!c.dtype && count == 3 && !has_turn(i, dtype)) continue;
             c.dtype = dtype;
             c.seed = (uint32_t)i;
-            c.backward = !c.page_size && (c.data == NORMAL || c.data == RISING);
+            c.backward = !c.page_size && !c.tree_size && c.cache_dtype != FP8 &&
+                         (c.data == NORMAL || c.data == RISING);
             c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
             c.backward &= target.backend != RAPT_BACKEND_DECODE ||
                           suits_decode(&c); /* it has none of its own */

@@ -46,6 +46,11 @@ AT(rapt_attention_args, dropout, 1144);
 AT(rapt_attention_args, seed, 1152);
 AT(rapt_attention_args, seed_offset, 1160);
 AT(rapt_attention_args, lse_rest, 1240);
+AT(rapt_attention_args, k_scale, 1320);
+AT(rapt_attention_args, v_scale, 1400);
+AT(rapt_attention_args, k_scale_value, 1480);
+AT(rapt_attention_args, v_scale_value, 1488);
+AT(rapt_attention_args, tree_mask, 1496);
 AT(rapt_gradient_args, deterministic, 4);
 AT(rapt_gradient_args, d_out, 8);
 AT(rapt_gradient_args, d_lse, 88);
@@ -78,6 +83,12 @@ AT(rapt_cache_args, sin, 744);
 AT(rapt_cache_args, q, 824);
 AT(rapt_cache_args, q_out, 904);
 AT(rapt_cache_args, interleaved, 984);
+AT(rapt_cache_args, slots, 992);
+AT(rapt_cache_args, positions, 1072);
+AT(rapt_cache_args, k_scale, 1152);
+AT(rapt_cache_args, v_scale, 1232);
+AT(rapt_cache_args, k_scale_value, 1312);
+AT(rapt_cache_args, v_scale_value, 1320);
 AT(rapt_layer_args, heads, 4);
 AT(rapt_layer_args, query, 8);
 AT(rapt_layer_args, key, 88);
@@ -94,7 +105,7 @@ AT(rapt_layer_args, out, 888);
 AT(rapt_explanation, backend, 4);
 AT(rapt_explanation, kernel, 8);
 AT(rapt_explanation, text, 72);
-static_assert(RAPT_DEVICE_ERROR == 5 && RAPT_BFLOAT16 == 2 && RAPT_INT64 == 7 && RAPT_CUDA == 1 &&
-                  RAPT_BACKEND_HOPPER == 3 && RAPT_BACKEND_MMA == 5 &&
-                  RAPT_CAUSAL_BOTTOM_RIGHT == 2,
+static_assert(RAPT_DEVICE_ERROR == 5 && RAPT_BFLOAT16 == 2 && RAPT_INT64 == 7 &&
+                  RAPT_FLOAT8_E4M3 == 8 && RAPT_CUDA == 1 && RAPT_BACKEND_HOPPER == 3 &&
+                  RAPT_BACKEND_MMA == 5 && RAPT_CAUSAL_BOTTOM_RIGHT == 2,
               "a constant changed");

@@ -88,6 +88,10 @@ static Case random_case(uint32_t seed, int32_t longest) {
     c.batch_invariant = one_in(5);
     c.d_bias = one_in(2);
     c.deterministic = one_in(2);
+    if (c.backward) return c;
+    if (c.dtype != RAPT_FLOAT32 && one_in(3)) c.cache_dtype = RAPT_FLOAT8_E4M3;
+    if (c.sequences ? one_in(2) : c.q_len <= 64 && one_in(3))
+        c.tree_size = c.sequences ? 1 + below(64) : c.q_len;
     return c;
 }
 

@@ -50,6 +50,7 @@ static Case case_for(const Variant *v) {
                   v->qk_width,
                   forward ? v->v_width : 0,
                   __builtin_ctz(v->dtypes),
+                  v->needs & FEATURE_FP8_KV ? RAPT_FLOAT8_E4M3 : 0,
                   .causal = RAPT_CAUSAL_BOTTOM_RIGHT,
                   .softcap = mods ? 8 : 0,
                   .dropout = mods ? 0.25 : 0,
@@ -59,6 +60,7 @@ static Case case_for(const Variant *v) {
                   .fp32_out = v->features & FEATURE_PRECISE,
                   .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT},
                   .bias = {mods ? SMOOTH : ABSENT},
+                  .tree_size = v->features & FEATURE_TREE_MASK ? rows : 0,
                   .backward = !forward,
                   .seed = (uint32_t)v->kernel};
 }

@@ -8,7 +8,8 @@
 static inline bool has_overlay(const Problem *p) { return p->mask.dtype || p->bias.dtype; }
 
 static inline bool is_hidden(const Work *w, int32_t key) {
-    return is_key_hidden(w->problem, &w->sequence, (Range){w->first_position, w->last_position + 1},
+    return is_key_hidden(w->problem, &w->sequence, w->sequence_index,
+                         (Range){w->first_position, w->last_position + 1},
                          (Range){w->first_head, w->first_head + w->heads}, w->first_key + key);
 }
 

@@ -12,10 +12,10 @@ Sequence rapt_typical_sequence(const Problem *p, int32_t *count) {
     const int32_t sequences = *count = max_i32(p->sequences, 1);
     Sequence s = {.q_len = max_i32(p->q_len / (p->q_offsets.dtype ? sequences : 1), 1),
                   .k_len = p->k_len / (p->k_offsets.dtype ? sequences : 1)};
-    const bool is_short = s.q_len <= MOST_SHORT_QUERIES, is_even = p->q_len % sequences == 0;
+    const bool is_short = s.q_len <= most_short_queries(p), is_even = p->q_len % sequences == 0;
     if (p->first_skipped && !(is_short && is_even)) s.q_len = 1;
-    if (p->last_skipped == MOST_SHORT_QUERIES && !(is_even && s.q_len >= TYPICAL_CHUNK)) {
-        const int32_t rows = max_i32(p->q_len - sequences + 1, MOST_SHORT_QUERIES + 1);
+    if (is_long_part(p) && !(is_even && s.q_len >= TYPICAL_CHUNK)) {
+        const int32_t rows = max_i32(p->q_len - sequences + 1, p->last_skipped + 1);
         *count = (int32_t)ceil_div(rows, TYPICAL_CHUNK);
         s.q_len = min_i32(rows, TYPICAL_CHUNK);
     }
@@ -39,8 +39,7 @@ Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) 
         load.mean += (double)steps;
     }
     /* A guess at the chunks says nothing of whole rounds. */
-    load.mean /= p->last_skipped == MOST_SHORT_QUERIES && s.q_len <= TYPICAL_CHUNK ? 1.25 * samples
-                                                                                   : samples;
+    load.mean /= is_long_part(p) && s.q_len <= TYPICAL_CHUNK ? 1.25 * samples : samples;
     return load;
 }
 

@@ -46,7 +46,7 @@ DEVICE uint32_t keys_seen_at_diagonal(const Problem *p, const Word *w) {
                                            w->queries.begin, w->queries.end - 1);
         const Range queries = {query, query + 1};
         seen |=
-            warp_ballot(lane_index() < w->keys && !is_key_hidden(p, &w->sequence, queries, heads,
+            warp_ballot(lane_index() < w->keys && !is_key_hidden(p, &w->sequence, 0, queries, heads,
                                                                  w->first_key + lane_index()));
     }
     return seen;

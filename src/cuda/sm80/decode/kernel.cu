@@ -50,7 +50,7 @@ DEVICE void skip_hidden_blocks(const Problem *p, DecodeTile *work) {
 DEVICE bool is_padding(const Problem *p, const DecodeTile *work, int32_t key) {
     const Range queries = {position_of(p, work, 0), position_of(p, work, work->rows - 1) + 1};
     const Range heads = {work->kv_head * p->group, (work->kv_head + 1) * p->group};
-    return is_key_hidden(p, &work->sequence, queries, heads, key);
+    return is_key_hidden(p, &work->sequence, work->sequence_index, queries, heads, key);
 }
 
 /* The page of the lane's row of a stage. It is fetched a step ahead, and only checked on use. */

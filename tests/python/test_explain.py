@@ -92,11 +92,14 @@ def test_deterministic_gradients_take_two_passes(gpu, hopper):
 
 
 def test_backward_workspace_is_linear(gpu):
-    def workspace(length):
+    def workspace(length, **keywords):
         inputs = unwritten(*[(1, 8, length, 128)] * 3, device=gpu, grad=True)
-        return int(re.search(r"workspace: (\d+)", backward_text(*inputs, causal=True))[1])
+        text = backward_text(*inputs, causal=True, **keywords)
+        return int(re.search(r"workspace: (\d+)", text)[1])
 
-    assert 0 < workspace(65536) <= 10.5 * workspace(6554)
+    assert 0 < workspace(65536, deterministic=True) <= 10.5 * workspace(6554, deterministic=True)
+    for length in (6554, 65536, 655360):  # any of them may take an fp32 dQ, and 16 bytes a row
+        assert 0 < workspace(length) <= 1.05 * 8 * length * (4 * 128 + 16)
 
 
 def test_one_query_decodes(gpu):

@@ -66,8 +66,10 @@ endfunction()
 set(halves f16 bf16)
 set(floats f32)
 set(bf16x3 bf16x3)
+set(e4m3 e4m3)
 macro(add_variant family _ kernel input qk_width v_width rows keys key_warps scores weights)
   string(COMPARE EQUAL ${input} bf16x3 in_parts)
+  string(COMPARE EQUAL ${input} e4m3 fp8_kv)
   string(COMPARE EQUAL ${scores} score_mods score_mods)
   string(COMPARE EQUAL ${weights} precise precise)
   string(REGEX REPLACE ".*_dq?" "" pass ${kernel})
@@ -76,10 +78,12 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
   string(SUBSTRING ${family} 0 4 targets)
   foreach(format IN LISTS ${input})
     string(REPLACE x3 "" element ${format})
+    string(REPLACE e4m3 f16 element ${element})
     add_kernel(${kernel}_${format}_d${qk_width}v${v_width}_${rows}x${keys}_${scores}_${weights}
-               ${family}/kernel ${targets} ELEMENT=${element} BF16X3=${in_parts} QK_WIDTH=${qk_width}
-               V_WIDTH=${v_width} TILE_ROWS=${rows} TILE_KEYS=${keys} KEY_WARPS=${key_warps}
-               SCORE_MODS=${score_mods} PRECISE=${precise} TRANSPOSED=${transposed} FUSED=${fused})
+               ${family}/kernel ${targets} ELEMENT=${element} BF16X3=${in_parts} FP8_KV=${fp8_kv}
+               QK_WIDTH=${qk_width} V_WIDTH=${v_width} TILE_ROWS=${rows} TILE_KEYS=${keys}
+               KEY_WARPS=${key_warps} SCORE_MODS=${score_mods} PRECISE=${precise}
+               TRANSPOSED=${transposed} FUSED=${fused})
   endforeach()
 endmacro()
 

@@ -53,6 +53,8 @@ DEVICE void copy_async_commit(void) { running_thread->copies.committed_groups++;
 void copy_async_wait(int32_t pending);
 void load_matrices(uint32_t *pairs, const void *row);
 void load_matrices_transposed(uint32_t *pairs, const void *row);
+void load_two_matrices(uint32_t *pairs, const void *row);
+void load_two_matrices_transposed(uint32_t *pairs, const void *row);
 
 DEVICE float flush_to_zero(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
 DEVICE int64_t opaque(int64_t x) { return x; }
@@ -62,6 +64,12 @@ DEVICE float fast_log2(float x) { return log2f(flush_to_zero(x)); }
 DEVICE float fast_reciprocal(float x) { return flush_to_zero(1 / flush_to_zero(x)); }
 DEVICE uint16_t round_to_f16(float x) { return f16_from_float(x); }
 DEVICE uint16_t round_to_bf16(float x) { return bf16_from_float(x); }
+DEVICE uint32_t permute_bytes(uint32_t x, uint32_t order) {
+    uint32_t result = 0;
+    for (int32_t i = 0; i < 4; i++)
+        result |= (uint32_t)((uint64_t)x >> (order >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+    return result;
+}
 DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) {
     return (uint32_t)(((uint64_t)high << 32 | low) >> count % 32);
 }

@@ -36,6 +36,7 @@ typedef struct MatrixLoad {
     uint32_t *pairs;
     const uint16_t *row;
     bool transposed;
+    int32_t count;
 } MatrixLoad;
 
 static uint32_t matrix_element(Thread *lanes, int32_t matrix, int32_t row, int32_t column) {
@@ -48,18 +49,26 @@ static void gather_matrices(Thread *lanes) {
     for (int32_t lane = 0; lane < WARP; lane++) {
         const MatrixLoad *load = lanes[lane].operands;
         shared_offset(load->row, sizeof(Vector), sizeof(Vector));
-        for (int32_t i = 0; i < 4; i++)
+        for (int32_t i = 0; i < load->count; i++)
             load->pairs[i] = matrix_element(lanes, i, lane / 4, lane % 4 * 2) |
                              matrix_element(lanes, i, lane / 4, lane % 4 * 2 + 1) << 16;
     }
 }
 
 void load_matrices(uint32_t *pairs, const void *row) {
-    join_warp(gather_matrices, &(MatrixLoad){pairs, row, false}, "ldmatrix");
+    join_warp(gather_matrices, &(MatrixLoad){pairs, row, false, 4}, "ldmatrix");
 }
 
 void load_matrices_transposed(uint32_t *pairs, const void *row) {
-    join_warp(gather_matrices, &(MatrixLoad){pairs, row, true}, "ldmatrix");
+    join_warp(gather_matrices, &(MatrixLoad){pairs, row, true, 4}, "ldmatrix");
+}
+
+void load_two_matrices(uint32_t *pairs, const void *row) {
+    join_warp(gather_matrices, &(MatrixLoad){pairs, row, false, 2}, "ldmatrix");
+}
+
+void load_two_matrices_transposed(uint32_t *pairs, const void *row) {
+    join_warp(gather_matrices, &(MatrixLoad){pairs, row, true, 2}, "ldmatrix");
 }
 
 typedef struct MatrixStore {

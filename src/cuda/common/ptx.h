@@ -111,6 +111,20 @@ DEVICE void load_matrices_transposed(uint32_t *pairs, const void *row) {
                  : "memory");
 }
 
+/* The same two for the first two matrices alone. */
+DEVICE void load_two_matrices(uint32_t *pairs, const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(pairs[0]), "=r"(pairs[1])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+DEVICE void load_two_matrices_transposed(uint32_t *pairs, const void *row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(pairs[0]), "=r"(pairs[1])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
 /* ---- Arithmetic ---- */
 
 /* Returns x. Nothing computed from the result is hoisted out of a loop, where it would hold
@@ -151,6 +165,17 @@ DEVICE uint16_t round_to_bf16(float x) {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
     return rounded;
 }
+#if __CUDA_ARCH__ >= 890
+#define CONVERTS_E4M3
+/* Two e4m3 numbers as a pair of fp16 ones. */
+DEVICE uint32_t convert_e4m3(uint16_t bytes) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    return pair;
+}
+#endif
+/* Byte i of the result is the one of x that hexadecimal digit i of `order` names, or 0 for a 4. */
+DEVICE uint32_t permute_bytes(uint32_t x, uint32_t order) { return __byte_perm(x, 0, order); }
 /* The low word of (high:low) >> (count % 32). */
 DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) {
     return __funnelshift_r(low, high, count);

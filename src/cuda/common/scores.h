@@ -76,6 +76,12 @@ DEVICE void scale_scores(float *scores, float factor) {
         scores[i] = rounded_product(scores[i], factor);
 }
 
+/* Only under FP8_KV can the queries' dtype differ from the kernel's. */
+DEVICE float float_from_bias(const View *bias, Element x) {
+    return FP8_KV && bias->dtype == RAPT_BFLOAT16 ? float_from_bf16((uint16_t)x)
+                                                  : float_from_element(x);
+}
+
 /* scores = scores * factor + bias, for a bias in any layout. */
 DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
                      const Sequence *sequence, Row query, int32_t first_key) {
@@ -94,11 +100,11 @@ DEVICE void add_bias(float *scores, int32_t row, float factor, const Problem *p,
     if (stride == 1 && bias->dtype == RAPT_FLOAT32) {
         ADD_EACH(floats[column_of(i)]);
     } else if (stride == 1) {
-        ADD_EACH(float_from_element(elements[column_of(i)]));
+        ADD_EACH(float_from_bias(bias, elements[column_of(i)]));
     } else if (bias->dtype == RAPT_FLOAT32) {
         ADD_EACH(floats[column_of(i) * stride]);
     } else {
-        ADD_EACH(float_from_element(elements[column_of(i) * stride]));
+        ADD_EACH(float_from_bias(bias, elements[column_of(i) * stride]));
     }
 #undef ADD_EACH
 }

@@ -5,6 +5,7 @@
  *
  *   input      `halves` is one kernel for fp16 and one for bf16. `floats` multiplies in three TF32
  *              products, and `bf16x3` takes each float as the sum of three bfloat16 numbers.
+ *              `e4m3` reads an FP8 cache, and multiplies in fp16 for queries of either 16-bit type.
  *   key warps  share the keys of the same rows.
  *   scores     `plain` applies bounds and masks. `score_mods` also takes SCORE_MOD_FEATURES.
  *   weights    `rounded` to the input's type, or `precise`, which can add what that left out.
@@ -27,10 +28,18 @@ enum {
     FEATURES_OF_bf16x3 = FEATURE_NARROW_KV,
     FEATURES_OF_f16 = FEATURE_CACHE | FEATURE_LSE_REST | FEATURE_NO_KEYS,
     FEATURES_OF_bf16 = FEATURES_OF_f16,
+    FEATURES_OF_e4m3 = FEATURES_OF_f16 | FEATURE_FP8_KV,
     FEATURES_OF_f32 = FEATURES_OF_f16 | FEATURE_NARROW_KV,
 };
 
-#define DTYPE_OF_bf16x3 RAPT_FLOAT32
+enum {
+    DTYPES_OF_f16 = DTYPE_BIT(RAPT_FLOAT16),
+    DTYPES_OF_bf16 = DTYPE_BIT(RAPT_BFLOAT16),
+    DTYPES_OF_e4m3 = DTYPES_OF_f16 | DTYPES_OF_bf16,
+    DTYPES_OF_f32 = DTYPE_BIT(RAPT_FLOAT32),
+    DTYPES_OF_bf16x3 = DTYPES_OF_f32,
+};
+
 #define PASS_OF_hopper PASS_FORWARD
 #define PASS_OF_decode PASS_FORWARD
 #define PASS_OF_mma PASS_FORWARD
@@ -43,9 +52,10 @@ enum {
 #define EACH_OF_halves(...) VARIANT_OF(f16, __VA_ARGS__) VARIANT_OF(bf16, __VA_ARGS__)
 #define EACH_OF_floats(...) VARIANT_OF(f32, __VA_ARGS__)
 #define EACH_OF_bf16x3(...) VARIANT_OF(bf16x3, __VA_ARGS__)
+#define EACH_OF_e4m3(...) VARIANT_OF(e4m3, __VA_ARGS__)
 #define VARIANT(kernel, input, ...) EACH_OF_##input(kernel, __VA_ARGS__)
 #define VARIANT_OF(element, kernel, qk_width, v_width, rows, keys, key_warps, scores, weights)   \
-    {DTYPE_BIT(DTYPE_OF_##element),                                                              \
+    {DTYPES_OF_##element,                                                                        \
      COMMON_FEATURES | FEATURES_OF_##element | FEATURES_OF_##scores | FEATURES_OF_##weights |    \
          (FEATURES_OF_##scores != 0 && FEATURES_OF_##element & FEATURE_CACHE                     \
               ? FEATURE_BATCH_INVARIANT                                                          \
@@ -59,7 +69,8 @@ enum {
      v_width,                                                                                    \
      rows,                                                                                       \
      keys,                                                                                       \
-     key_warps},
+     key_warps,                                                                                  \
+     FEATURES_OF_##element & FEATURE_FP8_KV},
 #define NAME_AND_ID(name) #name, KERNEL_##name
 
 static inline bool has_score_mods(const Variant *variant) {

@@ -1,4 +1,5 @@
-/* A warp's 16 x 16 x 16 products with mma.sync, on 16-bit elements or on floats.
+/* A warp's 16 x 16 x 16 products with mma.sync, on 16-bit elements or on floats. Under FP8_KV the
+ * tiles hold e4m3, which becomes fp16 in registers.
  *
  * A tile in shared memory has rows of `pitch` vectors, a multiple of 8, and keeps vector c of a row
  * at c ^ (row % 8). A block is 16 of its columns. */
@@ -6,7 +7,13 @@
 
 #include "cuda/common/rows.h"
 
-enum { VECTOR_ELEMENTS = 16 / ELEMENT_BYTES, BLOCK_VECTORS = 16 / VECTOR_ELEMENTS };
+#if FP8_KV
+typedef uint8_t Stored;
+#else
+typedef Element Stored;
+#endif
+
+enum { VECTOR_ELEMENTS = 16 / sizeof(Stored), BLOCK_VECTORS = 16 / VECTOR_ELEMENTS };
 
 /* The part of the index that a constant `vector` leaves constant stands apart. */
 DEVICE uint32_t swizzled(uint32_t pitch, uint32_t row, uint32_t vector) {
@@ -42,6 +49,53 @@ DEVICE Fragment load_left(const Vector *tile, int32_t pitch, int32_t first_row, 
     return a;
 }
 
+#if FP8_KV
+
+#ifdef CONVERTS_E4M3
+#define E4M3_UNIT 1.0F
+DEVICE uint32_t widen_e4m3(uint32_t bytes, int32_t half) {
+    return convert_e4m3((uint16_t)(bytes >> 16 * half));
+}
+#else
+/* The same bits, moved into fp16's fields, are the number over this. Adding 1 to NaN's carries into
+ * the exponent. */
+#define E4M3_UNIT 256.0F
+DEVICE uint32_t widen_e4m3(uint32_t bytes, int32_t half) {
+    const uint32_t spread = permute_bytes(bytes, half ? 0x3424 : 0x1404),
+                   magnitudes = spread >> 1 & 0x3f803f80;
+    return (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+}
+#endif
+
+DEVICE const Vector *byte_row(const Vector *tile, uint32_t pitch, uint32_t first_row,
+                              uint32_t block) {
+    return tile + swizzled(pitch, lane_index() % 16, block % 8) +
+           (first_row * pitch + block / 8 * 8);
+}
+
+/* Lane c of a quad gets depths 4c to 4c + 3, so A must have the same. */
+DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row,
+                                int32_t block) {
+    uint32_t bytes[2];
+    load_two_matrices(bytes, byte_row(tile, pitch, first_row, block));
+    const Fragment b = {{widen_e4m3(bytes[0], 0), widen_e4m3(bytes[0], 1), widen_e4m3(bytes[1], 0),
+                         widen_e4m3(bytes[1], 1)}};
+    return b;
+}
+
+/* The first 8 columns of B are the block's even ones, and the rest its odd ones. */
+DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                   int32_t block) {
+    uint32_t bytes[2];
+    load_two_matrices_transposed(bytes, byte_row(tile, pitch, first_row, block));
+    const uint32_t early = permute_bytes(bytes[0], 0x3120), late = permute_bytes(bytes[1], 0x3120);
+    const Fragment b = {
+        {widen_e4m3(early, 0), widen_e4m3(late, 0), widen_e4m3(early, 1), widen_e4m3(late, 1)}};
+    return b;
+}
+
+#else
+
 DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first_row,
                                 int32_t block) {
     Fragment b;
@@ -55,6 +109,8 @@ DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t fi
     load_matrices_transposed(b.word, matrix_row(tile, pitch, first_row, 2 * block, true));
     return b;
 }
+
+#endif
 
 DEVICE Fragment left_from_sums(const float *sums) {
     Fragment a;

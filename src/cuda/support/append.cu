@@ -5,7 +5,7 @@ typedef float Real;
 #define TASK_LANES WARPGROUP
 #include "tasks/append.h"
 
-KERNEL(KERNEL_NAME, Append, WARPGROUP, 6) {
+KERNEL(KERNEL_NAME, Append, WARPGROUP, 8) {
     pdl_wait();
     pdl_launch_dependents();
     append_row(&params, block_index(), thread_index());

@@ -19,13 +19,12 @@ static const View *view_of(const Request *r, int32_t input) {
     return views[input];
 }
 
-static bool is_readable(const Request *r, int32_t input, RowNeeds needs) {
+static bool is_readable(const Request *r, int32_t input, RowNeeds needs, int32_t dtype) {
     const Problem *p = &r->problem;
     const View *view = view_of(r, input);
     const int32_t rows = is_of_keys(input) ? p->k_rows : p->q_len, width = width_of(p, input);
     if (!rows || (is_of_keys(input) && !p->k_batch) || !width) return true;
-    return needs != BF16X3_ROWS && view->dtype == p->q.dtype &&
-           rapt_is_addressable(view, rows, width) &&
+    return needs != BF16X3_ROWS && view->dtype == dtype && rapt_is_addressable(view, rows, width) &&
            (needs != WHOLE_VECTORS || width * dtype_bytes(view->dtype) % sizeof(Vector) == 0);
 }
 
@@ -42,7 +41,7 @@ View rapt_make_readable(Plan *plan, const Request *r, int32_t input, RowNeeds ne
                                         "copied: bias"};
     const Problem *p = &r->problem;
     const View *view = view_of(r, input);
-    if (is_readable(r, input, needs)) return *view;
+    if (is_readable(r, input, needs, p->q.dtype)) return *view;
     const bool keys = is_of_keys(input), in_parts = needs == BF16X3_ROWS;
     const CopyFormat format = in_parts                     ? AS_PARTS
                               : p->q.dtype == RAPT_FLOAT32 ? AS_FLOATS
@@ -74,10 +73,12 @@ View rapt_make_readable(Plan *plan, const Request *r, int32_t input, RowNeeds ne
     return copy;
 }
 
-bool rapt_make_readable_or_gather(Plan *plan, const Request *r, Problem *p) {
+bool rapt_make_readable_or_gather(Plan *plan, const Request *r, const Variant *v, Problem *p) {
+    const int32_t stored = v->needs & FEATURE_FP8_KV ? RAPT_FLOAT8_E4M3 : p->q.dtype;
     p->q = rapt_make_readable(plan, r, INPUT_Q, WHOLE_VECTORS);
-    if (p->features & FEATURE_CACHE)
-        return !is_readable(r, INPUT_K, WHOLE_VECTORS) || !is_readable(r, INPUT_V, WHOLE_VECTORS);
+    if (p->features & (FEATURE_CACHE | FEATURE_FP8_KV))
+        return !is_readable(r, INPUT_K, WHOLE_VECTORS, stored) ||
+               !is_readable(r, INPUT_V, WHOLE_VECTORS, stored);
     p->k = rapt_make_readable(plan, r, INPUT_K, WHOLE_VECTORS);
     p->v = rapt_make_readable(plan, r, INPUT_V, WHOLE_VECTORS);
     return false;

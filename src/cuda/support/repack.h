@@ -17,7 +17,8 @@ View rapt_make_readable(Plan *plan, const Request *request, int32_t input, RowNe
 
 /* The same for q, k and v, for a kernel that can also gather a cache element by element, which
  * takes no workspace. Returns whether it must. */
-bool rapt_make_readable_or_gather(Plan *plan, const Request *request, Problem *problem);
+bool rapt_make_readable_or_gather(Plan *plan, const Request *request, const Variant *variant,
+                                  Problem *problem);
 
 /* Returns whether TMA can read `*bias`, which may become a copy with padded rows. Kernels can also
  * read a bias element by element, at less than half the speed. */

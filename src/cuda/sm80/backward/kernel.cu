@@ -2,6 +2,8 @@
  * slice of one work tile. A head wider than the tiles goes through them V_WIDTH columns at a time.
  */
 #include "cuda/common/gradients.h"
+
+enum { WIDENS_E4M3 = false };
 #include "cuda/sm80/tiles.h"
 
 typedef struct Shared {

@@ -1,10 +1,13 @@
 /* Attention for few queries: a block streams its decode tile's keys through a ring of stages. Its
- * warps divide the rows among them, or else each stage's keys, and join their sums at the end. */
+ * warps divide the rows among them, or else each stage's keys, and join their sums at the end.
+ *
+ * An FP8 cache stays FP8 in the stages. K's scale goes into the scores, and V's into the sums. */
 #include "cuda/common/decode_tiles.h"
 #include "cuda/common/scores.h"
 #include "cuda/common/softmax.h"
 
-enum { THREADS = WARP * KEY_WARPS * TILE_ROWS / 16 };
+enum { THREADS = WARP * KEY_WARPS * TILE_ROWS / 16, WIDENS_E4M3 = false };
+#include "cuda/sm80/decode/queries.h"
 #include "cuda/sm80/tile_copies.h"
 
 enum {
@@ -75,7 +78,11 @@ DEVICE PageEntry fetch_page(const Problem *p, const DecodeTile *work, uint32_t s
 
 DEVICE bool is_masked(const Problem *p) { return SCORE_MODS && (p->mask.dtype || p->bias.dtype); }
 
-/* From this key on, rows are evenly spaced, and none before the end is padding. */
+DEVICE bool reaches_tree(const Problem *p, const Sequence *s, int32_t first_key, int32_t keys) {
+    return SCORE_MODS && p->tree_size && first_key > max_i32(first_tree_key(p, s), 0) - keys;
+}
+
+/* From this key on, rows are evenly spaced, and none before the end or the tree is padding. */
 DEVICE int32_t first_even_key(const DecodeParams *params, const DecodeTile *work) {
     const Problem *p = &params->problem;
     return p->pages.dtype || is_masked(p) || params->gathers_cache
@@ -93,7 +100,7 @@ DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Share
     const TileCopy k = {stage->k, STAGE_KEYS, PITCH, &p->k, work->kv_head, 0, p->qk_width, true};
     const TileCopy v = {stage->v, STAGE_KEYS, PITCH, &p->v, work->kv_head, 0, p->v_width, true};
     const int32_t present = work->keys.end - first_key;
-    if (first_key >= first_even) {
+    if (first_key >= first_even && !reaches_tree(p, s, first_key, STAGE_KEYS)) {
         copy_even_rows(k, s->k_batch, s->k_start + first_key, present);
         copy_even_rows(v, s->k_batch, s->k_start + first_key, present);
         return;
@@ -105,28 +112,11 @@ DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Share
         place.row = (int32_t)page.row;
     }
     if (row >= present || first_key + row < visible_keys(p, s, 0, 0).begin ||
-        (is_masked(p) && is_padding(p, work, first_key + row)))
+        ((is_masked(p) || reaches_tree(p, s, first_key + row, 1)) &&
+         is_padding(p, work, first_key + row)))
         place.batch = -1;
     copy_placed_rows(k, place, params->gathers_cache);
     copy_placed_rows(v, place, params->gathers_cache);
-}
-
-/* Q goes from memory straight to registers. */
-typedef struct Queries {
-    uint32_t words[V_WIDTH / 16][2 * ELEMENT_BYTES];
-} Queries;
-
-DEVICE const uint32_t *query_words(const Problem *p, const DecodeTile *work, Row row) {
-    const int64_t index = view_index(&p->q, work->sequence.q_batch, row.head,
-                                     work->sequence.q_start + row.position, 0);
-    return (const uint32_t *)((const Element *)p->q.data + opaque(index)) + lane_index() % 4;
-}
-
-DEVICE void load_queries(Queries *queries, const uint32_t *const *rows, int32_t width) {
-    UNROLL
-    for (int32_t i = 0; i < 2 * PITCH; i++)
-        queries->words[i / (2 * BLOCK_VECTORS)][i % (2 * BLOCK_VECTORS)] =
-            i / 2 * VECTOR_ELEMENTS < width ? rows[i % 2][i / 2 * 4] : 0;
 }
 
 DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
@@ -146,17 +136,37 @@ DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
     }
 }
 
-DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Sequence *s, Row query,
-                       int32_t first_key) {
-    const int32_t keys = s->k_len - first_key - quad_column();
-    const int64_t stride = opaque(p->mask.stride[COLUMN]);
-    const int64_t start = view_index(&p->mask, s->q_batch, query.head, s->q_start + query.position,
-                                     (int64_t)s->k_start + first_key + quad_column());
+/* `start` is the index, in a row of `flags`, of the tile's first key. Only `keys` of the tile have
+ * one. */
+DEVICE void apply_flags(float *scores, int32_t row, const View *flags, int64_t start,
+                        int64_t stride, Range keys) {
+    stride = opaque(stride);
+    start += quad_column() * stride;
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
-        if (row_of(i) == row && column_of(i) < keys &&
-            !load_bool(&p->mask, start + column_of(i) * stride))
+        if (row_of(i) == row && column_of(i) >= keys.begin - quad_column() &&
+            column_of(i) < keys.end - quad_column() &&
+            !load_bool(flags, start + column_of(i) * stride))
             scores[i] = -INFINITY;
+}
+
+DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const ScoreTile *tile) {
+    const Sequence *s = tile->sequence;
+    const Row query = tile->rows[row];
+    const Range keys = {-WARP, s->k_len - tile->first_key};
+    apply_flags(scores, row, &p->mask,
+                view_index(&p->mask, s->q_batch, query.head, s->q_start + query.position,
+                           (int64_t)s->k_start + tile->first_key),
+                p->mask.stride[COLUMN], keys);
+}
+
+DEVICE void apply_tree(float *scores, int32_t row, const Problem *p, const ScoreTile *tile) {
+    const Sequence *s = tile->sequence;
+    const Range keys = {first_tree_key(p, s) - tile->first_key, s->k_len - tile->first_key};
+    apply_flags(
+        scores, row, &p->tree_mask,
+        view_index(&p->tree_mask, tile->sequence_index, tile->rows[row].position, -keys.begin, 0),
+        p->tree_mask.stride[2], keys);
 }
 
 DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreTile *tile) {
@@ -167,7 +177,11 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreT
     if (SCORE_MODS) apply_score_mods(scores, NULL, p, &params->scaling, tile);
     UNROLL
     for (int32_t row = 0; SCORE_MODS && p->mask.dtype && row < 2; row++)
-        apply_mask(scores, row, p, s, rows[row], first_key);
+        apply_mask(scores, row, p, tile);
+    if (reaches_tree(p, s, first_key, TILE_KEYS)) {
+        apply_tree(scores, 0, p, tile);
+        apply_tree(scores, 1, p, tile);
+    }
     const Range common = visible_keys(p, s, s->q_len - 1, 0);
     if (first_key >= common.begin && common.end - first_key >= TILE_KEYS) return;
     UNROLL
@@ -179,7 +193,7 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreT
     }
 }
 
-DEVICE void share_results(Shared *shared, const float *values, const Totals *totals) {
+DEVICE void share_results(Shared *shared, const float *values, const Totals *totals, float scale) {
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         const FloatPair total = row_total(totals, row);
@@ -188,8 +202,12 @@ DEVICE void share_results(Shared *shared, const float *values, const Totals *tot
         UNROLL
         for (int32_t i = 2 * row; i < VALUE_COUNT; i += 4) {
             const bool empty = total.value[1] == 0;
-            const FloatPair pair = {{empty ? 0 : values[i], empty ? 0 : values[i + 1]}};
-            pairs[(column_of(i) + quad_column()) / 2] = pair;
+            /* Under FP8_KV, a block's even columns come before its odd ones. */
+            const int32_t first = FP8_KV ? i / 8 * 8 + i / 4 % 2 + 2 * row : i;
+            const FloatPair pair = {{empty ? 0 : values[first] * scale,
+                                     empty ? 0 : values[first + (FP8_KV ? 4 : 1)] * scale}};
+            pairs[FP8_KV ? i / 8 * 8 + quad_column() + i / 4 % 2
+                         : (column_of(i) + quad_column()) / 2] = pair;
         }
     }
     sync_block();
@@ -240,7 +258,7 @@ DEVICE void prefetch_keys(const Problem *p, const DecodeTile *work, const View *
     const int64_t first =
         view_index(view, work->sequence.k_batch, (int64_t)work->kv_head * (interleaved ? count : 1),
                    work->keys.begin, 0);
-    prefetch_stream((const Element *)view->data + first, count * width * ELEMENT_BYTES);
+    prefetch_stream((const Stored *)view->data + first, count * width * (int32_t)sizeof(Stored));
 }
 
 /* Without lengths, all that precedes the first load is done before the wait for the last kernel. */
@@ -254,7 +272,8 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
     const int32_t keys = work.keys.end - work.keys.begin;
     const int32_t first_even = (int32_t)opaque(first_even_key(params, &work));
 
-    if (!is_ragged(p) && !p->pages.dtype && thread_index() % WARP == 0 && warp_index() < 2)
+    if (!is_ragged(p) && !p->pages.dtype && !(FP8_KV && params->gathers_cache) &&
+        thread_index() % WARP == 0 && warp_index() < 2)
         prefetch_keys(p, &work, warp_index() ? &p->v : &p->k,
                       warp_index() ? p->v_width : p->qk_width);
     pdl_wait();
@@ -271,6 +290,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         copy_stage(params, &work, shared, step, early_page, first_even);
         copy_async_commit();
     }
+    const Fp8Factors factors = prepare_for_fp8(&queries, p, &work);
     OutputRow out = output_row(p, &work, thread_index() / ROW_THREADS);
     out.index = opaque(out.index);
     float values[VALUE_COUNT] = {0};
@@ -294,16 +314,20 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
                                 p->bias.dtype != 0};
         float scores[SCORE_COUNT] = {0};
         score_keys(scores, &queries, stage->k + key_warp() * TILE_KEYS * PITCH);
+        UNROLL
+        for (int32_t i = 0; FP8_KV && i < SCORE_COUNT; i++)
+            scores[i] *= factors.scores[row_of(i)];
         shape_scores(scores, params, &tile);
         weigh_scores(scores, values, &totals,
                      settle_maxima(&totals, scores, params->scaling.log2_unit),
                      params->scaling.log2_unit);
         if (SCORE_MODS && p->dropout_threshold) apply_dropout(scores, p, &tile);
+        if (FP8_KV) scale_scores(scores, FP8_WEIGHT_LIFT);
         add_weighted_rows(values, VALUE_COUNT, scores, 1, stage->v + key_warp() * TILE_KEYS * PITCH,
                           PITCH, p->precise);
     }
     sync_block();
-    share_results(shared, values, &totals);
+    share_results(shared, values, &totals, factors.values);
     store_results(params, &work, shared, out, number);
 }
 

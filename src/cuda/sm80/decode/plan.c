@@ -4,7 +4,8 @@
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
-#define SERVED(scores) (FEATURE_EMPTY_QK | (FEATURES_OF_##scores ? FEATURE_MASK : 0))
+#define SERVED(scores) \
+    (FEATURE_EMPTY_QK | (FEATURES_OF_##scores ? FEATURE_MASK | FEATURE_TREE_MASK : 0))
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
 #include "cuda/sm80/decode/variants.h"
@@ -19,7 +20,7 @@ enum { EVEN_SPLIT_BLOCKS = 2 * SHORT_SPLIT_BLOCKS };
 /* If every sequence had as many queries as a short one can. */
 static int64_t count_short_tiles(const Problem *p, int32_t tile_rows) {
     return p->kv_heads * (p->sequences + (p->q_offsets.dtype ? 2L : 0)) *
-           ceil_div((int64_t)min_i32(p->q_len, MOST_SHORT_QUERIES) * p->group, tile_rows);
+           ceil_div((int64_t)min_i32(p->q_len, most_short_queries(p)) * p->group, tile_rows);
 }
 
 /* Of rows. For packed sequences, the most that there can be. */
@@ -117,11 +118,15 @@ static double estimate(const Request *r, const Variant *v, Load load, int32_t sp
            (splits > 1 ? costs->combine + costs->partial * split.tiles * v->rows * v->v_width : 0);
 }
 
+/* No other family reads an FP8 cache at speed. */
+static bool takes_prefills(const Problem *p) { return p->features & FEATURE_FP8_KV; }
+
 /* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. Ragged
  * calls with no heads to pack would seldom gain, but would all have to reserve for large ones. */
 static bool suits_large_tiles(const Problem *p, int64_t queries) {
-    return queries * p->group > 2L * WARP_ROWS && (p->group > 2 || !is_ragged(p)) &&
-           !p->batch_invariant && dtype_bytes(p->q.dtype) == 2;
+    return queries * p->group > 2L * WARP_ROWS &&
+           (p->group > 2 || !is_ragged(p) || takes_prefills(p)) && !p->batch_invariant &&
+           dtype_bytes(p->q.dtype) == 2;
 }
 
 static bool may_split(const Problem *p) {
@@ -134,9 +139,11 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t mean = p->q_len / (p->q_offsets.dtype ? max_i32(p->sequences, 1) : 1);
     /* Every block would read all the lengths, even if there were no long sequence. */
-    if (p->last_skipped == MOST_SHORT_QUERIES && mean <= MOST_SHORT_QUERIES && r->has_workspace)
+    if (is_long_part(p) && mean <= MOST_SHORT_QUERIES && r->has_workspace && !takes_prefills(p))
         return 0;
-    if ((v->rows > WARP_ROWS) != suits_large_tiles(p, min_i32(s.q_len, mean))) return 0;
+    if ((v->rows > WARP_ROWS) !=
+        suits_large_tiles(p, is_long_part(p) ? s.q_len : min_i32(s.q_len, mean)))
+        return 0;
     Load load = rapt_estimate_load(p, max_i32(v->rows / p->group, 1), v->keys * v->key_warps);
     load.tiles = (double)count_typical_tiles(p, v->rows);
     even_split_blocks(r, v, &s, (int64_t)load.tiles, &splits);
@@ -162,7 +169,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Variant *v = chosen->variant;
     DecodeParams params = {*p, scaling_of(p, has_score_mods(v)), v->rows, r->device.processors,
                            .out_takes_quads = takes_four_elements(&p->out, p->v_width)};
-    params.gathers_cache = rapt_make_readable_or_gather(plan, r, &params.problem);
+    params.gathers_cache = rapt_make_readable_or_gather(plan, r, v, &params.problem);
     const int64_t tiles = count_tiles(p, v->rows);
     int64_t blocks = tiles * chosen->splits;
     if (p->batch_invariant) {
@@ -190,7 +197,9 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     Launch launch =
         launch_of(v, rapt_run_decode_tiles, blocks, WARP * v->key_warps * v->rows / WARP_ROWS,
                   shared_bytes(&r->device, blocks));
-    if (p->first_skipped) launch.note = "sequences of up to 16 queries";
+    if (p->first_skipped)
+        launch.note = p->first_skipped > MOST_SHORT_QUERIES + 1 ? "sequences with trees"
+                                                                : "sequences of up to 16 queries";
     rapt_add_launch(plan, launch, &params, sizeof params);
     if (combines) rapt_add_combine(plan, &params, blocks);
 }
@@ -198,7 +207,8 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
 static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
     Problem fewer = r->problem, *p = &fewer;
     if (v->rows > WARP_ROWS && !suits_large_tiles(p, p->q_len)) return 0;
-    if (p->q_offsets.dtype && v->rows > WARP_ROWS) /* more would not fill half of each tile */
+    if (p->q_offsets.dtype && v->rows > WARP_ROWS &&
+        !takes_prefills(p)) /* more would not fill half of each tile */
         p->sequences = (int32_t)min_i64(p->sequences, (int64_t)p->q_len * p->group / (v->rows / 2));
     if (p->batch_invariant || p->k_len <= KEY_BLOCK) return unsplit_bytes;
     int64_t splits = most_splits(

@@ -1,6 +1,8 @@
 /* Attention with mma.sync, for any GPU from sm_80 on. A block takes one work tile, and V_WIDTH of
  * its output columns. V loads during Q K^T, and the next K during P V. */
 #include "cuda/common/epilogue.h"
+
+enum { WIDENS_E4M3 = SCORE_MODS && ELEMENT_BYTES == 2 };
 #include "cuda/sm80/tiles.h"
 
 enum { ROW_BLOCKS = TILE_ROWS / 16 / (THREADS / WARP) };
@@ -71,6 +73,8 @@ DEVICE void take_step(Progress *own, const TiledParams *params, Shared *shared,
     for (int32_t r = 0; r < ROW_BLOCKS; r++) {
         float *rows = scores + r * SCORE_COUNT;
         const ScoreTile tile = score_tile_of(work, step, thread_row(r));
+        if (holds_e4m3(&p->k))
+            scale_scores(rows, cache_scale(p, &p->k_scale, work->sequence_index, work->kv_head));
         if (SCORE_MODS) apply_score_mods(rows, NULL, p, &params->scaling, &tile);
         mask_scores(rows, params, work, step, thread_row(r));
         weigh_scores(rows, own->values + r * VALUE_COUNT, &own->totals[r],
@@ -101,6 +105,12 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
         take_step(&own, &params, shared, first_column, placed);
     }
     await_copies();
+    if (holds_e4m3(&p->v)) {
+        const float scale = cache_scale(p, &p->v_scale, work->sequence_index, work->kv_head);
+        UNROLL
+        for (int32_t i = 0; i < ROW_BLOCKS * VALUE_COUNT; i++)
+            own.values[i] *= scale;
+    }
     UNROLL
     for (int32_t i = 0; i < 2 * ROW_BLOCKS; i++)
         store_row(p, &work->sequence, work_row(work, thread_row(i / 2) + i % 2 * 8), first_column,

@@ -4,7 +4,9 @@
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
-#define SERVED(scores) (FEATURE_MASK | FEATURE_EMPTY_QK | FEATURE_EMPTY_V)
+#define SERVED(scores)                                   \
+    (FEATURE_MASK | FEATURE_EMPTY_QK | FEATURE_EMPTY_V | \
+     (FEATURES_OF_##scores ? FEATURE_FP8_KV : 0))
 #define MOST_WIDTH(element, qk_width, width) \
     (BYTES_OF_##element * (qk_width) == MMA_WIDEST_ROW_BYTES ? MAX_WIDTH : (width))
 #define MOST_WIDTHS(element, qk_width, v_width) \
@@ -22,11 +24,12 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     if (p->batch_invariant && v->rows > 64) return 0;
     const Load load = rapt_estimate_load(p, v->rows, v->keys);
     const double passes = (double)ceil_div(max_i32(p->qk_width, 1), v->qk_width);
-    offers->time =
-        raggedness(p) * rapt_estimate_time(&r->device.costs->mma[p->q.dtype == RAPT_FLOAT32], r, v,
-                                           (Load){load.tiles * (double)count_column_slices(p, v),
-                                                  load.most * passes, load.mean * passes}) +
-        spare_blocks_time(p, count_work_tiles(p, v->rows), load.tiles);
+    const double gathering = p->features & FEATURE_FP8_KV ? 8 : 1;
+    offers->time = gathering * raggedness(p) *
+                       rapt_estimate_time(&r->device.costs->mma[p->q.dtype == RAPT_FLOAT32], r, v,
+                                          (Load){load.tiles * (double)count_column_slices(p, v),
+                                                 load.most * passes, load.mean * passes}) +
+                   spare_blocks_time(p, count_work_tiles(p, v->rows), load.tiles);
     return 1;
 }
 
@@ -39,7 +42,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Problem *p = &r->problem;
     const Variant *v = chosen->variant;
     TiledParams params = {*p, scaling_of(p, has_score_mods(v))};
-    params.gathers_cache = rapt_make_readable_or_gather(plan, r, &params.problem);
+    params.gathers_cache = rapt_make_readable_or_gather(plan, r, v, &params.problem);
     rapt_schedule(&params, r, v);
     rapt_add_block_masks(plan, &params, r, v);
     rapt_add_launch(plan,

@@ -158,24 +158,24 @@ static rapt_status choose_part(Plan *plan, const Request *r) {
 static bool may_mix_decodes_and_prefills(const Request *r) {
     const Problem *p = &r->problem;
     if (!p->q_offsets.dtype || p->q_len <= most_short_queries(p)) return false;
-    if (p->batch_invariant) return !r->backend || r->backend == RAPT_BACKEND_DECODE;
-    return !r->backend && p->sequences > 1 &&
-           (int64_t)p->q_len * p->group > MOST_UNPARTITIONED_ROWS &&
-           !(p->k_offsets.dtype && p->k_len <= 2L * p->q_len);
+    if (p->sequences < 2 || (p->k_offsets.dtype && p->k_len <= 2L * p->q_len)) return false;
+    if (p->batch_invariant) return may_pack_heads(p);
+    return !r->backend && (int64_t)p->q_len * p->group > MOST_UNPARTITIONED_ROWS;
 }
 
 static rapt_status choose_forward(Plan *plan, const Request *r) {
     if (!may_mix_decodes_and_prefills(r)) return choose_part(plan, r);
     const int32_t most_short = most_short_queries(&r->problem);
     Request decodes = *r, prefills = *r;
-    decodes.backend = RAPT_BACKEND_DECODE;
+    if (!r->problem.batch_invariant) decodes.backend = RAPT_BACKEND_DECODE;
     decodes.problem.first_skipped = most_short + 1;
     decodes.problem.last_skipped = INT32_MAX;
-    prefills.backend = RAPT_BACKEND_AUTO;
     prefills.problem.last_skipped = most_short;
-    if (r->problem.tree_size <= most_short) prefills.problem.features &= ~FEATURE_TREE_MASK;
+    prefills.problem.features &= ~FEATURE_TREE_MASK;
     Candidate candidates[MOST_CANDIDATES];
-    if (!rapt_find_candidates(&decodes, candidates)) return choose_part(plan, r);
+    if (!rapt_find_candidates(&decodes, candidates) ||
+        (r->problem.batch_invariant && !candidates->family->packs_heads))
+        return choose_part(plan, r);
     TRY(choose_part(plan, &prefills));
     return choose_part(plan, &decodes);
 }
@@ -208,20 +208,17 @@ rapt_status rapt_choose(Plan *plan, const Request *r) {
     return choose_part(plan, &backward);
 }
 
-uint64_t rapt_workspace_bound(const Request *given) {
-    Request r = *given;
-    if (r.problem.batch_invariant && r.backend == RAPT_BACKEND_DECODE)
-        r.backend = RAPT_BACKEND_AUTO;
+uint64_t rapt_workspace_bound(const Request *r) {
     uint64_t most = 0;
-    for (const Family *const *each = r.device.platform->families; *each; each++) {
+    for (const Family *const *each = r->device.platform->families; *each; each++) {
         const Family *family = *each;
-        const Variant *first = is_eligible(family, &r) ? first_variant(family, &r.problem) : NULL;
-        for (const Variant *v = first; v; v = next_variant(v, first, &r.problem)) {
+        const Variant *first = is_eligible(family, r) ? first_variant(family, &r->problem) : NULL;
+        for (const Variant *v = first; v; v = next_variant(v, first, &r->problem)) {
             Plan plan;
             rapt_start_plan(&plan);
-            family->lay_out(&r, &(Candidate){family, v, 1}, &plan);
+            family->lay_out(r, &(Candidate){family, v, 1}, &plan);
             const uint64_t bytes = family->workspace_bound
-                                       ? family->workspace_bound(&r, v, plan.arena.used)
+                                       ? family->workspace_bound(r, v, plan.arena.used)
                                        : plan.arena.used;
             if (bytes > most) most = bytes;
         }

@@ -99,6 +99,7 @@ typedef struct Family {
     void (*lay_out)(const Request *, const Candidate *, Plan *);
     /* Optional, where a smaller problem may need more than this one's `unsplit_bytes`. */
     uint64_t (*workspace_bound)(const Request *, const Variant *, uint64_t unsplit_bytes);
+    bool packs_heads; /* see may_pack_heads */
 } Family;
 
 static inline bool runs_on(const Family *family, const Device *device) {
@@ -116,7 +117,14 @@ enum { MOST_SHORT_QUERIES = 16, MOST_UNPARTITIONED_ROWS = 256 /* of a K/V head *
 
 /* Trees count as short, so that only the decode family needs to know them. */
 static inline int32_t most_short_queries(const Problem *p) {
-    return max_i32(MOST_SHORT_QUERIES, p->batch_invariant ? 0 : p->tree_size);
+    return p->batch_invariant ? 1 : max_i32(MOST_SHORT_QUERIES, p->tree_size);
+}
+
+/* A batch-invariant call decodes on the kernel that prefills, so that a token has the same bits in
+ * both. The rows of a single query's tile can then be the heads that share its keys. */
+static inline bool may_pack_heads(const Problem *p) {
+    return p->batch_invariant && p->group > 1 && p->q.stride[HEAD] && !p->mask.stride[HEAD] &&
+           !(p->features & (FEATURE_BIAS | FEATURE_ALIBI | FEATURE_DROPOUT));
 }
 
 static inline bool is_long_part(const Problem *p) { return p->last_skipped && !p->first_skipped; }

@@ -9,7 +9,7 @@ enum { CAUSAL = RAPT_CAUSAL_BOTTOM_RIGHT };
 typedef struct Shape {
     int64_t batch, heads, kv_heads, queries, keys, width;
     int32_t dtype, causal;
-    bool lengths, packed, invariant, masked;
+    bool lengths, packed, invariant, masked, fp8, tree;
 } Shape;
 
 static rapt_attention_args args_of(Shape s) {
@@ -20,7 +20,7 @@ static rapt_attention_args args_of(Shape s) {
                            {s.packed ? 1 : s.batch, s.heads, rows, s.width},
                            {1 << 30, s.width, s.heads * s.width, 1}};
     const rapt_tensor k = {NULL,
-                           s.dtype,
+                           s.fp8 ? RAPT_FLOAT8_E4M3 : s.dtype,
                            4,
                            {s.batch, s.kv_heads, s.keys, s.width},
                            {1 << 30, s.width, s.kv_heads * s.width, 1}};
@@ -35,6 +35,8 @@ static rapt_attention_args args_of(Shape s) {
     if (s.lengths) a.k_lengths = (rapt_tensor){NULL, RAPT_INT32, 1, {s.batch}, {1}};
     if (s.packed) a.q_offsets = (rapt_tensor){NULL, RAPT_INT32, 1, {s.batch + 1}, {1}};
     if (s.masked) a.mask = (rapt_tensor){NULL, RAPT_BOOL, 2, {rows, s.keys}, {s.keys, 1}};
+    const int64_t n = s.packed ? 32 : s.queries;
+    if (s.tree) a.tree_mask = (rapt_tensor){NULL, RAPT_BOOL, 2, {n, n}, {n, 1}};
     return a;
 }
 
@@ -76,6 +78,10 @@ static void check_bounds(bool is_full_size) {
                     is_full_size);
     }
     check_bound((Shape){64, 32, 8, 4096, 4096, 128, RAPT_BFLOAT16, .lengths = true}, is_full_size);
+    for (uint32_t i = 0; i < 24; i++)
+        check_bound((Shape){64, 32, i % 2 ? 8 : 32, i % 3 ? 16 : 512, 8192, 128, RAPT_BFLOAT16,
+                            CAUSAL, true, i / 6 % 2, .fp8 = i < 12, .tree = i >= 12},
+                    false);
 }
 
 static void expect_words(const rapt_attention_args *args, const rapt_gradient_args *gradients,
@@ -95,6 +101,13 @@ static void check_choices(void) {
     a.q.shape[ROW] = a.out.shape[ROW] = 1151;
     expect_words(&a, NULL, "launch: hopper_");
     expect_words(&a, NULL, "launch: decode_");
+    a.k.dtype = a.v.dtype = RAPT_FLOAT8_E4M3;
+    expect_words(&a, NULL, "launch: decode_e4m3_d128v128_64x");
+    expect_words(&a, NULL, "launch: decode_e4m3_d128v128_16x");
+    a = args_of((Shape){127, 32, 8, 1, 131072, 128, RAPT_BFLOAT16, CAUSAL, true, true, true});
+    uint64_t bytes = 0;
+    EXPECT(!rapt_attention_workspace(&a, &bytes) && bytes < 1024,
+           "an invariant call takes %lu bytes", bytes);
     a = args_of((Shape){4, 32, 8, 1, 8192, 128, RAPT_BFLOAT16});
     expect_words(&a, NULL, "launch: combine");
     a = args_of((Shape){4, 16, 16, 4096, 4096, 128, RAPT_BFLOAT16});

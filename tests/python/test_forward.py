@@ -429,3 +429,32 @@ def test_batch_invariance(device, dtype, queries, keys):
             rapt.attention(packed, k, v, q_offsets=offsets, k_lengths=lengths)[:, :, 200:-1], alone
         )
     assert_near(alone, plain_attention(q[1:2, :, :queries], k[1:2, :, :keys], v[1:2, :, :keys]))
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize(
+    ("dtype", "width", "keywords"),
+    [
+        (torch.bfloat16, 128, {}),
+        (torch.float16, 64, {"window": (150, None), "softcap": 20.0}),
+        (torch.float32, 32, {}),
+        (torch.bfloat16, 20, {}),
+        (torch.float8_e4m3fn, 64, {"v_scale": 0.5}),
+    ],
+)
+def test_a_token_has_the_same_bits_decoded_or_prefilled(device, dtype, width, keywords):
+    q_dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
+    q, k, v = normal((1, 4, 290, width), *[(1, 1, 290, width)] * 2, dtype=q_dtype, device=device)
+    q, k, v = 4 * q, k.to(dtype), v.to(dtype)
+    attend = partial(
+        rapt.attention, causal="bottom_right", batch_invariant=True, return_lse=True, **keywords
+    )
+    whole = attend(q, k, v)
+    chunks = [(0, 1), (1, 7), (7, 127), (127, 128), (128, 129), (129, 289), (289, 290)]
+    apart = [attend(q[:, :, a:b], k[:, :, :b], v[:, :, :b]) for a, b in chunks]
+    offsets = torch.tensor([0, *(end for _, end in chunks)], device=device)
+    pages = torch.zeros(len(chunks), 1, dtype=torch.int32, device=device)
+    together = attend(q, k, v, q_offsets=offsets, k_lengths=offsets[1:], pages=pages)
+    for i, expected in enumerate(whole):
+        assert torch.equal(torch.cat([result[i] for result in apart], 2), expected)
+        assert torch.equal(together[i], expected)

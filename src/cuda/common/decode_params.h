@@ -11,8 +11,7 @@ enum { DECODE_STAGES = 3, DECODE_STAGE_BYTES = 32 << 10, COMBINE_THREADS = 128 }
 enum {
     KEY_BLOCK = 128 /* splits begin on multiples of it */,
     MOST_SPLITS_PER_PROCESSOR = 3,
-    SHORT_SPLIT_BLOCKS = 8,
-    INVARIANT_SPLIT_BLOCKS = 4
+    SHORT_SPLIT_BLOCKS = 8
 };
 
 typedef struct DecodeTile {

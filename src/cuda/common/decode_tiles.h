@@ -19,9 +19,7 @@ DEVICE DecodeTile tile_of_sequence(const DecodeParams *params, int32_t index, ui
     work.kv_head = (int32_t)(number % work.split_stride / demand.tiles);
     work.first_row = (int32_t)(number % demand.tiles) * params->tile_rows;
     work.rows = min_i32(params->tile_rows, work.sequence.q_len * p->group - work.first_row);
-    const uint32_t key_blocks = p->batch_invariant
-                                    ? (uint32_t)split_blocks
-                                    : (uint32_t)(demand.key_blocks + work.splits - 1) / work.splits;
+    const uint32_t key_blocks = (uint32_t)(demand.key_blocks + work.splits - 1) / work.splits;
     const uint32_t begin = (demand.first_block + work.split * key_blocks) * KEY_BLOCK;
     work.keys.begin = (int32_t)min_i64(begin, demand.end);
     work.keys.end = (int32_t)min_i64((int64_t)begin + key_blocks * KEY_BLOCK, demand.end);

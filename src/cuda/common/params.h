@@ -70,4 +70,7 @@ typedef struct TiledParams {
     BlockMask mask, bias;
     SeenKeys seen;
     bool gathers_cache; /* element by element, as its rows are not aligned vectors of q's dtype */
+    /* If not 0, each of the problem's heads stands for so many of the call's, which are the rows of
+     * a sequence's one query. The HEAD and ROW of q have then changed places. */
+    int32_t packed_heads;
 } TiledParams;

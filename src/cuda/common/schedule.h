@@ -85,6 +85,28 @@ DEVICE Row work_row(const WorkTile *work, int32_t row_in_tile) {
     return row;
 }
 
+DEVICE bool has_packed_heads(const TiledParams *params) {
+    return SCORE_MODS && params->packed_heads;
+}
+
+/* Where the work tile's queries start in the problem's q. */
+typedef struct QueryPlace {
+    int32_t head, row;
+} QueryPlace;
+
+DEVICE QueryPlace place_queries(const TiledParams *params, const WorkTile *work) {
+    const QueryPlace usual = {work->head, work->sequence.q_start + work->first_row};
+    const QueryPlace packed = {usual.row, work->head * params->packed_heads};
+    return has_packed_heads(params) ? packed : usual;
+}
+
+DEVICE Row result_row(const TiledParams *params, const WorkTile *work, int32_t row_in_tile) {
+    if (!has_packed_heads(params)) return work_row(work, row_in_tile);
+    const int32_t real = min_i32(row_in_tile, params->packed_heads - 1);
+    const Row row = {0, work->head * params->packed_heads + real, real == row_in_tile};
+    return row;
+}
+
 /* `first_row` is the thread's. */
 DEVICE ScoreTile score_tile_of(const WorkTile *work, Step step, int32_t first_row) {
     const ScoreTile tile = {&work->sequence,

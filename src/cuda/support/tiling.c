@@ -53,6 +53,23 @@ void rapt_schedule(TiledParams *params, const Request *r, const Variant *variant
     rapt_cut_into_l2_groups(params, l2_group_pairs(p, &r->device, schedule->batch_minor));
 }
 
+void rapt_schedule_forward(TiledParams *params, const Request *r, const Variant *variant) {
+    Problem *p = &params->problem;
+    if (!may_pack_heads(p) || (p->q_len > 1 && !p->first_skipped)) {
+        rapt_schedule(params, r, variant);
+        return;
+    }
+    int32_t pack = min_i32(p->group, variant->rows);
+    while (p->group % pack)
+        pack--;
+    const View q = p->q;
+    p->q.stride[HEAD] = q.stride[ROW], p->q.stride[ROW] = q.stride[HEAD];
+    p->heads /= pack, p->group /= pack;
+    params->packed_heads = pack;
+    rapt_schedule(params, r, variant);
+    rapt_cut_into_l2_groups(params, p->heads); /* a token's heads tend to be neighbours in memory */
+}
+
 /* `p` may be transposed, but the batch and heads of a mask are always the request's. */
 static BlockMask take_block_mask(Arena *arena, const Request *r, const Problem *p,
                                  const View *source, const Variant *variant) {

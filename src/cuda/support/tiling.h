@@ -16,6 +16,9 @@ bool rapt_is_uniform(const Problem *problem);
 /* Sets the schedule, without a counter, from the problem. */
 void rapt_schedule(TiledParams *params, const Request *request, const Variant *variant);
 
+/* The same, for a forward pass whose q is readable. It packs heads where may_pack_heads allows. */
+void rapt_schedule_forward(TiledParams *params, const Request *request, const Variant *variant);
+
 /* Replaces the size of an L2 group that rapt_schedule chose. */
 void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs);
 

@@ -304,7 +304,9 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         copy_stage(params, &work, shared, ahead, page, first_even);
         copy_async_commit();
         page = fetch_page(p, &work, ahead + 1);
-        if (offset >= (uint32_t)keys) continue;
+        if (offset >= (uint32_t)keys ||
+            (TILE_ROWS > WARP_ROWS && warp_index() * WARP_ROWS >= work.rows))
+            continue;
 
         const Stage *stage = &shared->stages[step % DECODE_STAGES];
         const ScoreTile tile = {&work.sequence,

@@ -56,27 +56,12 @@ static int64_t most_splits(const Request *r, int64_t tiles) {
     return tiles + (int64_t)fmin(aimed + 1, (double)tiles * fmax(each - 1, 0));
 }
 
-/* A batch-invariant call has splits of one size, and the smallest tiles. */
-static int64_t count_invariant_splits(const Problem *p) {
-    const int64_t splits = max_i64(ceil_div(p->k_len, INVARIANT_SPLIT_BLOCKS * KEY_BLOCK), 1);
-    const int64_t tiles =
-        p->kv_heads *
-        ceil_div((int64_t)min_i32(p->q_len, MOST_SHORT_QUERIES) * p->group, WARP_ROWS);
-    if (!p->q_offsets.dtype) return tiles * p->sequences * splits;
-    return tiles * (p->k_offsets.dtype ? splits + p->sequences + 2 : splits * p->sequences + 2);
-}
-
 static const char *refusal(const Request *r) {
     const Problem *p = &r->problem;
     if ((int64_t)p->q_len * p->group > INT32_MAX / 2) return "a K/V head has more than 2^30 rows";
-    if (!p->batch_invariant)
-        return p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES
-                   ? "more than 1,024 sequences are packed"
-                   : rapt_size_refusal(r);
-    if (p->q_len > MOST_SHORT_QUERIES && !p->first_skipped)
-        return "batch_invariant is set, and a sequence has more than 16 queries";
-    return count_invariant_splits(p) > INT32_MAX ? "there are more than 2^31 splits"
-                                                 : rapt_size_refusal(r);
+    if (p->q_offsets.dtype && p->sequences > MOST_RAGGED_SEQUENCES && !p->batch_invariant)
+        return "more than 1,024 sequences are packed";
+    return rapt_size_refusal(r);
 }
 
 /* Hopper holds two for each multiprocessor, and most other GPUs one. */
@@ -124,13 +109,14 @@ static bool takes_prefills(const Problem *p) { return p->features & FEATURE_FP8_
 /* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. Ragged
  * calls with no heads to pack would seldom gain, but would all have to reserve for large ones. */
 static bool suits_large_tiles(const Problem *p, int64_t queries) {
-    return queries * p->group > 2L * WARP_ROWS &&
-           (p->group > 2 || !is_ragged(p) || takes_prefills(p)) && !p->batch_invariant &&
-           dtype_bytes(p->q.dtype) == 2;
+    if (dtype_bytes(p->q.dtype) != 2) return false;
+    return p->batch_invariant || (queries * p->group > 2L * WARP_ROWS &&
+                                  (p->group > 2 || !is_ragged(p) || takes_prefills(p)));
 }
 
 static bool may_split(const Problem *p) {
-    return p->k_len > KEY_BLOCK && !(is_ragged(p) && p->sequences > MOST_RAGGED_SEQUENCES);
+    return p->k_len > KEY_BLOCK && !p->batch_invariant &&
+           !(is_ragged(p) && p->sequences > MOST_RAGGED_SEQUENCES);
 }
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
@@ -138,6 +124,8 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     int32_t sequences, splits;
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t mean = p->q_len / (p->q_offsets.dtype ? max_i32(p->sequences, 1) : 1);
+    if (p->batch_invariant && !r->backend && !(p->features & (FEATURE_FP8_KV | FEATURE_TREE_MASK)))
+        return 0;
     /* Every block would read all the lengths, even if there were no long sequence. */
     if (is_long_part(p) && mean <= MOST_SHORT_QUERIES && r->has_workspace && !takes_prefills(p))
         return 0;
@@ -172,10 +160,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     params.gathers_cache = rapt_make_readable_or_gather(plan, r, v, &params.problem);
     const int64_t tiles = count_tiles(p, v->rows);
     int64_t blocks = tiles * chosen->splits;
-    if (p->batch_invariant) {
-        params.split_blocks = INVARIANT_SPLIT_BLOCKS;
-        blocks = count_invariant_splits(p);
-    } else if (chosen->splits == SPLITS_ON_DEVICE) {
+    if (chosen->splits == SPLITS_ON_DEVICE) {
         blocks = most_splits(r, tiles);
     } else {
         const Sequence whole = whole_sequence(p, 0);
@@ -183,8 +168,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
                                   ? UNSPLIT_BLOCKS
                                   : even_split_blocks(r, v, &whole, tiles, &(int32_t){0});
     }
-    const bool combines =
-        p->batch_invariant ? p->k_len > INVARIANT_SPLIT_BLOCKS * KEY_BLOCK : chosen->splits != 1;
+    const bool combines = chosen->splits != 1;
     if (combines)
         params.partials =
             rapt_take_partials(&plan->arena, blocks, v->rows, p->v_width, is_ragged(p));

@@ -24,9 +24,12 @@ DEVICE void copy_q_and_k(const TiledParams *params, Shared *shared, Step step, i
                          bool with_q, bool placed) {
     const Problem *p = &params->problem;
     const WorkTile *work = &shared->work;
-    const TileCopy q = {shared->q, TILE_ROWS, QK_PITCH, &p->q, work->head, column, p->qk_width};
+    const QueryPlace place = place_queries(params, work);
+    const int32_t rows =
+        has_packed_heads(params) ? params->packed_heads : work->sequence.q_len - work->first_row;
+    const TileCopy q = {shared->q, TILE_ROWS, QK_PITCH, &p->q, place.head, column, p->qk_width};
     const TileCopy k = {shared->k, TILE_KEYS, QK_PITCH, &p->k, work->kv_head, column, p->qk_width};
-    if (with_q) copy_queries(q, work);
+    if (with_q) copy_even_rows(q, work->sequence.q_batch, place.row, rows);
     copy_keys(k, params, work, step, placed);
 }
 
@@ -113,7 +116,7 @@ KERNEL(KERNEL_NAME, TiledParams, THREADS, 2) {
     }
     UNROLL
     for (int32_t i = 0; i < 2 * ROW_BLOCKS; i++)
-        store_row(p, &work->sequence, work_row(work, thread_row(i / 2) + i % 2 * 8), first_column,
-                  own.values + i / 2 * VALUE_COUNT, i % 2, row_total(&own.totals[i / 2], i % 2),
-                  params.scaling.unit);
+        store_row(p, &work->sequence, result_row(&params, work, thread_row(i / 2) + i % 2 * 8),
+                  first_column, own.values + i / 2 * VALUE_COUNT, i % 2,
+                  row_total(&own.totals[i / 2], i % 2), params.scaling.unit);
 }

@@ -43,7 +43,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Variant *v = chosen->variant;
     TiledParams params = {*p, scaling_of(p, has_score_mods(v))};
     params.gathers_cache = rapt_make_readable_or_gather(plan, r, v, &params.problem);
-    rapt_schedule(&params, r, v);
+    rapt_schedule_forward(&params, r, v);
     rapt_add_block_masks(plan, &params, r, v);
     rapt_add_launch(plan,
                     launch_of(v, attend, params.schedule.work_tiles * count_column_slices(p, v),
@@ -53,5 +53,5 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
                     &params, sizeof params);
 }
 
-const Family rapt_sm80_prefill = {RAPT_BACKEND_MMA,  false, 0,      variants,
-                                  rapt_size_refusal, offer, lay_out};
+const Family rapt_sm80_prefill = {RAPT_BACKEND_MMA,  false, 0,       variants,
+                                  rapt_size_refusal, offer, lay_out, .packs_heads = true};

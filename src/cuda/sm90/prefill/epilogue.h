@@ -79,8 +79,8 @@ DEVICE void store_output(const HopperParams *params, Shared *shared, const WorkT
     if (!OUT_SLABS || !params->has_out_map || !box_fits(p, work)) {
         UNROLL
         for (int32_t row = 0; row < 2; row++)
-            store_row(p, &work->sequence, work_row(work, thread_row() + 8 * row), 0, values, row,
-                      totals[row], unit);
+            store_row(p, &work->sequence, result_row(&params->tiled, work, thread_row() + 8 * row),
+                      0, values, row, totals[row], unit);
         return;
     }
     /* Even lanes work out the first row's factor, and odd lanes the second's. */

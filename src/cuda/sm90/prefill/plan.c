@@ -64,6 +64,9 @@ static int32_t count_split_tiles(const Request *r, const Variant *v) {
     return (int32_t)(count_work_tiles(&r->problem, v->rows) % r->device.processors);
 }
 
+/* Such a cache is likely to be misaligned, and the other families need no copy of it. */
+static bool has_odd_widths(const Problem *p) { return p->qk_width % 8 || p->v_width % 8; }
+
 static double whole_time(const Request *r, double busy) {
     const Problem *p = &r->problem;
     const Costs *c = r->device.costs;
@@ -71,8 +74,7 @@ static double whole_time(const Request *r, double busy) {
     const double time =
         (c->hopper.start + overlapped(busy, c->hopper.byte * bytes, c->hopper.overlap)) *
         (p->q_len <= MOST_SHORT_QUERIES ? c->hopper.few_queries : 1);
-    /* Such a cache is likely to be misaligned, and the other families need no copy of it. */
-    const bool may_copy_cache = p->features & FEATURE_CACHE && (p->qk_width % 8 || p->v_width % 8);
+    const bool may_copy_cache = p->features & FEATURE_CACHE && has_odd_widths(p);
     return (may_copy_cache ? 16 : raggedness(p)) *
            (time + (is_bf16x3(p) ? 3 * c->hopper.start + c->part_byte * bytes : 0));
 }
@@ -86,7 +88,9 @@ static bool is_too_small_for_parts(const Request *r) {
 }
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
-    if (is_too_small_for_parts(r)) return 0;
+    if (is_too_small_for_parts(r) ||
+        (r->problem.batch_invariant && !r->backend && has_odd_widths(&r->problem)))
+        return 0;
     const PipelineCosts *costs = &r->device.costs->hopper;
     const int32_t processors = r->device.processors, most = most_splits(r, v),
                   last = count_split_tiles(r, v);
@@ -119,12 +123,15 @@ static rapt_status attend(void *argument, const Launch *launch, const Run *run) 
     const bool in_parts = launch->variant->dtypes == DTYPE_BIT(RAPT_FLOAT32);
     const int32_t qk_width = in_parts ? parts_width : p->qk_width,
                   v_width = in_parts ? parts_width : p->v_width;
+    const int32_t pack = params->tiled.packed_heads;
     TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
-                               (int32_t[]){p->batch, p->heads, p->q_len, qk_width}, rows,
-                               params->streams && qk_width % 128 == 0));
-    TRY(rapt_encode_output_map(&params->out_map, &p->out,
-                               (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
-                               &params->has_out_map));
+                               (int32_t[]){p->batch, pack ? p->q_len : p->heads,
+                                           pack ? p->heads * pack : p->q_len, qk_width},
+                               rows, params->streams && qk_width % 128 == 0));
+    if (!pack)
+        TRY(rapt_encode_output_map(&params->out_map, &p->out,
+                                   (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
+                                   &params->has_out_map));
     /* Without keys, any valid map will do: what it loads is hidden. */
     const bool keyless = p->features & FEATURE_NO_KEYS;
     const View first_query = {p->q.data};
@@ -170,9 +177,9 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     params.has_bias_map = rapt_make_bias_addressable(plan, r, &tiled->problem.bias);
     params.streams = p->k_len <= v->keys && 2.0 * p->batch * p->heads * p->q_len * p->qk_width >
                                                 (double)r->device.cache_bytes;
-    rapt_schedule(tiled, r, v);
+    rapt_schedule_forward(tiled, r, v);
     /* The heads of a token tend to be neighbours in memory. */
-    if (params.streams && p->q_len > v->rows) rapt_cut_into_l2_groups(tiled, p->heads);
+    if (params.streams && p->q_len > v->rows) rapt_cut_into_l2_groups(tiled, tiled->problem.heads);
     if (wants_counter(r, chosen))
         schedule->counter = arena_take(&plan->arena, sizeof *schedule->counter);
     rapt_add_block_masks(plan, tiled, r, v);
@@ -208,4 +215,5 @@ static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t uns
 }
 
 const Family rapt_sm90_prefill = {RAPT_BACKEND_HOPPER, false, 90,      variants,
-                                  rapt_size_refusal,   offer, lay_out, workspace_bound};
+                                  rapt_size_refusal,   offer, lay_out, workspace_bound,
+                                  .packs_heads = true};

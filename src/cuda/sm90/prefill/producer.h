@@ -164,8 +164,8 @@ DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
         barrier_wait(&shared->work_ready[n % RING], n / RING % 2);
         const WorkTile *work = &shared->work_tiles[n % RING];
         if (work->head == NO_HEAD) return;
-        const int32_t row = work->sequence.q_start + work->first_row;
-        const int32_t head = work->head, batch = work->sequence.q_batch;
+        const QueryPlace place = place_queries(&params->tiled, work);
+        const int32_t batch = work->sequence.q_batch;
         Barrier *full = &shared->q.full[n % Q_STAGES];
         await_empty(&shared->q, n, Q_STAGES);
         sync_warp();
@@ -173,7 +173,8 @@ DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
         if (!is_elected()) continue;
         barrier_arrive_expecting(full, Q_BYTES);
         load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,
-                   &params->tiled.problem.q, full, 0, row, head, batch, params->streams);
+                   &params->tiled.problem.q, full, 0, place.row, place.head, batch,
+                   params->streams);
     }
 }
 

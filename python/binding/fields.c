@@ -7,15 +7,22 @@
 
 #define STRUCT rapt_attention_args
 FieldTable attention_fields = {(const Field[]){
-    FIELD(backend, INT32),    FIELD(q, HEADS_TENSOR),       FIELD(k, HEADS_TENSOR),
-    FIELD(v, HEADS_TENSOR),   FIELD(out, HEADS_TENSOR),     FIELD(lse, TENSOR),
-    FIELD(mask, TENSOR),      FIELD(bias, TENSOR),          FIELD(alibi, TENSOR),
-    FIELD(sinks, TENSOR),     FIELD(q_offsets, TENSOR),     FIELD(k_offsets, TENSOR),
-    FIELD(k_lengths, TENSOR), FIELD(pages, TENSOR),         OPTIONAL(scale, DOUBLE),
-    FIELD(softcap, DOUBLE),   OPTIONAL(window_left, INT64), OPTIONAL(window_right, INT64),
-    FIELD(causal, BYTE),      FIELD(precise, BYTE),         FIELD(batch_invariant, BYTE),
-    FIELD(dropout, DOUBLE),   FIELD(seed, INT64),           FIELD(seed_offset, TENSOR),
-    FIELD(lse_rest, TENSOR),  {"deterministic", UNUSED},    {0},
+    FIELD(backend, INT32),        FIELD(q, HEADS_TENSOR),
+    FIELD(k, HEADS_TENSOR),       FIELD(v, HEADS_TENSOR),
+    FIELD(out, HEADS_TENSOR),     FIELD(lse, TENSOR),
+    FIELD(mask, TENSOR),          FIELD(bias, TENSOR),
+    FIELD(alibi, TENSOR),         FIELD(sinks, TENSOR),
+    FIELD(q_offsets, TENSOR),     FIELD(k_offsets, TENSOR),
+    FIELD(k_lengths, TENSOR),     FIELD(pages, TENSOR),
+    OPTIONAL(scale, DOUBLE),      FIELD(softcap, DOUBLE),
+    OPTIONAL(window_left, INT64), OPTIONAL(window_right, INT64),
+    FIELD(causal, BYTE),          FIELD(precise, BYTE),
+    FIELD(batch_invariant, BYTE), FIELD(dropout, DOUBLE),
+    FIELD(seed, INT64),           FIELD(seed_offset, TENSOR),
+    FIELD(lse_rest, TENSOR),      FIELD(k_scale, TENSOR),
+    FIELD(v_scale, TENSOR),       FIELD(k_scale_value, DOUBLE),
+    FIELD(v_scale_value, DOUBLE), FIELD(tree_mask, TENSOR),
+    {"deterministic", UNUSED},    {0},
 }};
 #undef STRUCT
 
@@ -43,20 +50,16 @@ FieldTable merge_fields = {(const Field[]){
 
 #define STRUCT rapt_cache_args
 FieldTable cache_fields = {(const Field[]){
-    FIELD(k, HEADS_TENSOR),
-    FIELD(v, HEADS_TENSOR),
-    FIELD(k_cache, HEADS_TENSOR),
-    FIELD(v_cache, HEADS_TENSOR),
-    FIELD(q, HEADS_TENSOR),
-    FIELD(q_out, HEADS_TENSOR),
-    FIELD(k_lengths, TENSOR),
-    FIELD(pages, TENSOR),
-    FIELD(offsets, TENSOR),
-    FIELD(new_lengths, TENSOR),
-    FIELD(cos, TENSOR),
-    FIELD(sin, TENSOR),
-    FIELD(interleaved, BYTE),
-    {0},
+    FIELD(k, HEADS_TENSOR),       FIELD(v, HEADS_TENSOR),
+    FIELD(k_cache, HEADS_TENSOR), FIELD(v_cache, HEADS_TENSOR),
+    FIELD(q, HEADS_TENSOR),       FIELD(q_out, HEADS_TENSOR),
+    FIELD(k_lengths, TENSOR),     FIELD(pages, TENSOR),
+    FIELD(offsets, TENSOR),       FIELD(new_lengths, TENSOR),
+    FIELD(cos, TENSOR),           FIELD(sin, TENSOR),
+    FIELD(interleaved, BYTE),     FIELD(slots, TENSOR),
+    FIELD(positions, TENSOR),     FIELD(k_scale, TENSOR),
+    FIELD(v_scale, TENSOR),       FIELD(k_scale_value, DOUBLE),
+    FIELD(v_scale_value, DOUBLE), {0},
 }};
 #undef STRUCT
 

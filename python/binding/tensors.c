@@ -1,8 +1,10 @@
 #include "tensors.h"
 
+#include <string.h>
+
 /* The parts of DLPack 1.x that are used. */
 enum { DLPACK_CPU = 1, DLPACK_CUDA = 2, DLPACK_PINNED = 3 };
-enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6 };
+enum { DLPACK_INT = 0, DLPACK_FLOAT = 2, DLPACK_BFLOAT = 4, DLPACK_BOOL = 6, DLPACK_E4M3 = 10 };
 
 typedef struct DlpackTensor {
     char *data;
@@ -47,6 +49,7 @@ static int32_t dtype_of(const DlpackTensor *t) {
     if (t->kind == DLPACK_FLOAT && t->bits == 16) return RAPT_FLOAT16;
     if (t->kind == DLPACK_FLOAT) return t->bits == 32 ? RAPT_FLOAT32 : RAPT_FLOAT64;
     if (t->kind == DLPACK_INT && t->bits >= 32) return t->bits == 32 ? RAPT_INT32 : RAPT_INT64;
+    if (t->kind == DLPACK_E4M3) return RAPT_FLOAT8_E4M3;
     return t->kind == DLPACK_BFLOAT ? RAPT_BFLOAT16 : t->kind == DLPACK_BOOL ? RAPT_BOOL : 0;
 }
 
@@ -65,6 +68,11 @@ static bool refuse_attribute(PyObject *object, const char *name, const char *att
     return false;
 }
 
+static bool refuse_dtype(PyObject *object, const char *name) {
+    return refuse_attribute(object, name, "dtype",
+                            "bool, int32, int64, float8_e4m3fn or a float of 16 bits or more");
+}
+
 static bool read_view(PyObject *object, const char *name, const DlpackTensor *view, Place *own,
                       rapt_tensor *tensor) {
     if (!check_rank(name, view->rank)) return false;
@@ -72,15 +80,40 @@ static bool read_view(PyObject *object, const char *name, const DlpackTensor *vi
         return refuse_attribute(object, name, "device", "cpu or cuda");
     *tensor =
         (rapt_tensor){view->data ? view->data + view->offset : NULL, dtype_of(view), view->rank};
-    if (!tensor->dtype)
-        return refuse_attribute(object, name, "dtype",
-                                "bool, int32, int64 or a float of 16 bits or more");
+    if (!tensor->dtype) return refuse_dtype(object, name);
     for (int32_t i = 0; i < view->rank; i++) {
         tensor->shape[i] = view->shape[i];
         tensor->stride[i] = view->strides[i];
     }
     if (view->device == DLPACK_CUDA) own->device = RAPT_CUDA, own->index = view->index;
     return true;
+}
+
+/* Older PyTorch refuses to export FP8, so it goes as bytes. Any other refusal stays. */
+static PyObject *capsule_of_fp8(PyObject *torch, PyObject *object, const char *name) {
+    PyObject *error[3];
+    PyErr_Fetch(&error[0], &error[1], &error[2]);
+    PyObject *dtype = PyObject_GetAttrString(object, "dtype");
+    PyObject *words = dtype ? PyObject_Str(dtype) : NULL;
+    const char *text = words ? PyUnicode_AsUTF8AndSize(words, NULL) : NULL;
+    const bool is_fp8 = text && strstr(text, "float8");
+    const bool is_e4m3 = is_fp8 && !strcmp(text, "torch.float8_e4m3fn");
+    Py_XDECREF(words);
+    Py_XDECREF(dtype);
+    PyErr_Restore(error[0], error[1], error[2]);
+    if (!is_fp8) return NULL;
+    PyErr_Clear();
+    if (!is_e4m3) return refuse_dtype(object, name), NULL;
+    PyObject *package = PyImport_ImportModule("torch");
+    PyObject *bytes =
+        package ? PyObject_CallMethod(object, "view", "N", PyObject_GetAttrString(package, "uint8"))
+                : NULL;
+    PyObject *capsule = bytes ? PyObject_CallMethod(torch, "_to_dlpack", "O", bytes) : NULL;
+    Py_XDECREF(bytes);
+    Py_XDECREF(package);
+    DlpackTensor *view = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
+    if (view) view->kind = DLPACK_E4M3;
+    return capsule;
 }
 
 /* PyTorch before 2.11 has no exchange table, but makes a capsule that starts with the same view. */
@@ -96,6 +129,7 @@ static bool read_capsule(PyObject *object, const char *name, bool first, Place *
         return false;
     }
     PyObject *capsule = PyObject_CallMethod(torch, "_to_dlpack", "O", object);
+    if (!capsule) capsule = capsule_of_fp8(torch, object, name);
     const DlpackTensor *view = capsule ? PyCapsule_GetPointer(capsule, "dltensor") : NULL;
     const bool is_read = view && read_view(object, name, view, own, tensor);
     Py_XDECREF(capsule);

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from . import _library
-from ._frameworks import INPUTS, Array, Fields, lse_shape, memory_order
+from ._frameworks import FORWARD_INPUTS, INPUTS, Array, Fields, lse_shape, memory_order
 from ._options import with_current_options
 
 _DTYPES = {
@@ -17,9 +17,11 @@ _DTYPES = {
     "bool": 5,
     "int32": 6,
     "int64": 7,
+    "float8_e4m3fn": 8,
 }
 _WRITTEN = ("out", "k_cache", "v_cache")
-_ARRAYS = frozenset((*INPUTS, *_WRITTEN, "lse", "offsets", "new_lengths", "cos", "sin", "q_out"))
+_OF_APPEND = ("offsets", "new_lengths", "cos", "sin", "q_out", "slots", "positions")
+_ARRAYS = frozenset((*INPUTS, *FORWARD_INPUTS, *_WRITTEN, *_OF_APPEND, "lse"))
 
 
 def _is_on_gpu(array: Array) -> bool:
@@ -100,7 +102,8 @@ def merge(
 
 def append(fields: Fields, token_major: bool) -> tuple[Array, Array]:
     lengths, q = fields["k_lengths"], fields["q"]
-    fields["new_lengths"] = _new_array(lengths, lengths.shape, lengths.dtype)
+    if lengths is not None:
+        fields["new_lengths"] = _new_array(lengths, lengths.shape, lengths.dtype)
     fields["q_out"] = None if q is None else _new_output(q, q)
     _library.cache_append(_exported(fields), token_major)
-    return fields["new_lengths"], fields["q_out"]
+    return fields.get("new_lengths"), fields["q_out"]

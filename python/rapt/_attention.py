@@ -1,6 +1,7 @@
 """The native call."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal
 
 from ._dispatch import framework_of
@@ -39,6 +40,19 @@ def check_rank(name: str, array: Array) -> None:
     if getattr(array, "ndim", None) != 4:
         framework_of(array, name)
         raise ValueError(f"{name} has shape {tuple(array.shape)}; expected rank 4")
+
+
+def scale_fields(k_scale: Any, v_scale: Any) -> Fields:
+    """An array and a number have different fields."""
+    fields = {}
+    for name, scale in (("k_scale", k_scale), ("v_scale", v_scale)):
+        if isinstance(scale, Real):
+            if not float(scale) > 0:  # C would take 0 for no scale
+                raise ValueError(f"{name} is {scale}; expected a positive number")
+            name, scale = f"{name}_value", float(scale)
+        if scale is not None:
+            fields[name] = scale
+    return fields
 
 
 def _translated(
@@ -82,6 +96,9 @@ def attention(
     k_offsets: Array | None = None,
     k_lengths: Array | None = None,
     pages: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    tree_mask: Array | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     backend: str | None = None,
@@ -106,6 +123,11 @@ def attention(
         q_offsets, k_offsets: the bounds of sequences that are packed into a batch of 1.
         k_lengths: how many keys each sequence uses.
         pages: each sequence's page numbers. The batch dimension of k and v then counts pages.
+        k_scale, v_scale: what the numbers in k and v of float8_e4m3fn are multiplied by. Each is a
+            positive number, or float32 that broadcasts to (sequences, K/V heads).
+        tree_mask: bool, broadcast to (sequences, n, n): which of a sequence's last n keys each of
+            its n queries may see. A packed sequence with fewer queries takes the top left corner,
+            and one with more has no tree.
         return_lse: also return each row's log-sum-exp, as float32 (batch, heads, queries).
         out: where to write, in q's dtype or float32.
         backend, precise, deterministic, batch_invariant: see `set_options`; for this call alone.
@@ -121,6 +143,8 @@ def attention(
         "k_offsets": k_offsets, "k_lengths": k_lengths, "pages": pages, "out": out,
         **option_fields(backend, precise, deterministic, batch_invariant),
     }  # fmt: skip
+    if k_scale is not None or v_scale is not None or tree_mask is not None:
+        fields.update(scale_fields(k_scale, v_scale), tree_mask=tree_mask)
     fields = _translated(fields, token_major, causal, window)
     result = framework.attend(fields, token_major, return_lse)
     return result if return_lse else result[0]
@@ -157,5 +181,6 @@ def explain(q: Array, k: Array, v: Array, **keywords: Any) -> Explanation:
     options = [
         given.pop(name) for name in ("backend", "precise", "deterministic", "batch_invariant")
     ]
-    fields = _translated(given | option_fields(*options), token_major, causal, window)
+    scales = scale_fields(given.pop("k_scale"), given.pop("v_scale"))
+    fields = _translated(given | scales | option_fields(*options), token_major, causal, window)
     return Explanation(*framework_of(q, "q").explain(fields, token_major))

@@ -15,11 +15,12 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from . import _operators, _pages
-from ._frameworks import INPUTS, Fields
+from ._frameworks import INPUTS, SCALES, Fields
 from ._kernels import DIFFERENTIABLE
 from ._operators import FIELDS, RESULTS, SETTINGS, named
 from ._seed import forbid_second_draw
 
+TRACKABLE = (*DIFFERENTIABLE, "alibi", *SCALES)
 _SAVED = tuple(name for name in INPUTS if name != "seed_offset")
 # Checkpointing may keep the output and yet draw another seed, so that is no saved tensor.
 _KEPT = ("seed_offset", *SETTINGS)
@@ -34,8 +35,21 @@ def refuse_forward_mode(ctx: Any = None, *_: Any) -> Any:
     raise NotImplementedError("rapt does not support forward-mode derivatives")
 
 
-def refuse_slope_gradient() -> None:
-    raise NotImplementedError("alibi requires a gradient; rapt has none for the slopes")
+def refuse_missing_gradients(fields: Fields, tracked: Sequence[str]) -> None:
+    """`tracked` names those of TRACKABLE that require a gradient."""
+    for name in tracked:
+        if name not in DIFFERENTIABLE:
+            what = "the slopes" if name == "alibi" else "a cache's scales"
+            raise NotImplementedError(f"{name} requires a gradient; rapt has none for {what}")
+    if tracked and fields.get("tree_mask") is not None:
+        raise NotImplementedError(
+            f"tree_mask is given, and {tracked[0]} requires a gradient; expected a mask instead"
+        )
+    if tracked and fields["k"].dtype == torch.float8_e4m3fn:
+        raise NotImplementedError(
+            f"k has dtype float8_e4m3fn, and {tracked[0]} requires a gradient; "
+            "rapt has none through an FP8 cache"
+        )
 
 
 def save_call(ctx: Any, fields: Fields, token_major: bool, results: Sequence[Tensor]) -> None:
@@ -79,20 +93,22 @@ def differentiate(
 class _Attention(_SingleLevelFunction):
     @staticmethod
     def inputs(call: Fields) -> list[Any]:
-        return [call[name] for name in ("alibi", *DIFFERENTIABLE)]
+        return [call[name] for name in TRACKABLE]
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], call: Fields, *_: Tensor | None) -> Any:
-        if ctx.needs_input_grad[2]:
-            refuse_slope_gradient()
+        tracked = list(compress(TRACKABLE, ctx.needs_input_grad[2:]))
+        refuse_missing_gradients(call, tracked)
         results = run()
-        save_call(ctx, call, call["token_major"], results)
+        if tracked:
+            save_call(ctx, call, call["token_major"], results)
         return results
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> Any:
-        wanted = list(ctx.needs_input_grad[3:])
-        return None, None, None, *differentiate(ctx, d_out, d_lse, wanted, _operators.backward)
+        wanted = list(ctx.needs_input_grad[2 : 2 + len(DIFFERENTIABLE)])
+        found = differentiate(ctx, d_out, d_lse, wanted, _operators.backward)
+        return None, None, *found, *[None] * (len(TRACKABLE) - len(DIFFERENTIABLE))
 
     jvp = staticmethod(refuse_forward_mode)
 

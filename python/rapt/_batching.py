@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from . import _operators
 from ._formula import SLOTS
-from ._frameworks import BROADCAST_RANKS, Fields
+from ._frameworks import BROADCAST_RANKS, SCALES, Fields
 from ._kernels import DIFFERENTIABLE
 from ._operators import RESULTS, argument_names, named
 
@@ -40,12 +40,15 @@ class _Folding:
         """Where the mapped dimension goes, or None if there is no place for it."""
         if kind in ("q", "k", "v", "out", "d_out"):
             return self.into_heads * (1 + self.token_major)
-        if kind in ("lse", "lse_rest", "d_lse", "mask", "bias", "alibi"):
+        if kind in ("lse", "lse_rest", "d_lse", "mask", "bias", "alibi", *SCALES):
             return int(self.into_heads)
-        return 0 if kind == ("sinks" if self.into_heads else "k_lengths") else None
+        return (
+            0 if kind in (("sinks",) if self.into_heads else ("k_lengths", "tree_mask")) else None
+        )
 
     def extent(self, kind: str) -> int:
         """The batch or the heads of one sample, once it is broadcast."""
+        kind = "k" if kind in SCALES else kind
         kind = kind if kind in ("k", "v") else "q" if "q" in self.shapes else "out"
         return int(self.shapes[kind][1 + self.axis(kind)])
 
@@ -77,7 +80,8 @@ def _mapped_first(size: int, x: Any, dim: int | None) -> Any:
 
 def _run_batched(operator: Any, size: int, dims: list[int | None], arguments: Any) -> list[Tensor]:
     """`dims` gives the mapped dimension of each flattened argument. The results' is the first."""
-    call, (values, structure) = named(argument_names(operator), arguments), tree_flatten(arguments)
+    call = named(argument_names(operator)[: len(arguments)], arguments)
+    values, structure = tree_flatten(arguments)
     stacks = list(zip(_kinds(call), map(partial(_mapped_first, size), values, dims), strict=True))
     mapped = {kind for (kind, _), dim in zip(stacks, dims, strict=True) if dim is not None}
     folding = _Folding(

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ._attention import check_rank, is_token_major
+from ._attention import check_rank, is_token_major, scale_fields
 from ._dispatch import framework_of
 from ._frameworks import Array
 
@@ -12,7 +12,7 @@ def append(
     v_cache: Array,
     k: Array,
     v: Array,
-    k_lengths: Array,
+    k_lengths: Array | None = None,
     *,
     layout: Literal["bhld", "blhd"] = "bhld",
     pages: Array | None = None,
@@ -21,8 +21,12 @@ def append(
     sin: Array | None = None,
     interleaved: bool = False,
     q: Array | None = None,
+    slots: Array | None = None,
+    positions: Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
 ) -> Any:
-    """Write new tokens into the caches, after the `k_lengths` keys that each sequence holds.
+    """Write new tokens into the caches, after each sequence's `k_lengths` keys, or at `slots`.
 
     On the CPU a token that does not fit is an error. A GPU skips it. There are no gradients.
 
@@ -33,9 +37,15 @@ def append(
         cos, sin: (positions, R / 2). The first R columns of k are rotated by each token's position.
         interleaved: rotate columns 2i and 2i + 1 together, rather than i and i + R / 2.
         q: queries of the new tokens, to rotate likewise.
+        slots: (batch, tokens), or (tokens) for a batch of 1: each token's page * page size + row,
+            or -1 to skip it. They take the place of `k_lengths` and `pages`.
+        positions: each token's row of cos and sin, broadcast to (batch, tokens). By default it is
+            the token's place in its sequence, which slots do not tell.
+        k_scale, v_scale: as in `attention`. A float8_e4m3fn cache gets the quotient, within +-448.
 
     Returns:
-        The new lengths, leaving `k_lengths` as it was; with `q`, (lengths, rotated q).
+        The new lengths, leaving `k_lengths` as it was, or None with `slots`. With `q`,
+        (lengths, rotated q).
     """
     for name, array in (
         ("k_cache", k_cache),
@@ -45,7 +55,10 @@ def append(
         ("q", k if q is None else q),
     ):
         check_rank(name, array)
-    framework_of(k_lengths, "k_lengths")
+    if k_lengths is not None:
+        framework_of(k_lengths, "k_lengths")
+    elif slots is None:
+        raise TypeError("k_lengths is None; expected an array, or slots")
     fields = {
         "k_cache": k_cache,
         "v_cache": v_cache,
@@ -58,6 +71,9 @@ def append(
         "sin": sin,
         "q": q,
         "interleaved": bool(interleaved),
+        "slots": slots,
+        "positions": positions,
+        **scale_fields(k_scale, v_scale),
     }
     result = framework_of(k_cache, "k_cache").append(fields, is_token_major(layout))
     return result[0] if q is None else result

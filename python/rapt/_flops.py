@@ -28,7 +28,7 @@ def _scores(fields: Fields, token_major: bool) -> Any:
 
 
 def _count_forward(token_major: bool, wide: bool, *values: Any, **_: Any) -> Any:
-    fields = named(FIELDS, values)
+    fields = named(FIELDS, values[: len(FIELDS)])
     return 2 * _scores(fields, token_major) * (fields["q"].shape[3] + fields["v"].shape[3])
 
 

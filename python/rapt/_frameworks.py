@@ -20,7 +20,17 @@ INPUTS = (
     "pages",
     "seed_offset",
 )
-BROADCAST_RANKS = {"mask": 4, "bias": 4, "alibi": 2, "sinks": 1}  # they are matched from the right
+SCALES = ("k_scale", "v_scale")
+FORWARD_INPUTS = (*SCALES, "tree_mask")  # which no backward pass takes
+BROADCAST_RANKS = {  # they are matched from the right
+    "mask": 4,
+    "bias": 4,
+    "alibi": 2,
+    "sinks": 1,
+    "k_scale": 2,
+    "v_scale": 2,
+    "tree_mask": 3,
+}
 TOP_LEFT, BOTTOM_RIGHT = 1, 2
 MAX_MERGE_PARTS = 16
 MAX_WIDTH = 1024
@@ -40,7 +50,7 @@ class Framework(Protocol):
         """Join up to MAX_MERGE_PARTS, into the last part's dtype or, if `wide`, at least fp32."""
 
     def append(self, fields: Fields, token_major: bool) -> tuple[Array, Array]:
-        """Return the new lengths, and the rotated queries if there are any."""
+        """Return the new lengths and the rotated queries, where old ones are given."""
 
 
 def memory_order(strides: Sequence[int]) -> list[int]:

@@ -50,7 +50,9 @@ def _described(name: str, x: Any) -> Any:
         return x
     if not x.is_meta:
         raise ValueError(f"{name} is on {x.device}; expected meta, where another input is")
-    dtype = _DTYPES.get(str(x.dtype).removeprefix("torch."), 0)
+    dtype = _DTYPES.get(str(x.dtype).removeprefix("torch."))
+    if dtype is None:
+        raise ValueError(f"{name} has dtype {x.dtype}; expected one of {', '.join(_DTYPES)}")
     return 0, dtype, tuple(x.shape), x.stride(), 0, 0, 0
 
 
@@ -117,14 +119,16 @@ def merge(
     return out, lse
 
 
-def new_appended(fields: Fields) -> tuple[Tensor, Tensor]:
-    """The new lengths, and the rotated queries, which are empty if none were given."""
+def new_appended(fields: Fields) -> tuple[Tensor | None, Tensor | None]:
+    """The new lengths and the rotated queries, or None where no old ones are given."""
     lengths, q = fields["k_lengths"], fields["q"]
-    return torch.empty_like(lengths), lengths.new_empty(0) if q is None else torch.empty_like(q)
+    return (
+        None if lengths is None else torch.empty_like(lengths),
+        None if q is None else torch.empty_like(q),
+    )
 
 
-def append(fields: Fields, token_major: bool) -> tuple[Tensor, Tensor]:
+def append(fields: Fields, token_major: bool) -> tuple[Tensor | None, Tensor | None]:
     lengths, q = new_appended(fields)
-    results = {"new_lengths": lengths, "q_out": None if fields["q"] is None else q}
-    _library.cache_append(fields | results, token_major)
+    _library.cache_append({**fields, "new_lengths": lengths, "q_out": q}, token_major)
     return lengths, q

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from . import _formula, _kernels
-from ._frameworks import INPUTS, Fields
+from ._frameworks import FORWARD_INPUTS, INPUTS, SCALES, Fields
 
 SETTINGS = {
     "scale": "float",
@@ -26,6 +27,8 @@ SETTINGS = {
     "batch_invariant": "bool",
 }
 FIELDS = (*INPUTS, *SETTINGS)
+_SCALE_VALUES = ("k_scale_value", "v_scale_value")
+FORWARD_FIELDS = (*FIELDS, *FORWARD_INPUTS, *_SCALE_VALUES)
 RESULTS = ("out", "lse", "lse_rest")
 CACHE_FIELDS = (
     "k_cache",
@@ -39,15 +42,23 @@ CACHE_FIELDS = (
     "sin",
     "q",
     "interleaved",
+    "slots",
+    "positions",
+    *SCALES,
+    *_SCALE_VALUES,
 )
 
 _FIELDS_SCHEMA = ", ".join(f"{SETTINGS.get(name, 'Tensor')}? {name}" for name in FIELDS)
+# Later arguments come last and have defaults, so that saved programs keep working.
+_SCALE_VALUES_SCHEMA = "float? k_scale_value=None, float? v_scale_value=None"
+_SCALES_SCHEMA = "Tensor? k_scale=None, Tensor? v_scale=None"
 
 library = torch.library.Library("rapt", "FRAGMENT")
 
 
 def named(names: tuple[str, ...], values: tuple[Any, ...]) -> Fields:
-    return dict(zip(names, values, strict=True))
+    """PyTorch leaves out the last arguments if they have their default, which is None."""
+    return dict(zip_longest(names, values))
 
 
 def argument_names(operator: Any) -> tuple[str, ...]:
@@ -68,10 +79,13 @@ def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[.
 
 attention = _define(
     "attention",
-    f"(bool token_major, bool wide, {_FIELDS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    lambda token_major, wide, *fields: _kernels.forward(named(FIELDS, fields), token_major, wide),
+    f"(bool token_major, bool wide, {_FIELDS_SCHEMA}, {_SCALES_SCHEMA}, Tensor? tree_mask=None,"
+    f" {_SCALE_VALUES_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    lambda token_major, wide, *fields: _kernels.forward(
+        named(FORWARD_FIELDS, fields), token_major, wide
+    ),
     lambda token_major, wide, *fields: _kernels.forward_without_data(
-        named(FIELDS, fields), token_major, wide
+        named(FORWARD_FIELDS, fields), token_major, wide
     ),
 )
 
@@ -105,22 +119,32 @@ merge = _define(
     _kernels.new_merged,
 )
 
+
+def _with_empty_for_none(results: tuple[Tensor | None, ...], like: Tensor) -> tuple[Tensor, ...]:
+    return tuple(like.new_empty(0) if x is None else x for x in results)
+
+
 append = torch.library.custom_op(
     "rapt::append",
-    lambda token_major, *fields: _kernels.append(named(CACHE_FIELDS, fields), token_major),
+    lambda token_major, *fields: _with_empty_for_none(
+        _kernels.append(named(CACHE_FIELDS, fields), token_major), fields[2]
+    ),
     mutates_args=("k_cache", "v_cache"),
     schema="(bool token_major, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v,"
-    " Tensor k_lengths, Tensor? pages, Tensor? offsets, Tensor? cos, Tensor? sin, Tensor? q,"
-    " bool interleaved) -> (Tensor, Tensor)",
+    " Tensor? k_lengths, Tensor? pages, Tensor? offsets, Tensor? cos, Tensor? sin, Tensor? q,"
+    f" bool interleaved, Tensor? slots=None, Tensor? positions=None, {_SCALES_SCHEMA},"
+    f" {_SCALE_VALUES_SCHEMA}) -> (Tensor, Tensor)",
 )
 append.register_fake(
-    lambda token_major, *fields: _kernels.new_appended(named(CACHE_FIELDS, fields))
+    lambda token_major, *fields: _with_empty_for_none(
+        _kernels.new_appended(named(CACHE_FIELDS, fields)), fields[2]
+    )
 )
 
 
 def forward(fields: Fields, token_major: bool, wide: bool) -> Any:
     """`_kernels.forward`, through its operator."""
-    return attention(token_major, wide, *[fields.get(name) for name in FIELDS])
+    return attention(token_major, wide, *[fields.get(name) for name in FORWARD_FIELDS])
 
 
 def backward(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Size, Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ._frameworks import BROADCAST_RANKS, INPUTS, Fields
+from ._frameworks import BROADCAST_RANKS, FORWARD_INPUTS, INPUTS, Fields
 
 _PACKING = ("q_offsets", "k_offsets", "pages")
 
@@ -33,7 +33,8 @@ def _splits(fields: Fields, token_major: bool) -> list[_Split]:
 
 
 def _placement(name: str, shape: Any, split: _Split, token_major: bool) -> Placement:
-    if split is None or name in _PACKING or name == ("sinks" if split == "batch" else "k_lengths"):
+    undivided = ("sinks",) if split == "batch" else ("k_lengths", "tree_mask")
+    if split is None or name in _PACKING or name in undivided:
         return Replicate()
     axis = 0 if split == "batch" else 1
     if name in BROADCAST_RANKS:
@@ -69,7 +70,7 @@ def attend(
     fields = {name: x for name, x in fields.items() if x is not None}
     q, splits = fields["q"], _splits(fields, token_major)
     mesh, local = q.device_mesh, dict(fields)
-    for name in INPUTS:
+    for name in (*INPUTS, *FORWARD_INPUTS):
         if name == "seed_offset" and name in fields:
             local[name] = _own_seed(fields[name], mesh, splits)
         elif name in fields:

@@ -121,6 +121,11 @@ def is_sharded(x: Any) -> bool:
     return type(x).__name__ == "DTensor"
 
 
+def _refuse_missing_gradients(fields: Fields) -> None:
+    tracked = [name for name in _autograd.TRACKABLE if is_tracked(fields.get(name))]
+    _autograd.refuse_missing_gradients(fields, tracked)
+
+
 def _attend_indirectly(
     fields: Fields, token_major: bool, route: int, wide: bool
 ) -> tuple[Tensor, Tensor]:
@@ -128,8 +133,8 @@ def _attend_indirectly(
     for name in _NUMBERS:
         if name in fields and type(fields[name]) is not float:
             fields[name] = plain_number(name, fields[name])
-    if "alibi" in fields and is_tracked(fields["alibi"]):
-        _autograd.refuse_slope_gradient()
+    if "alibi" in fields or "tree_mask" in fields or fields["k"].dtype.itemsize == 1:
+        _refuse_missing_gradients(fields)
     if given is not None and any(map(is_tracked, (given, *map(fields.get, DIFFERENTIABLE)))):
         raise ValueError("out is given, and a gradient is required; expected one of the two")
     wide = wide or (given is not None and given.dtype == torch.float32)
@@ -216,6 +221,7 @@ def explain(fields: Fields, token_major: bool) -> tuple[str, str, int, str]:
     fields = with_current_options(fields)
     wanted = [is_tracked(fields.get(name)) for name in DIFFERENTIABLE]
     if any(wanted) and "out" not in fields:  # which rules out a gradient
+        _refuse_missing_gradients(fields)
         return explain_both_passes(fields, token_major, wanted)
     return _library.explain({"out": new_output(fields["q"], fields["v"]), **fields}, token_major)
 
@@ -228,15 +234,15 @@ def merge(
     return results
 
 
-def append(fields: Fields, token_major: bool) -> tuple[Tensor, Tensor | None]:
+def append(fields: Fields, token_major: bool) -> tuple[Tensor | None, Tensor | None]:
     if route_for(fields.values()) or fields["k_cache"].is_meta:
         for name, x in fields.items():
             if _has_derivative(x):
                 raise NotImplementedError(f"{name} requires a gradient; a cache update has none")
         results = _operators.append(
-            token_major, *[fields[name] for name in _operators.CACHE_FIELDS]
+            token_major, *[fields.get(name) for name in _operators.CACHE_FIELDS]
         )
     else:
         results = _kernels.append(fields, token_major)
         torch.autograd.graph.increment_version([fields["k_cache"], fields["v_cache"]])
-    return results[0], results[1]
+    return None if fields["k_lengths"] is None else results[0], results[1]

@@ -75,6 +75,9 @@ def _check_shards(
                 raise ValueError(
                     f"{name} on rank {rank} differs from rank 0's, in {found}; expected the same"
                 )
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.dtype.itemsize == 1:
+            raise ValueError(f"{name} has dtype {x.dtype}; expected a float of 16 bits or more")
     if any(x.ndim != 4 or x.shape[2] != q.shape[2] for x in (q, k, v)) or q.shape[2] % 2:
         raise ValueError(
             f"q, k and v have shapes {[tuple(x.shape) for x in (q, k, v)]}; "

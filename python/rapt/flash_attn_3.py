@@ -1,8 +1,8 @@
 """FlashAttention-3's `flash_attn_interface`, which differs from version 2 in its arguments.
 
 Keyword-only arguments are those that vLLM and SGLang add. A row that sees no key has an LSE of
--inf. Arguments that only tune its kernels are ignored. So are the descales, which it applies to
-FP8 tensors alone: those are refused.
+-inf. Arguments that only tune its kernels are ignored. So are the descales of 16-bit tensors, as
+they are there. K and V may be float8_e4m3fn, but queries have 16 bits.
 """
 
 from typing import Any
@@ -31,6 +31,14 @@ def _refuse(attention_chunk: int, **tensors: Tensor | None) -> None:
             raise ValueError(f"{name} is given; expected None, as rapt lacks it")
 
 
+def _scales(
+    q: Tensor, k: Tensor, k_descale: Tensor | None, v_descale: Tensor | None
+) -> dict[str, Any]:
+    if q.dtype.itemsize == 1:
+        raise ValueError(f"q has dtype {q.dtype}; expected 16 bits, also over an FP8 cache")
+    return {"k_scale": k_descale, "v_scale": v_descale} if k.dtype.itemsize == 1 else {}
+
+
 def _result(out: Tensor, lse: Tensor | None) -> Any:
     return out if lse is None else (out, lse.masked_fill(lse == torch.inf, -torch.inf))
 
@@ -55,8 +63,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     _refuse(attention_chunk, qv=qv)
+    scales = _scales(q, k, k_descale, v_descale)
     options = (0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
-    return _result(*_version_2._attend(q, k, v, *options, return_attn_probs))
+    return _result(*_version_2._attend(q, k, v, *options, return_attn_probs, **scales))
 
 
 def flash_attn_qkvpacked_func(
@@ -123,6 +132,7 @@ def flash_attn_varlen_func(
     if cu_seqlens_k is None and (block_table is None or seqused_k is None):
         raise ValueError("cu_seqlens_k is None; expected it, or block_table and seqused_k")
     more: dict[str, Any] = {"q_offsets": cu_seqlens_q, "k_lengths": seqused_k, "sinks": s_aux}
+    more |= _scales(q, k, k_descale, v_descale)
     if block_table is None:
         k, v, more["k_offsets"] = k[None], v[None], cu_seqlens_k
     else:
@@ -185,7 +195,11 @@ def flash_attn_with_kvcache(
     queries = q if cu_seqlens_q is None else q[None]
     arguments: Any = (queries, k_cache, v_cache, *new, *places, *options, return_softmax_lse)
     out, lse = _version_2._attend_to_cache(
-        *arguments, q_offsets=cu_seqlens_q, sinks=sinks, batch_invariant=num_splits == 1 or None
+        *arguments,
+        q_offsets=cu_seqlens_q,
+        sinks=sinks,
+        batch_invariant=num_splits == 1 or None,
+        **_scales(q, k_cache, k_descale, v_descale),
     )
     if cu_seqlens_q is None:
         return _result(out, lse)

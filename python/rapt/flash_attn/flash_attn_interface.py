@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._attention import attention
 from .._cache import append
+from .._frameworks import SCALES
 
 __all__ = [
     "flash_attn_func",
@@ -206,6 +207,7 @@ def _attend_to_cache(
         }
         follows_keys = causal or max(window_size) >= 0 or q.shape[1] == 1
         cache: dict[str, Any] = {"layout": "blhd", "pages": pages, **rotary}
+        cache |= {name: more.get(name) for name in SCALES}
         if rotary_cos is not None and follows_keys and q.shape[1] == k.shape[1]:
             lengths, q = append(k_cache, v_cache, k, v, lengths, q=q, **cache)
         else:

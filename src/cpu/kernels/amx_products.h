@@ -20,8 +20,27 @@ static inline void open_products(void) {
 static inline void close_products(void) { _tile_release(); }
 static inline bool is_narrow(const Work *w) { return false; }
 
-/* Copies a row's bits, and zeros up to a multiple of 32 elements. */
+/* Every FP8 number is a bf16 one too. */
+static inline void widen_row(uint16_t *to, const View *view, int64_t index, int32_t count) {
+    const uint8_t *from = (const uint8_t *)view->data + index;
+    int32_t i = 0;
+    for (; view->stride[COLUMN] == 1 && i + 32 <= count; i += 32) {
+        Floats x[2];
+        load_e4m3(x, from + i);
+        store((float *)(to + i), (Floats)_mm512_cvtne2ps_pbh(x[1], x[0]));
+    }
+    for (; i < count || i % 32; i++)
+        to[i] = i < count
+                    ? bf16_from_float(float_from_e4m3(from[i * view->stride[COLUMN]]) / E4M3_UNIT)
+                    : 0;
+}
+
+/* Copies a row as bf16, and zeros up to a multiple of 32 elements. */
 static inline void copy_row(void *to, const View *view, int64_t index, int32_t count) {
+    if (view->dtype == RAPT_FLOAT8_E4M3) {
+        widen_row(to, view, index, count);
+        return;
+    }
     const uint16_t *from = (const uint16_t *)view->data + index;
     uint16_t *halves = to;
     int32_t i = 0;
@@ -49,7 +68,7 @@ static inline void stage_value_row(const Work *w, int32_t key, uint16_t *row) {
         return;
     }
     copy_row(row, &p->v, key_index(w, &p->v, w->first_key + key), p->v_width);
-    if (has_overlay(p)) clear_if_hidden(w, key, (float *)row, pairs_in(p->v_width), true);
+    if (has_overlay(w)) clear_if_hidden(w, key, (float *)row, pairs_in(p->v_width), true);
 }
 
 /* V is staged transposed, 32 keys at a time. A row of K that is left as it was only gives scores

@@ -52,6 +52,18 @@ static Lookahead plan_lookahead(const Work *w, const View *view, int32_t width, 
     return ahead;
 }
 
+/* What the numbers that are read from an FP8 cache stand for. */
+static float unit_of(const Work *w, const CacheScale *scale) {
+    return E4M3_UNIT * cache_scale(w->problem, scale, w->sequence_index, w->kv_head);
+}
+
+static void apply_k_scale(Work *w, const Panel *panel, Range keys) {
+    const float unit = unit_of(w, &w->problem->k_scale);
+    EACH_SCORE (panel, keys) {
+        w->scores[key][v] *= unit;
+    }
+}
+
 static void attend_key_tile(Work *w) {
     const Problem *p = w->problem;
     bool staged = false;
@@ -69,6 +81,7 @@ static void attend_key_tile(Work *w) {
         }
         Line decay;
         score_panel(w, panel, keys);
+        if (p->features & FEATURE_FP8_KV) apply_k_scale(w, panel, keys);
         shape_scores(w, panel, keys, overlay);
         if (p->dropout_threshold)
             weigh_scores(w, panel, keys, true, decay);
@@ -102,6 +115,7 @@ static void store_row(const Work *w, int32_t row, float *values, float maximum, 
         top = fmax(top, sink);
         total = total * share + exp(sink - top);
     }
+    if (p->features & FEATURE_FP8_KV) share *= unit_of(w, &p->v_scale);
     const double factor = sum == 0 ? 0 : share * p->kept_scale / total;
     if (sum == 0) memset(values, 0, p->v_width * sizeof *values);
     for (int32_t i = 0; i < p->v_width; i += LANES)

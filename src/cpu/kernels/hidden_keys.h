@@ -5,7 +5,13 @@
 
 #include "cpu/kernels/work.h"
 
-static inline bool has_overlay(const Problem *p) { return p->mask.dtype || p->bias.dtype; }
+static inline bool reaches_tree(const Work *w) {
+    return w->first_key + w->key_count > first_tree_key(w->problem, &w->sequence);
+}
+
+static inline bool has_overlay(const Work *w) {
+    return w->problem->mask.dtype || w->problem->bias.dtype || reaches_tree(w);
+}
 
 static inline bool is_hidden(const Work *w, int32_t key) {
     return is_key_hidden(w->problem, &w->sequence, w->sequence_index,

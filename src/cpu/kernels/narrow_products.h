@@ -16,7 +16,8 @@ static inline bool first_row_sees(const Work *w, int32_t key) {
 /* Whole vectors can be read in place; any other rows are staged as floats. */
 static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch, const View *view,
                              int32_t width, bool clear_hidden) {
-    const bool in_place = view->stride[COLUMN] == 1 && width % LANES == 0;
+    const bool in_place =
+        view->stride[COLUMN] == 1 && width % (vectors_per_load(view->dtype) * LANES) == 0;
     const int64_t bytes = dtype_bytes(view->dtype),
                   step = in_place ? bytes * view->stride[ROW] : pitch * (int64_t)sizeof *tile;
     const int32_t count = w->key_count + (in_place ? min_i32(w->keys_after, KEYS_AHEAD) : 0);
@@ -48,10 +49,23 @@ SIMD void fetch_ahead(int32_t dtype, const void *const *row, int64_t column) {
     __builtin_prefetch((const char *)row[KEYS_AHEAD] + column * dtype_bytes(dtype));
 }
 
-SIMD Floats load_as(int32_t dtype, const void *row, int64_t column) {
-    if (dtype == RAPT_FLOAT32) return load((const float *)row + column);
-    const uint16_t *halves = (const uint16_t *)row + column;
-    return dtype == RAPT_FLOAT16 ? load_f16(halves) : load_bf16(halves);
+/* FP8 is converted by a panel's first block of rows, which keeps it for any others. */
+typedef enum Conversion { CONVERT, CONVERT_AND_KEEP, TAKE_KEPT } Conversion;
+
+SIMD Conversion conversion_for(int32_t dtype, int64_t row, int32_t rows, int64_t panel_rows) {
+    if (dtype != RAPT_FLOAT8_E4M3 || rows < MOST_BLOCK_ROWS || panel_rows <= rows) return CONVERT;
+    return row ? TAKE_KEPT : CONVERT_AND_KEEP;
+}
+
+SIMD void load_key(int32_t dtype, Conversion conversion, Floats *to, Floats *kept,
+                   const void *const *row, int64_t column) {
+    if (conversion == TAKE_KEPT) {
+        to[0] = kept[0], to[1] = kept[1];
+        return;
+    }
+    fetch_ahead(dtype, row, column);
+    load_as(dtype, to, *row, column);
+    if (conversion == CONVERT_AND_KEEP) kept[0] = to[0], kept[1] = to[1];
 }
 
 /* Queries lie as (blocks of rows, vectors along the width, MOST_BLOCK_ROWS). */
@@ -65,27 +79,32 @@ static inline Floats *query_vector(const Panel *panel, int64_t pitch, int64_t ro
 SIMD void score_blocks(Work *w, const Panel *panel, Range keys, int32_t rows, int32_t dtype) {
     const int64_t block_keys = LANES / rows, pitch = narrow_pitch(w->problem->qk_width);
     const Floats *queries = query_vector(panel, pitch, 0, 0);
-    const int64_t panel_rows = panel->rows;
+    const int64_t panel_rows = panel->rows, vectors = vectors_per_load(dtype);
     Line *out = w->scores;
     for (int64_t key = keys.begin / block_keys * block_keys; key < keys.end; key += block_keys) {
         const void *const *k = w->k_rows.at + key;
         const Floats *q = queries;
         for (int64_t row = 0; row < panel_rows; row += rows) {
-            Floats sums[LANES];
+            const Conversion conversion = conversion_for(dtype, row, rows, panel_rows);
+            Floats sums[LANES], *kept = (Floats *)w->dense_rows;
             UNROLL
             for (int32_t i = 0; i < LANES; i++)
                 sums[i] = splat(0);
-            for (int64_t column = 0; column < pitch; column += LANES, q += MOST_BLOCK_ROWS) {
+            for (int64_t column = 0; column < pitch; column += vectors * LANES) {
+                Floats loaded[LANES][2];
                 UNROLL
-                for (int32_t j = 0; j < block_keys; j++)
-                    fetch_ahead(dtype, k + j, column);
+                for (int32_t j = 0; j < block_keys; j++, kept += 2)
+                    load_key(dtype, conversion, loaded[j], kept, k + j, column);
                 UNROLL
-                for (int32_t i = 0; i < rows; i++) {
-                    const Floats query = in_register(q[i]);
+                for (int32_t v = 0; v < vectors; v++, q += MOST_BLOCK_ROWS) {
                     UNROLL
-                    for (int32_t j = 0; j < block_keys; j++)
-                        sums[j * rows + i] =
-                            multiply_add(query, load_as(dtype, k[j], column), sums[j * rows + i]);
+                    for (int32_t i = 0; i < rows; i++) {
+                        const Floats query = in_register(q[i]);
+                        UNROLL
+                        for (int32_t j = 0; j < block_keys; j++)
+                            sums[j * rows + i] =
+                                multiply_add(query, loaded[j][v], sums[j * rows + i]);
+                    }
                 }
             }
             const Floats scores = sums_of_lanes(sums);
@@ -106,16 +125,17 @@ SIMD void add_value_blocks(Work *w, Panel *panel, Range keys, const float *decay
     for (int64_t column = 0; column < pitch; column += 2 * LANES)
         for (int64_t row = 0; row < panel->rows; row += rows) {
             const int64_t second = min_i64(column + LANES, pitch - LANES);
-            Floats sums[MOST_BLOCK_ROWS][2];
+            const Conversion conversion = conversion_for(dtype, row, rows, panel->rows);
+            Floats sums[MOST_BLOCK_ROWS][2], *kept = (Floats *)w->dense_rows;
             UNROLL
             for (int32_t i = 0; i < rows; i++)
                 sums[i][0] = sums[i][1] = splat(0);
-            for (int64_t key = keys.begin; key < keys.end; key++) {
-                fetch_ahead(dtype, w->v_rows.at + key, column);
+            for (int64_t key = keys.begin; key < keys.end; key++, kept += 2) {
                 if (2 * LANES * dtype_bytes(dtype) > CACHE_LINE)
                     fetch_ahead(dtype, w->v_rows.at + key, second);
-                const Floats v[] = {load_as(dtype, w->v_rows.at[key], column),
-                                    load_as(dtype, w->v_rows.at[key], second)};
+                Floats v[2];
+                load_key(dtype, conversion, v, kept, w->v_rows.at + key, column);
+                if (vectors_per_load(dtype) == 1) load_as(dtype, v + 1, w->v_rows.at[key], second);
                 UNROLL
                 for (int32_t i = 0; i < rows; i++) {
                     const Floats weight = splat(((const float *)w->scores[key])[row + i]);
@@ -134,10 +154,11 @@ SIMD void add_value_blocks(Work *w, Panel *panel, Range keys, const float *decay
 }
 
 /* Calls a function with a block's rows and the dtype as two more arguments, both constant. */
-#define WITH_DTYPE(dtype, function, ...)                             \
-    ((dtype) == RAPT_FLOAT32   ? function(__VA_ARGS__, RAPT_FLOAT32) \
-     : (dtype) == RAPT_FLOAT16 ? function(__VA_ARGS__, RAPT_FLOAT16) \
-                               : function(__VA_ARGS__, RAPT_BFLOAT16))
+#define WITH_DTYPE(dtype, function, ...)                               \
+    ((dtype) == RAPT_FLOAT32    ? function(__VA_ARGS__, RAPT_FLOAT32)  \
+     : (dtype) == RAPT_FLOAT16  ? function(__VA_ARGS__, RAPT_FLOAT16)  \
+     : (dtype) == RAPT_BFLOAT16 ? function(__VA_ARGS__, RAPT_BFLOAT16) \
+                                : function(__VA_ARGS__, RAPT_FLOAT8_E4M3))
 #define WITH_BLOCK(rows, ...)                   \
     ((rows) == 1   ? WITH_DTYPE(__VA_ARGS__, 1) \
      : (rows) <= 4 ? WITH_DTYPE(__VA_ARGS__, 4) \

@@ -1,9 +1,18 @@
-/* The mask and the bias of a panel, as one overlay: what to add to each score, or -inf. */
+/* The masks and the bias of a panel, as one overlay: what to add to each score, or -inf. */
 #pragma once
 
 #include "cpu/kernels/hidden_keys.h"
 
 typedef enum Overlay { OVERLAY_NONE, OVERLAY_HIDES_ALL, OVERLAY_MIXED } Overlay;
+
+SIMD void hide_masked(float *to, const View *mask, int64_t index, int64_t stride, int32_t count) {
+    const uint8_t *bytes = (const uint8_t *)mask->data + index;
+    int32_t i = 0;
+    for (; stride == 1 && i + LANES <= count; i += LANES)
+        store(to + i, choose(widen_bytes(bytes + i) == 0, splat(-INFINITY), load(to + i)));
+    for (; i < count; i++)
+        if (!bytes[i * stride]) to[i] = -INFINITY;
+}
 
 static inline void read_overlay_row(const Work *w, int32_t row, float *to) {
     const View *mask = &w->problem->mask, *bias = &w->problem->bias;
@@ -12,13 +21,15 @@ static inline void read_overlay_row(const Work *w, int32_t row, float *to) {
         read_row(to, bias, row_index(w, bias, row, column), count);
     else
         memset(to, 0, count * sizeof *to);
-    if (mask->dtype) {
-        const uint8_t *bytes = (const uint8_t *)mask->data + row_index(w, mask, row, column);
-        int32_t i = 0;
-        for (; mask->stride[COLUMN] == 1 && i + LANES <= count; i += LANES)
-            store(to + i, choose(widen_bytes(bytes + i) == 0, splat(-INFINITY), load(to + i)));
-        for (; i < count; i++)
-            if (!bytes[i * mask->stride[COLUMN]]) to[i] = -INFINITY;
+    if (mask->dtype)
+        hide_masked(to, mask, row_index(w, mask, row, column), mask->stride[COLUMN], count);
+    if (reaches_tree(w)) {
+        const View *tree = &w->problem->tree_mask;
+        const int32_t root = first_tree_key(w->problem, &w->sequence) - w->first_key;
+        const int32_t first = max_i32(root, 0);
+        hide_masked(to + first, tree,
+                    view_index(tree, w->sequence_index, position_of(w, row), first - root, 0),
+                    tree->stride[2], count - first);
     }
     for (int32_t i = count; i % LANES; i++) /* so that whole vectors classify alike */
         to[i] = to[0];
@@ -31,8 +42,9 @@ static inline bool is_same_for_all_rows(const Work *w, const View *view) {
 /* Fills w->overlay if the result is OVERLAY_MIXED. */
 static inline Overlay read_overlay(Work *w, const Panel *panel) {
     const Problem *p = w->problem;
-    if (!has_overlay(p)) return OVERLAY_NONE;
-    const bool shared = is_same_for_all_rows(w, &p->mask) && is_same_for_all_rows(w, &p->bias);
+    if (!has_overlay(w)) return OVERLAY_NONE;
+    const bool shared =
+        is_same_for_all_rows(w, &p->mask) && is_same_for_all_rows(w, &p->bias) && !reaches_tree(w);
     const int32_t rows = shared ? 1 : panel->rows;
     Ints visible = {0}, nonzero = {0};
     for (int32_t i = 0; i < rows; i++) {
@@ -65,7 +77,7 @@ static inline void stage_rows(const Work *w, float *tile, int32_t pitch, const V
         memset(tile + key * pitch, 0, pitch * sizeof *tile);
     for (int32_t key = count; key % KEY_STEP; key++)
         memset(tile + key * pitch, 0, pitch * sizeof *tile);
-    if (!clear_hidden || !has_overlay(w->problem)) return;
+    if (!clear_hidden || !has_overlay(w)) return;
     for (int32_t key = first; key < count; key++)
         clear_if_hidden(w, key, tile + key * pitch, width, false);
 }

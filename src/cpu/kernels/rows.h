@@ -3,19 +3,36 @@
 
 #include "cpu/simd/vectors.h"
 
+/* FP8 takes half the work if it is loaded two vectors at a time. */
+SIMD int32_t vectors_per_load(int32_t dtype) { return dtype == RAPT_FLOAT8_E4M3 ? 2 : 1; }
+
+SIMD void load_as(int32_t dtype, Floats *to, const void *row, int64_t column) {
+    const uint16_t *halves = (const uint16_t *)row + (dtype_bytes(dtype) == 2 ? column : 0);
+    if (dtype == RAPT_FLOAT8_E4M3)
+        load_e4m3(to, (const uint8_t *)row + column);
+    else if (dtype == RAPT_FLOAT32)
+        *to = load((const float *)row + column);
+    else
+        *to = dtype == RAPT_FLOAT16 ? load_f16(halves) : load_bf16(halves);
+}
+
 /* Fills the last vector up with zeros. */
 SIMD void read_row_of(int32_t dtype, float *to, const View *view, int64_t index, int32_t count) {
-    const int32_t whole = view->stride[COLUMN] == 1 ? count / LANES * LANES : 0;
-    const float *floats = (const float *)view->data + (dtype == RAPT_FLOAT32 ? index : 0);
-    const uint16_t *halves = (const uint16_t *)view->data + index;
+    const int32_t step = vectors_per_load(dtype) * LANES;
+    const int32_t whole = view->stride[COLUMN] == 1 ? count / step * step : 0;
+    const uint8_t *row = (const uint8_t *)view->data + index * dtype_bytes(dtype);
     UNROLL_TWICE
-    for (int64_t i = 0; i < whole; i += LANES)
-        store(to + i, dtype == RAPT_FLOAT32   ? load(floats + i)
-                      : dtype == RAPT_FLOAT16 ? load_f16(halves + i)
-                                              : load_bf16(halves + i));
+    for (int64_t i = 0; i < whole; i += step) {
+        Floats x[2];
+        load_as(dtype, x, row, i);
+        store(to + i, x[0]);
+        if (step > LANES) store(to + i + LANES, x[1]);
+    }
     if (count % LANES) store(to + count / LANES * LANES, splat(0));
     for (int32_t i = whole; i < count; i++)
-        to[i] = load_float(view, index + i * view->stride[COLUMN]);
+        to[i] = dtype == RAPT_FLOAT8_E4M3
+                    ? float_from_e4m3(row[i * view->stride[COLUMN]]) / E4M3_UNIT
+                    : load_float(view, index + i * view->stride[COLUMN]);
 }
 
 SIMD void read_row(float *to, const View *view, int64_t index, int32_t count) {
@@ -23,8 +40,10 @@ SIMD void read_row(float *to, const View *view, int64_t index, int32_t count) {
         read_row_of(RAPT_FLOAT32, to, view, index, count);
     else if (view->dtype == RAPT_FLOAT16)
         read_row_of(RAPT_FLOAT16, to, view, index, count);
-    else
+    else if (view->dtype == RAPT_BFLOAT16)
         read_row_of(RAPT_BFLOAT16, to, view, index, count);
+    else
+        read_row_of(RAPT_FLOAT8_E4M3, to, view, index, count);
 }
 
 static inline void write_row(const View *view, int64_t index, const float *from, int32_t count) {

@@ -14,6 +14,9 @@ SIMD Floats zip_high(Floats a, Floats b) {
     return _mm256_permute2f128_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b), 0x31);
 }
 SIMD Ints widen_bytes(const uint8_t *x) { return (Ints)_mm256_cvtepu8_epi32(_mm_loadu_si64(x)); }
+SIMD TwiceHalves widen_signed_bytes(const uint8_t *x) {
+    return (TwiceHalves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)x));
+}
 SIMD Words widen_halves(const uint16_t *x) {
     return (Words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)x));
 }

@@ -22,6 +22,9 @@ SIMD Floats zip_high(Floats a, Floats b) {
 SIMD Ints widen_bytes(const uint8_t *x) {
     return (Ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)x));
 }
+SIMD TwiceHalves widen_signed_bytes(const uint8_t *x) {
+    return (TwiceHalves)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)x));
+}
 SIMD Words widen_halves(const uint16_t *x) {
     return (Words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)x));
 }

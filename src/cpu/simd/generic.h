@@ -8,6 +8,10 @@ SIMD bool any_lane(Ints x) { return x[0] | x[1] | x[2] | x[3]; }
 SIMD Floats zip_low(Floats a, Floats b) { return (Floats){a[0], b[0], a[1], b[1]}; }
 SIMD Floats zip_high(Floats a, Floats b) { return (Floats){a[2], b[2], a[3], b[3]}; }
 SIMD Ints widen_bytes(const uint8_t *x) { return (Ints){x[0], x[1], x[2], x[3]}; }
+SIMD TwiceHalves widen_signed_bytes(const uint8_t *x) {
+    const int8_t *s = (const int8_t *)x;
+    return (TwiceHalves){s[0], s[1], s[2], s[3], s[4], s[5], s[6], s[7]};
+}
 SIMD Words widen_halves(const uint16_t *x) { return (Words){x[0], x[1], x[2], x[3]}; }
 
 SIMD Floats load_f16(const uint16_t *x) {

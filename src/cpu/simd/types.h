@@ -8,6 +8,7 @@
  *   any_lane(comparison)
  *   zip_low(a, b), zip_high     the lanes of the low or high halves, in turns
  *   widen_bytes, widen_halves   loads, extended with zeros
+ *   widen_signed_bytes          a load of 2 * LANES, extended with signs
  *   load_f16, store_f16 */
 #include "core/view.h"
 
@@ -19,6 +20,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef uint16_t TwiceHalves __attribute__((vector_size(4 * LANES)));
 
 SIMD Floats choose(Ints condition, Floats yes, Floats no) {
     return (Floats)((condition & (Ints)yes) | (~condition & (Ints)no));

@@ -17,6 +17,19 @@ SIMD Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
 SIMD Floats load_bf16(const uint16_t *from) { return (Floats)(widen_halves(from) << 16); }
 
+/* FP8 is read in units of this, as its bits then make an fp16 number, subnormals included. */
+enum { E4M3_UNIT = 256 };
+
+SIMD void load_e4m3(Floats *two, const uint8_t *from) {
+    const TwiceHalves shifted = widen_signed_bytes(from) << 7;
+    /* The exponent's top bit holds a copy of the sign. Only NaN carries into it, and so sets it. */
+    const TwiceHalves halves = shifted ^ ((shifted + 0x80) & 0x4000);
+    uint16_t bits[2 * LANES];
+    memcpy(bits, &halves, sizeof bits);
+    two[0] = load_f16(bits);
+    two[1] = load_f16(bits + LANES);
+}
+
 SIMD void store_bf16(uint16_t *to, Floats x) {
     const Words bits = (Words)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
     const Words top = (Words)choose((Ints)magnitude(x) > 0x7f800000, splat(NAN), (Floats)rounded);

@@ -71,6 +71,69 @@ static void check_refusals(void) {
     free_call(&call);
 }
 
+static void check_serving_refusals(void) {
+    Call call = make_call(&(Case){"serving", 2, 4, 2, 3, 20, 16, .dtype = RAPT_FLOAT16,
+                                  .cache_dtype = RAPT_FLOAT8_E4M3, .tree_size = 3},
+                          true);
+    const rapt_attention_args good = args_on_target(&call);
+    const rapt_tensor scales = {good.q.data, RAPT_FLOAT32, 2, {2, 2}, {2, 1}};
+    REFUSED(a.q.dtype = RAPT_FLOAT8_E4M3, "q has dtype float8_e4m3fn");
+    REFUSED(a.q.dtype = RAPT_FLOAT32, "k has dtype float8_e4m3fn");
+    REFUSED(a.v.dtype = RAPT_FLOAT16, "v has dtype float16");
+    REFUSED(a.k.dtype = RAPT_FLOAT8_E4M3 + 1, "not a rapt_dtype");
+    REFUSED(a.k_scale_value = -1, "k_scale is -1");
+    REFUSED(a.v_scale_value = NAN, "v_scale is nan");
+    REFUSED((a.k_scale = scales, a.k_scale.shape[1] = 4), "k_scale has shape");
+    REFUSED((a.v_scale = scales, a.v_scale.dtype = RAPT_FLOAT16), "v_scale has dtype");
+    REFUSED((a.k_scale = scales, a.k.dtype = a.v.dtype = RAPT_FLOAT16), "k_scale is given for");
+    REFUSED(a.tree_mask.shape[2] = 2, "tree_mask has shape");
+    REFUSED(a.tree_mask.rank = 1, "tree_mask has rank 1");
+    REFUSED(a.tree_mask.dtype = RAPT_INT32, "tree_mask has dtype");
+
+    const rapt_gradient_args gradients = {sizeof gradients, .d_out = good.out};
+    expect_refusal(rapt_attention_backward(&good, &gradients), "k has dtype float8_e4m3fn");
+    rapt_attention_args halves = good;
+    halves.k = halves.v = good.q;
+    halves.k_scale = halves.v_scale = (rapt_tensor){0};
+    halves.k_scale_value = halves.v_scale_value = 0;
+    expect_refusal(rapt_attention_backward(&halves, &gradients), "tree_mask is given");
+    free_call(&call);
+}
+
+#define APPEND_REFUSED(change, words)                 \
+    do {                                              \
+        rapt_cache_args a = good;                     \
+        change;                                       \
+        expect_refusal(rapt_cache_append(&a), words); \
+    } while (0)
+
+/* On the CPU, which can read the indices. */
+static void check_append_refusals(void) {
+    float tokens[2][2] = {{1, 2}, {3, 4}};
+    uint8_t caches[2][4][2] = {0};
+    int32_t indices[] = {3, 1, 4, -2};
+    const rapt_tensor new = {tokens, RAPT_FLOAT32, 4, {1, 1, 2, 2}, {0, 0, 2, 1}};
+    const rapt_tensor table = {tokens, RAPT_FLOAT32, 2, {3, 1}, {1, 1}};
+    const rapt_tensor slots = {indices, RAPT_INT32, 1, {2}, {1}};
+    rapt_cache_args good = {sizeof good, .k = new, .v = new, .slots = slots, .k_scale_value = 2};
+    good.k_cache = good.v_cache =
+        (rapt_tensor){caches[0], RAPT_FLOAT8_E4M3, 4, {2, 1, 2, 2}, {4, 0, 2, 1}};
+    good.v_cache.data = caches[1];
+    APPEND_REFUSED(a.slots.data = indices + 1, "slots holds 4");
+    APPEND_REFUSED(a.slots.stride[0] = 3, "slots holds -2");
+    APPEND_REFUSED(a.slots.shape[0] = 3, "slots has shape");
+    APPEND_REFUSED(a.k_lengths = slots, "slots is given with k_lengths");
+    APPEND_REFUSED(a.positions = slots, "positions is given");
+    APPEND_REFUSED(a.cos = a.sin = table, "expected positions too");
+    APPEND_REFUSED((a.cos = a.sin = table, a.positions = slots), "positions holds 3");
+    APPEND_REFUSED(a.v_scale_value = -1, "v_scale is -1");
+    APPEND_REFUSED(a.k.dtype = RAPT_FLOAT8_E4M3, "k has dtype float8_e4m3fn");
+    EXPECT(!memcmp(caches, (uint8_t[sizeof caches]){0}, sizeof caches), "a refused append wrote");
+    EXPECT(!rapt_cache_append(&good) && float_from_e4m3(caches[0][1][0]) == 1.5F &&
+               float_from_e4m3(caches[1][3][1]) == 2,
+           "an append to slots: %s", rapt_last_error());
+}
+
 /* On Hopper these run without a workspace, though all but the two smallest ask for one. */
 static void check_omitted_workspace(void) {
     char device[256];
@@ -204,7 +267,8 @@ int main(int count, char **words) {
            "rapt_prepare failed");
     check_case(&small);
     check_refusals();
-
+    check_serving_refusals();
+    check_append_refusals();
     check_omitted_workspace();
     for (uint32_t seed = 0; target.device == RAPT_CUDA && seed < 40; seed++)
         check_wild_indices(seed);

@@ -75,6 +75,13 @@ def check_dtensors(ranks):
         ):
             assert_near(one.full_tensor(), wanted)
 
+    torch.manual_seed(0)
+    (q,), scales = normal((2, 8, 3, 8), dtype=torch.float16), torch.rand(2, 4) + 0.5
+    caches = normal(*[(2, 4, 5, 8)] * 2, dtype=torch.float8_e4m3fn)
+    serving = {"k_scale": scales, "v_scale": scales[0], "tree_mask": torch.rand(2, 3, 3) > 0.5}
+    out = rapt.attention(spread(q, 0, 1).detach(), *caches, **serving)
+    assert torch.equal(out.full_tensor(), rapt.attention(q, *caches, **serving))
+
     x = spread(torch.eye(16).repeat(2, 1, 1, 1), 0, None)
     torch.manual_seed(dist.get_rank() % (ranks // 2))
     kept = rapt.attention(x, x, x, dropout=0.5).to_local() != 0
@@ -111,6 +118,8 @@ def check_rank(rank, ranks, store):
         for odd in (own[0][:, :, :2], own[0].double()):
             with pytest.raises(ValueError, match="q on rank 1 differs"):
                 attend(odd if dist.get_rank() == 1 else own[0], *own[1:])
+        with pytest.raises(ValueError, match=r"k has dtype torch\.float8_e4m3fn"):
+            attend(own[0], *(x.detach().to(torch.float8_e4m3fn) for x in own[1:]))
         for name in ("scale", "softcap"):
             with pytest.raises(TypeError, match=f"{name} requires a gradient"):
                 attend(*own, **{name: torch.tensor(0.5, requires_grad=True)})

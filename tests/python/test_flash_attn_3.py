@@ -121,6 +121,29 @@ class TestAMixedStep:
             call(cache_leftpad=self.used, **self.keywords)
 
 
+@pytest.mark.emulated
+def test_descales_of_an_fp8_cache(device):
+    q, *new = normal((2, 3, 4, 16), *[(2, 3, 2, 16)] * 2, dtype=torch.float16, device=device)
+    caches = normal(*[(2, 9, 2, 16)] * 2, dtype=torch.float8_e4m3fn, device=device)
+    scales = torch.rand(2, 2, 2, device=device) + 0.5
+    keywords = {"softmax_scale": 0.4, "causal": True, "window_size": (5, -1), "softcap": 2.0}
+    keywords |= {"k_descale": scales[0], "v_descale": scales[1]}
+    out = flash_attn_3.flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=6, **keywords)
+    factors = scales[:, :, None, :, None]
+    for cache, x, factor in zip(caches, new, factors, strict=True):
+        assert torch.equal(cache[:, 6:].float(), (x / factor).to(cache.dtype).float())
+    expected, _ = plain(q, *(x.double() * y for x, y in zip(caches, factors, strict=True)))
+    assert_near(out, expected)
+    assert_near(flash_attn_3.flash_attn_func(q, *caches, **keywords), expected)
+    ends = torch.arange(3, dtype=torch.int32, device=device)
+    packed = (x.flatten(0, 1) for x in (q, *caches))
+    out = flash_attn_3.flash_attn_varlen_func(*packed, ends * 3, ends * 9, **keywords)
+    assert_near(out.view_as(q), expected)
+
+    halves = [x.half() for x in caches]  # for which FlashAttention-3 ignores them
+    assert_near(flash_attn_3.flash_attn_func(q, *halves, **keywords), plain(q, *halves)[0])
+
+
 def test_fp8_is_refused_rather_than_left_unscaled():
     x = torch.zeros(1, 4, 1, 16).to(torch.float8_e4m3fn)
     with pytest.raises((TypeError, ValueError), match="q has"):

@@ -1,6 +1,8 @@
 """The meaning of the native call. tests/c compares every backend with the reference; these tests
 also pin the reference itself, to PyTorch's operators and to known values."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -444,13 +446,13 @@ def test_batch_invariance(device, dtype, queries, keys):
 )
 def test_a_token_has_the_same_bits_decoded_or_prefilled(device, dtype, width, keywords):
     q_dtype = torch.bfloat16 if dtype.itemsize == 1 else dtype
-    q, k, v = normal((1, 4, 290, width), *[(1, 1, 290, width)] * 2, dtype=q_dtype, device=device)
+    q, k, v = normal((1, 4, 260, width), *[(1, 1, 260, width)] * 2, dtype=q_dtype, device=device)
     q, k, v = 4 * q, k.to(dtype), v.to(dtype)
     attend = partial(
         rapt.attention, causal="bottom_right", batch_invariant=True, return_lse=True, **keywords
     )
     whole = attend(q, k, v)
-    chunks = [(0, 1), (1, 7), (7, 127), (127, 128), (128, 129), (129, 289), (289, 290)]
+    chunks = [(0, 1), (1, 7), (7, 127), (127, 128), (128, 129), (129, 259), (259, 260)]
     apart = [attend(q[:, :, a:b], k[:, :, :b], v[:, :, :b]) for a, b in chunks]
     offsets = torch.tensor([0, *(end for _, end in chunks)], device=device)
     pages = torch.zeros(len(chunks), 1, dtype=torch.int32, device=device)

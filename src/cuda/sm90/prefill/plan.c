@@ -153,6 +153,8 @@ static bool wants_counter(const Request *r, const Candidate *chosen) {
     const Load load = rapt_estimate_load(p, v->rows, v->keys * v->key_warps);
     const double rounds = load.tiles / r->device.processors;
     const bool launches_anyway = p->mask.dtype || p->bias.dtype;
+    if (r->has_workspace && p->batch_invariant && is_ragged(p)) /* no split evens out the lengths */
+        return count_work_tiles(p, v->rows) > r->device.processors;
     if (!r->has_workspace || rounds <= 1) return false;
     return (chosen->time > 100 && load.mean >= 4) ||
            (!rapt_is_uniform(p) && (launches_anyway || rounds > 3));

@@ -91,6 +91,9 @@ typedef struct Rotation {
     Real cos[PIECE], sin[PIECE]; /* negated for the first of a pair */
 } Rotation;
 
+/* A lone lane passes through all of a head's pieces before the next head's. */
+enum { KEPT_ROTATIONS = TASK_LANES == 1 ? 256 / PIECE : 1 };
+
 SHARED_INLINE void find_rotation(Rotation *r, const Append *a, int64_t position, int32_t column) {
     r->column = column;
     EACH_OF_PIECE (i) {
@@ -143,9 +146,36 @@ SHARED_INLINE bool copy_piece(Piece to, Piece from) {
     return destination && source;
 }
 
+/* e4m3_from_float without a branch, so that a loop over it becomes vectors. Adding 2^20 times the
+ * number's power of two leaves the count of FP8's steps in the low bits. */
+SHARED_INLINE uint8_t e4m3_without_branches(float x) {
+    const int32_t magnitude = (int32_t)(bits_of_float(x) & 0x7fffffff), least_normal = 0x3c800000;
+    const int32_t is_nan = magnitude > 0x7f800000,
+                  power = max_i32(magnitude & 0x7f800000, least_normal);
+    const uint32_t steps =
+        bits_of_float(fabsf(x) + float_from_bits((uint32_t)power + (20U << 23))) & 0x1f;
+    const int32_t code = min_i32(((power - least_normal) >> 20) + (int32_t)steps, 0x7e);
+    const int32_t sign = (int32_t)(bits_of_float(x) >> 31) & ~is_nan;
+    return (uint8_t)(sign << 7 | (code + is_nan));
+}
+
+/* A lone lane takes the rest of the row. Returns false unless both rows are dense. */
+SHARED_INLINE bool quantise_row(Piece to, Piece from, float scale) {
+    const View source = *from.view; /* which the stores cannot change */
+    if (to.view->stride[COLUMN] != 1 || source.stride[COLUMN] != 1 || source.dtype == RAPT_FLOAT64)
+        return false;
+    uint8_t *bytes = (uint8_t *)to.view->data + to.index;
+    float x[MAX_WIDTH];
+    for (int32_t i = 0; i < to.count; i++)
+        x[i] = load_float(&source, from.index + i);
+    for (int32_t i = 0; i < to.count; i++)
+        bytes[i] = e4m3_without_branches(x[i] / scale);
+    return true;
+}
+
 /* The heads of K, V and Q are numbered in that order. */
 SHARED_INLINE void append_head(const Append *a, const Token *t, KeyPlace place, int32_t number,
-                               int32_t first_column, Rotation *rotation) {
+                               int32_t first_column, Rotation *rotations) {
     const Problem *p = &a->cache;
     const bool is_k = number < p->kv_heads, is_q = number >= 2 * p->kv_heads, is_v = !is_k && !is_q;
     const int32_t head = number - (is_q ? 2 : is_v) * p->kv_heads, batch = t->sequence.q_batch;
@@ -164,9 +194,14 @@ SHARED_INLINE void append_head(const Append *a, const Token *t, KeyPlace place, 
             if (TASK_LANES == 1) return;
             continue;
         }
+        if (TASK_LANES == 1 && column >= rotated && destination->dtype == RAPT_FLOAT8_E4M3 &&
+            quantise_row(to, from,
+                         cache_scale(p, is_k ? &p->k_scale : &p->v_scale, t->sequence_index, head)))
+            return;
         Real x[PIECE] = {0};
         if (is_known) load_piece(x, from);
         if (is_known && column < rotated) {
+            Rotation *rotation = rotations + column / PIECE % KEPT_ROTATIONS;
             if (rotation->column != column) find_rotation(rotation, a, t->position, column);
             rotate_piece(x, a, rotation, from);
         }
@@ -196,8 +231,10 @@ SHARED_INLINE void append_row(const Append *a, int64_t number, int32_t lane) {
     if (token.row < 0) return;
     const KeyPlace place = place_token(a, &token);
     const bool is_stored = place.batch >= 0 && has_position(a, &token);
-    Rotation rotation = {-1};
+    Rotation rotations[KEPT_ROTATIONS];
+    for (int32_t i = 0; i < KEPT_ROTATIONS; i++)
+        rotations[i].column = -1;
     for (int32_t head = (is_stored ? 0 : 2 * p->kv_heads) + lane / HEAD_LANES;
          head < 2 * p->kv_heads + p->heads; head += TASK_LANES / HEAD_LANES)
-        append_head(a, &token, place, head, lane % HEAD_LANES * PIECE, &rotation);
+        append_head(a, &token, place, head, lane % HEAD_LANES * PIECE, rotations);
 }

@@ -42,8 +42,10 @@ def hard_numbers(dtype):
 @pytest.mark.emulated
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("k_scale", "v_scale"), [(None, 0.3), (4, torch.tensor([0.011, 7.0]))])
-def test_quantisation_is_pytorchs(device, dtype, k_scale, v_scale):
-    new = hard_numbers(dtype).view(1, 1, -1, 128).expand(1, 2, -1, -1).to(device)
+@pytest.mark.parametrize("step", [1, 2])
+def test_quantisation_is_pytorchs(device, dtype, k_scale, v_scale, step):
+    numbers = hard_numbers(dtype).to(device).repeat_interleave(step)[::step]
+    new = numbers.view(1, 1, -1, 128).expand(1, 2, -1, -1)
     k, v = torch.zeros(2, *new.shape, device=device).to(FP8)
     scales = {"k_scale": k_scale, "v_scale": v_scale if k_scale is None else v_scale.to(device)}
     rapt.append(k, v, new, new, torch.zeros(1, dtype=torch.int32, device=device), **scales)
@@ -90,7 +92,7 @@ def test_slots_into_the_halves_of_rows(device, cache_dtype, width, layout):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize(("width", "pairs"), [(7, 3), (21, 5), (40, 12), (64, 32), (200, 96)])
+@pytest.mark.parametrize(("width", "pairs"), [(7, 3), (21, 5), (40, 12), (64, 32), (300, 144)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("layout", ["dense", "strided"])
 def test_rotation_by_positions(device, interleaved, width, pairs, dtype, layout):

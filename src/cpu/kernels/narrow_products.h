@@ -75,11 +75,27 @@ static inline Floats *query_vector(const Panel *panel, int64_t pitch, int64_t ro
            row % MOST_BLOCK_ROWS;
 }
 
+SIMD void add_products(Floats *sums, const Floats *q, int32_t rows, Floats (*k)[2], int32_t keys,
+                       int32_t vectors) {
+    UNROLL
+    for (int32_t v = 0; v < vectors; v++) {
+        UNROLL
+        for (int32_t i = 0; i < rows; i++) {
+            const Floats query = in_register(q[v * MOST_BLOCK_ROWS + i]);
+            UNROLL
+            for (int32_t j = 0; j < keys; j++)
+                sums[j * rows + i] = multiply_add(query, k[j][v], sums[j * rows + i]);
+        }
+    }
+}
+
 /* A block is `rows` by LANES / rows keys. */
 SIMD void score_blocks(Work *w, const Panel *panel, Range keys, int32_t rows, int32_t dtype) {
     const int64_t block_keys = LANES / rows, pitch = narrow_pitch(w->problem->qk_width);
     const Floats *queries = query_vector(panel, pitch, 0, 0);
-    const int64_t panel_rows = panel->rows, vectors = vectors_per_load(dtype);
+    const int64_t panel_rows = panel->rows;
+    const int32_t vectors = vectors_per_load(dtype);
+    const int32_t held_keys = rows == 1 ? 1 : LANES / rows; /* as many as the registers take */
     Line *out = w->scores;
     for (int64_t key = keys.begin / block_keys * block_keys; key < keys.end; key += block_keys) {
         const void *const *k = w->k_rows.at + key;
@@ -90,21 +106,15 @@ SIMD void score_blocks(Work *w, const Panel *panel, Range keys, int32_t rows, in
             UNROLL
             for (int32_t i = 0; i < LANES; i++)
                 sums[i] = splat(0);
-            for (int64_t column = 0; column < pitch; column += vectors * LANES) {
-                Floats loaded[LANES][2];
+            for (int64_t column = 0; column < pitch;
+                 column += vectors * LANES, q += vectors * MOST_BLOCK_ROWS) {
                 UNROLL
-                for (int32_t j = 0; j < block_keys; j++, kept += 2)
-                    load_key(dtype, conversion, loaded[j], kept, k + j, column);
-                UNROLL
-                for (int32_t v = 0; v < vectors; v++, q += MOST_BLOCK_ROWS) {
+                for (int32_t first = 0; first < block_keys; first += held_keys) {
+                    Floats held[LANES][2];
                     UNROLL
-                    for (int32_t i = 0; i < rows; i++) {
-                        const Floats query = in_register(q[i]);
-                        UNROLL
-                        for (int32_t j = 0; j < block_keys; j++)
-                            sums[j * rows + i] =
-                                multiply_add(query, loaded[j][v], sums[j * rows + i]);
-                    }
+                    for (int32_t j = 0; j < held_keys; j++, kept += 2)
+                        load_key(dtype, conversion, held[j], kept, k + first + j, column);
+                    add_products(sums + first * rows, q, rows, held, held_keys, vectors);
                 }
             }
             const Floats scores = sums_of_lanes(sums);

@@ -194,13 +194,9 @@ def flash_attn_with_kvcache(
     options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, None)
     queries = q if cu_seqlens_q is None else q[None]
     arguments: Any = (queries, k_cache, v_cache, *new, *places, *options, return_softmax_lse)
-    out, lse = _version_2._attend_to_cache(
-        *arguments,
-        q_offsets=cu_seqlens_q,
-        sinks=sinks,
-        batch_invariant=num_splits == 1 or None,
-        **_scales(q, k_cache, k_descale, v_descale),
-    )
+    more = _scales(q, k_cache, k_descale, v_descale)
+    more |= {"q_offsets": cu_seqlens_q, "sinks": sinks, "batch_invariant": num_splits == 1 or None}
+    out, lse = _version_2._attend_to_cache(*arguments, **more)
     if cu_seqlens_q is None:
         return _result(out, lse)
     return _result(out.squeeze(0), None if lse is None else lse.squeeze(0))

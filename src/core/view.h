@@ -101,14 +101,17 @@ SHARED_INLINE uint16_t f16_from_float(float x) {
     return (uint16_t)(sign | (magnitude - (112U << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13);
 }
 
-/* Saturates, as the format has no infinity. */
+/* Saturates, as the format has no infinity. It has no branch, so that loops over it become vectors.
+ * Adding 2^20 times the number's power of two leaves the count of FP8's steps in the low bits. */
 SHARED_INLINE uint8_t e4m3_from_float(float x) {
-    const uint32_t sign = bits_of_float(x) >> 24 & 0x80, magnitude = bits_of_float(x) & 0x7fffffff;
-    if (magnitude > 0x7f800000) return 0x7f;
-    if (magnitude >= 0x43e00000) return (uint8_t)(sign | 0x7e);
-    if (magnitude < 0x3c800000) /* adding 2^14 leaves multiples of 2^-9 in the low bits */
-        return (uint8_t)(sign | (bits_of_float(fabsf(x) + 0x1p14F) - 0x46800000));
-    return (uint8_t)(sign | (magnitude - (120U << 23) + 0x7ffff + (magnitude >> 20 & 1)) >> 20);
+    const int32_t magnitude = (int32_t)(bits_of_float(x) & 0x7fffffff), least_normal = 0x3c800000;
+    const int32_t is_nan = magnitude > 0x7f800000,
+                  power = max_i32(magnitude & 0x7f800000, least_normal);
+    const uint32_t steps =
+        bits_of_float(fabsf(x) + float_from_bits((uint32_t)power + (20U << 23))) & 0x1f;
+    const int32_t code = min_i32(((power - least_normal) >> 20) + (int32_t)steps, 0x7e);
+    const int32_t sign = (int32_t)(bits_of_float(x) >> 31) & ~is_nan;
+    return (uint8_t)(sign << 7 | (code + is_nan));
 }
 
 /* Of 16 bits or more. Only load_double and store_double take FP8, so that kernels stay small. */

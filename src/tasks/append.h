@@ -132,9 +132,9 @@ SHARED_INLINE void rotate_piece(Real *x, const Append *a, const Rotation *r, Pie
 /* Returns false unless the bits can be copied as they are. A lone lane takes the rest of the row.
  */
 SHARED_INLINE bool copy_piece(Piece to, Piece from) {
-    const int64_t bytes = dtype_bytes(to.view->dtype);
     if (to.view->dtype != from.view->dtype) return false;
     if (TASK_LANES == 1) {
+        const int64_t bytes = dtype_bytes(to.view->dtype);
         if (to.view->stride[COLUMN] != 1 || from.view->stride[COLUMN] != 1) return false;
         memcpy((char *)to.view->data + to.index * bytes,
                (char *)from.view->data + from.index * bytes, to.count * bytes);
@@ -144,19 +144,6 @@ SHARED_INLINE bool copy_piece(Piece to, Piece from) {
     const Halves *source = (const Halves *)packed_piece(from, 2);
     if (destination && source) *destination = *source;
     return destination && source;
-}
-
-/* e4m3_from_float without a branch, so that a loop over it becomes vectors. Adding 2^20 times the
- * number's power of two leaves the count of FP8's steps in the low bits. */
-SHARED_INLINE uint8_t e4m3_without_branches(float x) {
-    const int32_t magnitude = (int32_t)(bits_of_float(x) & 0x7fffffff), least_normal = 0x3c800000;
-    const int32_t is_nan = magnitude > 0x7f800000,
-                  power = max_i32(magnitude & 0x7f800000, least_normal);
-    const uint32_t steps =
-        bits_of_float(fabsf(x) + float_from_bits((uint32_t)power + (20U << 23))) & 0x1f;
-    const int32_t code = min_i32(((power - least_normal) >> 20) + (int32_t)steps, 0x7e);
-    const int32_t sign = (int32_t)(bits_of_float(x) >> 31) & ~is_nan;
-    return (uint8_t)(sign << 7 | (code + is_nan));
 }
 
 /* A lone lane takes the rest of the row. Returns false unless both rows are dense. */
@@ -169,7 +156,7 @@ SHARED_INLINE bool quantise_row(Piece to, Piece from, float scale) {
     for (int32_t i = 0; i < to.count; i++)
         x[i] = load_float(&source, from.index + i);
     for (int32_t i = 0; i < to.count; i++)
-        bytes[i] = e4m3_without_branches(x[i] / scale);
+        bytes[i] = e4m3_from_float(x[i] / scale);
     return true;
 }
 

@@ -14,8 +14,9 @@ def register() -> None:
             f"transformers is at version {transformers.__version__};"
             f" expected {_OLDEST[0]}.{_OLDEST[1]} or later"
         )
-    from . import _attention, _loading, _masks  # which older versions could not import
+    from . import _attention, _continuous, _loading, _masks  # which older versions could not import
 
     transformers.AttentionInterface.register(_loading.NAME, _attention.attend)
     transformers.AttentionMaskInterface.register(_loading.NAME, _masks.make_mask)
     _loading.check_models_as_they_load()
+    _continuous.admit_to_continuous_batching()

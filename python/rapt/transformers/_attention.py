@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._attention import attention
 from .._tensors import autocast, is_autocasting
+from ._continuous import Step
 from ._lazy_mask import Keywords, LazyMask, visible
 from ._loading import model_arguments, refuse_attention_weights
 
@@ -71,6 +72,18 @@ def _as_one_row(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> tuple[An
     return q, k, v, keywords if mask is None else {**keywords, "mask": mask.reshape(1, 1, 1, -1)}
 
 
+def _from_step(step: Step, key: Tensor, value: Tensor, **unserved: Tensor | None) -> Keywords:
+    for name, given in unserved.items():
+        if given is not None:
+            raise TypeError(f"{name} is given; rapt does not serve it in continuous batching")
+    if step.pages and (key is not step.pages[0] or value is not step.pages[1]):
+        raise NotImplementedError(
+            "the model changes its keys or values after caching them;"
+            " in continuous batching rapt reads them from the cache"
+        )
+    return step.keywords
+
+
 def attend(
     module: torch.nn.Module,
     query: Tensor,
@@ -91,6 +104,7 @@ def attend(
     cu_seq_lens_k: Tensor | None = None,
     deterministic: bool | None = None,
     output_attentions: bool | None = None,
+    rapt_step: Step | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes (batch, heads, length, width), and returns (batch, length, heads, width)."""
@@ -100,7 +114,10 @@ def attend(
     has_offsets = cu_seq_lens_q is not None or cu_seq_lens_k is not None
 
     keywords: Keywords = {}
-    if isinstance(attention_mask, LazyMask):
+    if rapt_step is not None:
+        masks = {"attention_mask": attention_mask, "position_bias": position_bias}
+        keywords = _from_step(rapt_step, key, value, indices=indices, **masks)
+    elif isinstance(attention_mask, LazyMask):
         can_pack = batch == 1 or (position_bias is None and indices is None)
         keywords = _from_lazy_mask(attention_mask, (batch, 1, queries, keys), has_offsets, can_pack)
     elif attention_mask is not None:
@@ -124,6 +141,8 @@ def attend(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if batch > 1 and "q_offsets" in keywords:
         q, k, v, keywords = _as_one_row(q, k, v, keywords)
+    if "pages" in keywords and "q_offsets" not in keywords:  # each token is a sequence
+        q = q.transpose(0, 1)
 
     out = attention(
         q,

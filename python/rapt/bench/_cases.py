@@ -22,12 +22,15 @@ class Case:
     causal: bool = False
     mask: str | None = None  # one of _inputs.MASKS
     memory: str = "blhd"  # or "bhld", or "packed" for views of one projection
-    task: str = "forward"  # or "train", "layer" or "layer-no-grad"
+    task: str = "forward"  # or "train", "layer", "layer-no-grad" or one of _append.TASKS
     clock: str = "graph"  # or another of _timing's
     options: tuple[str, ...] = ()  # of rapt.options, to turn on
     lengths: tuple[int, ...] = ()  # of a cache whose capacity is `keys`
     page_size: int = 0
     chunks: tuple[int, ...] = ()  # each sequence's queries, packed into a batch of 1
+    fp8: bool = False  # whether the pages hold float8_e4m3fn
+    tree: bool = False  # whether each chunk is a binary tree of drafts
+    prefix: int = 0  # keys in the pages that all sequences share
     window: int = 0  # of keys up to a query's own; PyTorch gets it as a mask
     q_times: float = 1  # the standard deviation of the scores
     rise: float = 0  # of the scores, from the first key to the last

@@ -1,5 +1,6 @@
 """rapt and its peers, as functions whose outputs are (batch, heads, length, width)."""
 
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -9,19 +10,28 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import attention, options
+from .. import attention, merge, options
 from ..torch import scaled_dot_product_attention
 from ._cases import Case
 from ._inputs import Inputs
 from ._libraries import Contender, installed_libraries
 
-TWO_CALLS = "rapt-two-calls"
+# What a serving case is timed beside.
+TWO_CALLS, ONE_CALL, WITHOUT_TREE, WITHOUT_OPTIONS, INDEX_COPY = SERVING_BASELINES = (
+    "rapt-two-calls",
+    "rapt-one-call",
+    "rapt-causal",
+    "rapt-by-default",
+    "two-index-copies",
+)
 
 
 def _rapt(case: Case, x: Inputs) -> Tensor:
     if x.lengths is not None:
         step: dict[str, Any] = (
-            {"q_offsets": x.offsets, "causal": "bottom_right"} if case.chunks else {}
+            {"q_offsets": x.offsets, "causal": "bottom_right", "tree_mask": x.tree, **x.scales}
+            if case.chunks
+            else {}
         )
         out: Tensor = attention(x.q, x.k, x.v, k_lengths=x.lengths, pages=x.pages, **step)
     elif case.window:
@@ -39,7 +49,7 @@ def _rapt_in_two_calls(case: Case, x: Inputs) -> Tensor:
     prefills = sum(new > 16 for new in case.chunks)
     decodes, rows = len(case.chunks) - prefills, sum(case.chunks[:prefills])
     out = torch.empty_like(x.q)
-    attend = partial(attention, k=x.k, v=x.v, causal="bottom_right")
+    attend = partial(attention, k=x.k, v=x.v, causal="bottom_right", **x.scales)
     if prefills:
         q, part = (t[:, :, :rows] for t in (x.q, out))
         lengths, pages = x.lengths[:prefills], x.pages[:prefills]
@@ -48,6 +58,27 @@ def _rapt_in_two_calls(case: Case, x: Inputs) -> Tensor:
         q, part = (t[0, :, rows:].unflatten(1, (decodes, -1)).transpose(0, 1) for t in (x.q, out))
         attend(q, k_lengths=x.lengths[prefills:], pages=x.pages[prefills:], out=part)
     return out
+
+
+def _rapt_merged(case: Case, x: Inputs) -> Tensor:
+    """Decodes, as the manual shows: one sequence over the shared pages, and each over its own."""
+    assert x.pages is not None
+    shared = case.prefix // case.page_size
+    attend = partial(attention, x.q, x.k, x.v, return_lse=True, **x.scales)
+    prefix = attend(pages=x.pages[:1, :shared])
+    own = attend(q_offsets=x.offsets, k_lengths=x.lengths_after_prefix, pages=x.pages[:, shared:])
+    out: Tensor = merge(*zip(prefix, own, strict=True))[0]
+    return out
+
+
+def _serving_contenders(case: Case) -> dict[str, Contender]:
+    if case.prefix:
+        return {"rapt": _rapt_merged, ONE_CALL: _rapt}
+    if case.tree:
+        return {WITHOUT_TREE: lambda case, x: _rapt(case, replace(x, tree=None))}
+    if case.options:
+        return {WITHOUT_OPTIONS: _rapt}
+    return {TWO_CALLS: _rapt_in_two_calls} if max(case.chunks) > 1 else {}
 
 
 def _rapt_with(chosen: dict[str, Any], case: Case, x: Inputs) -> Tensor:
@@ -106,6 +137,8 @@ def contenders_for(case: Case, device: str, variants: list[str]) -> dict[str, Co
         is_option = name in ("precise", "deterministic", "batch_invariant")
         setting = {name: True} if is_option else {"backend": name}
         found[f"rapt-{name}"] = partial(_rapt_with, {**chosen, **setting})
+    if case.group == "serving":
+        return found | _serving_contenders(case)
     if case.chunks:
         found[TWO_CALLS] = _rapt_in_two_calls
         return found | (installed_libraries() if device == "cuda" else {})

@@ -1,6 +1,6 @@
 """Random inputs for a case, the work that they stand for, and the error of a result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
@@ -25,6 +25,9 @@ class Inputs:
     lengths: Tensor | None
     pages: Tensor | None
     offsets: Tensor | None
+    scales: dict[str, Any] = field(default_factory=dict)  # of an FP8 cache, as rapt's keywords
+    tree: Tensor | None = None
+    lengths_after_prefix: Tensor | None = None
     flashinfer_plan: Any = None
 
 
@@ -54,8 +57,20 @@ def _shuffled_pages(case: Case, device: str) -> Tensor:
     """Entries past a sequence's length are 0."""
     lengths = torch.tensor(case.lengths).view(-1, 1)
     used = torch.arange(0, case.keys, case.page_size) < lengths
+    shared = case.prefix // case.page_size
+    used[1:, :shared] = False
     numbers = torch.randperm(int(used.sum()), dtype=torch.int32)
-    return torch.zeros_like(used, dtype=torch.int32).masked_scatter(used, numbers).to(device)
+    pages = torch.zeros_like(used, dtype=torch.int32).masked_scatter(used, numbers)
+    pages[1:, :shared] = pages[0, :shared]
+    return pages.to(device)
+
+
+def _binary_tree(nodes: int) -> Tensor:
+    """Each node sees itself and its ancestors."""
+    tree = torch.eye(nodes, dtype=torch.bool)
+    for node in range(1, nodes):
+        tree[node] |= tree[(node - 1) // 2]
+    return tree[None]
 
 
 def _shape_scores(case: Case, q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -86,6 +101,7 @@ def make_inputs(case: Case, device: str) -> Inputs:
         q = normal(case.batch, case.queries, case.heads, case.width).transpose(1, 2)
         blocks = case.batch if pages is None else int(pages.max()) + 1
         memory = normal(2, blocks, case.page_size or case.keys, case.kv_heads, case.width)
+        memory = memory.to(torch.float8_e4m3fn) if case.fp8 else memory
         k, v = memory.transpose(2, 3)
     _shape_scores(case, q, k, v)
     trains = case.task == "train"
@@ -93,7 +109,15 @@ def make_inputs(case: Case, device: str) -> Inputs:
     lengths = integers(case.lengths) if case.lengths else None
     offsets = integers((0, *accumulate(case.chunks))) if case.chunks else None
     gradient = torch.randn_like(q) if trains else None
-    return Inputs(q, k, v, memory, _mask(case, device), gradient, lengths, pages, offsets)
+    inputs = Inputs(q, k, v, memory, _mask(case, device), gradient, lengths, pages, offsets)
+    if case.fp8:  # on the device, as engines keep them
+        k_scale, v_scale = (torch.tensor(scale, device=device) for scale in (0.75, 1.5))
+        inputs.scales = {"k_scale": k_scale, "v_scale": v_scale}
+    if case.tree:
+        inputs.tree = _binary_tree(case.chunks[0]).to(device)
+    if case.prefix:
+        inputs.lengths_after_prefix = integers(case.lengths) - case.prefix
+    return inputs
 
 
 def _visible(case: Case, inputs: Inputs) -> Tensor:
@@ -121,18 +145,22 @@ def count_flops(case: Case, inputs: Inputs) -> float:
 
 
 def count_cache_bytes(case: Case) -> int:
-    keys = sum(case.lengths) or case.batch * case.keys
-    return 2 * keys * case.kv_heads * case.width * case.dtype.itemsize
+    keys = sum(case.lengths) - case.prefix * len(case.lengths[1:]) or case.batch * case.keys
+    return 2 * keys * case.kv_heads * case.width * (1 if case.fp8 else case.dtype.itemsize)
 
 
 def _exact_step(case: Case, inputs: Inputs) -> Tensor:
     assert inputs.pages is not None
     queries = inputs.q[0, -(case.heads // case.kv_heads) :].double().split(list(case.chunks), 1)
+    k_head = inputs.k[:, -1].double() * inputs.scales.get("k_scale", 1)
+    v_head = inputs.v[:, -1].double() * inputs.scales.get("v_scale", 1)
     outs = []
     for q, pages, length in zip(queries, inputs.pages, case.lengths, strict=True):
-        k, v = (x[pages, -1].flatten(0, 1)[:length].double() for x in (inputs.k, inputs.v))
+        k, v = (x[pages].flatten(0, 1)[:length] for x in (k_head, v_head))
         scores = q @ k.mT * case.width**-0.5
         later = torch.ones_like(scores[0], dtype=torch.bool).triu(length - q.shape[1] + 1)
+        if inputs.tree is not None:
+            later[:, -q.shape[1] :] = ~inputs.tree[0]
         outs.append(scores.masked_fill(later, -torch.inf).softmax(-1) @ v)
     return torch.cat(outs, 1)
 
@@ -168,5 +196,5 @@ def relative_error(results: list[Tensor], exact: list[Tensor]) -> float:
         size = float(e.norm())
         if size < 1e-9:  # as dQ is under a single key: the error is then absolute
             size = e.numel() ** 0.5
-        errors.append((x.detach()[-1, -len(e) :] - e).norm() / size)
+        errors.append((x.detach()[-1, -len(e) :].double() - e).norm() / size)
     return float(torch.stack(errors).max())

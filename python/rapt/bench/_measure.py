@@ -4,15 +4,16 @@ import copy
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import torch as rapt_torch
+from ._append import TASKS, append_runs
 from ._cases import Case
-from ._contenders import contenders_for
+from ._contenders import WITHOUT_TREE, contenders_for
 from ._inputs import (
     Inputs,
     count_cache_bytes,
@@ -114,8 +115,12 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
     measured = Measurement(case.group, case.name)
     limits: dict[str, list[Call]] = {}
     contenders: dict[str, Contender] = {}
+    exact: list[Tensor] = []
+    exact_of: dict[str, list[Tensor]] = {}  # for contenders that compute something else
     if case.task.startswith("layer"):
         runs, exact = _layer_runs(case, device)
+    elif case.task in TASKS:
+        runs, exact_of = append_runs(case, device)
     else:
         sets = _input_sets(case, device)
         contenders = contenders_for(case, device, variants)
@@ -123,10 +128,14 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
             n: [partial(_run_attention, c, case, x) for x in sets] for n, c in contenders.items()
         }
         exact, measured.flops = exact_results(case, sets[0]), count_flops(case, sets[0])
-        if case.queries <= 16 and case.group != "random":
+        if case.tree:
+            exact_of[WITHOUT_TREE] = exact_results(case, replace(sets[0], tree=None))
+        queries = max(case.chunks) if case.group == "serving" else case.queries
+        if queries <= 16 and case.group != "random":
             measured.cache_bytes = count_cache_bytes(case)
-            if measured.cache_bytes == sets[0].memory.nbytes:
-                limits["plain-read"] = [plain_read(x.memory) for x in sets]
+            if case.page_size or measured.cache_bytes == sets[0].memory.nbytes:
+                used = measured.cache_bytes // sets[0].memory.itemsize
+                limits["plain-read"] = [plain_read(x.memory.flatten()[:used]) for x in sets]
         if device == "cpu":
             limits["plain-product"] = [plain_product()]
 
@@ -136,7 +145,7 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
             if case.peers is not None and name not in case.peers and not name.startswith("rapt"):
                 continue
             try:
-                result = measured.results[name] = _check(calls, exact, device)
+                result = measured.results[name] = _check(calls, exact_of.get(name, exact), device)
                 samplers[name] = make_sampler(calls, device, case.clock)
             except Exception as error:  # peers refuse with exceptions of every kind
                 measured.results[name] = refusal_for(error)

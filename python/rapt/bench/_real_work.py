@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torch import bfloat16, float16, float32
 
+from ._append import TASKS
 from ._cases import Case, dtype_name
 
 # PyTorch's slower backends would take most of the time.
@@ -22,18 +23,19 @@ def serving_step(name: str, sequences: Sequence[tuple[int, int]]) -> Case:
     return replace(step, chunks=chunks, lengths=lengths, page_size=16)
 
 
-def mixed() -> Iterator[Case]:
-    def ragged(count: int, new: int) -> list[tuple[int, int]]:
-        draw = random.Random(0).randint
-        return [(new, draw(100, 4000) - 1) for _ in range(count)]
+def _ragged(count: int, new: int, longest: int = 4000) -> list[tuple[int, int]]:
+    draw = random.Random(0).randint
+    return [(new, draw(100, longest) - 1) for _ in range(count)]
 
+
+def mixed() -> Iterator[Case]:
     steps = {
-        "1024 after 4096, 127 decodes": [(1024, 4096), *ragged(127, 1)],
-        "2 x 2048 after 2048, 8 decodes": [(2048, 2048)] * 2 + ragged(8, 1),
-        "48 chunks of 40, 32 decodes": ragged(48, 40) + ragged(32, 1),
-        "512 after 2048, 64 steps of 4": [(512, 2048), *ragged(64, 4)],
+        "1024 after 4096, 127 decodes": [(1024, 4096), *_ragged(127, 1)],
+        "2 x 2048 after 2048, 8 decodes": [(2048, 2048)] * 2 + _ragged(8, 1),
+        "48 chunks of 40, 32 decodes": _ragged(48, 40) + _ragged(32, 1),
+        "512 after 2048, 64 steps of 4": [(512, 2048), *_ragged(64, 4)],
         "256 after 0, 4 decodes of 32768": [(256, 0)] + [(1, 32767)] * 4,
-        "128 decodes": ragged(128, 1),
+        "128 decodes": _ragged(128, 1),
         "6 prefills": [(2048, 0), (1000, 0), (512, 1536), (333, 0), (128, 4000), (75, 0)],
     }
     for name, sequences in steps.items():
@@ -41,6 +43,32 @@ def mixed() -> Iterator[Case]:
     one_head = replace(_LARGE, group="mixed", batch=1, heads=1, kv_heads=1)
     yield replace(one_head, name="1 head x 4096, causal", causal=True)
     yield replace(one_head, name="1 head x 4096, window of 512", window=512)
+
+
+def serving() -> Iterator[Case]:
+    def step(name: str, sequences: Sequence[tuple[int, int]]) -> Case:
+        return replace(serving_step(name, sequences), group="serving", peers=None)
+
+    mixed_step = [(1024, 4096), *_ragged(127, 1)]
+    steps = [
+        step("decode 1 x 32768", [(1, 32767)]),
+        step("decode 16 x 4096", [(1, 4095)] * 16),
+        step("decode 128 x 2048", [(1, 2047)] * 128),
+        step("decode 64 ragged", _ragged(64, 1, longest=16000)),
+        step("1024 after 4096, 127 decodes", mixed_step),
+    ]
+    yield from steps
+    yield from (replace(case, name=f"{case.name}, fp8", fp8=True) for case in steps)
+    for nodes in (8, 32):
+        yield replace(step(f"16 trees of {nodes} after 4096", [(nodes, 4096)] * 16), tree=True)
+    yield replace(step("64 decodes, 8192 shared and 256 own", [(1, 8447)] * 64), prefix=8192)
+    decodes = step("127 decodes, table for 131072, batch_invariant", _ragged(127, 1))
+    yield replace(decodes, keys=131072, options=("batch_invariant",))
+    by_lengths, by_slots, with_rotary = (
+        replace(step(f"{task} 1151", mixed_step), task=task) for task in TASKS
+    )
+    yield from (by_lengths, by_slots, with_rotary)
+    yield replace(by_slots, name=f"{by_slots.name}, fp8", fp8=True)
 
 
 def peaked() -> Iterator[Case]:

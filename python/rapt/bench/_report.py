@@ -1,6 +1,6 @@
 """Tables and a chart of measurements.
 
-A speed-up is over PyTorch's default in the same run or, for a serving step, over two calls of rapt.
+A speed-up is over PyTorch's default in the same run or, for serving, over the case's other row.
 """
 
 import math
@@ -8,16 +8,18 @@ from collections import defaultdict
 from importlib import import_module
 from statistics import geometric_mean
 
-from ._contenders import TWO_CALLS
+from ._contenders import SERVING_BASELINES
 from ._measure import Measurement, Result
 
 HEADER = f"  {'':18}{'time, us':>12}{'rate':>16}{'extra MB':>10}{'error':>10}{'speed-up':>10}"
+_BASELINES = ("torch", *SERVING_BASELINES)
 _LOSS = 0.97  # a speed-up below it is more than noise
 
 
 def speed_up(measured: Measurement, name: str) -> float | None:
     results = measured.results
-    own, baseline = results[name].seconds, results.get("torch", results.get(TWO_CALLS, Result()))
+    own = results[name].seconds
+    baseline = next((results[other] for other in _BASELINES if other in results), Result())
     return baseline.seconds / own if own and baseline.seconds else None
 
 
@@ -81,7 +83,7 @@ def summary(measurements: list[Measurement]) -> str:
     ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
     for measured in measurements:
         for name in measured.results:
-            if name not in ("torch", TWO_CALLS) and (ratio := speed_up(measured, name)):
+            if name not in _BASELINES and (ratio := speed_up(measured, name)):
                 ratios[measured.group, name].append(ratio)
     lines = [f"{'speed-ups':32}{'cases':>6}{'geomean':>9}{'worst':>7}{'best':>7}  under {_LOSS}"]
     for (group, name), values in ratios.items():

@@ -10,7 +10,7 @@ CTEST := ctest -j $(JOBS) --output-on-failure --no-tests=error
 SAME_KERNELS := -DRAPT_COMPILE_KERNELS=OFF -DRAPT_KERNEL_FOLDER=$(CURDIR)/$(BUILD)/kernels
 C_FILES = $(shell find include src python tests tools examples -name '*.[ch]' -o -name '*.cu')
 
-.PHONY: run kernels build test lint format test-sanitizers test-arm test-install test-oldest
+.PHONY: run kernels build test lint format test-sanitizers test-arm test-install test-oldest test-vllm
 
 run:
 	$(CONFIGURE) -B $(BUILD)
@@ -65,3 +65,6 @@ test-install: build
 
 test-oldest: build
 	PYTHON=$(PYTHON) tests/oldest_torch.sh
+
+test-vllm: build
+	PYTHON=$(PYTHON) tests/vllm.sh

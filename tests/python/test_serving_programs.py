@@ -1,7 +1,9 @@
-"""The benchmark's group `serving`, at small sizes."""
+"""The serving example, and the benchmark's group `serving` at small sizes."""
 
+import runpy
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,3 +32,11 @@ def test_every_row_is_timed_and_right(device, name, monkeypatch):
     assert all(error < 4e-3 for error in errors), measured
     is_beside_a_read = name.startswith("decode") and "plain-read" in measured.results
     assert is_beside_a_read or _report.speed_up(measured, "rapt")
+
+
+def test_example(capsys):
+    try:
+        runpy.run_path(str(Path(__file__).parents[2] / "examples/serve_step.py"))
+    finally:
+        torch.set_default_device(None)
+    assert "every step matches" in capsys.readouterr().out

@@ -47,7 +47,9 @@ def fill_buffers(new_tokens, cached):
     for i, (request, count) in enumerate(new_tokens.items()):
         rows[request] = slice(bounds[i], bounds[i + 1])
         places = cached[request] + torch.arange(count)
-        slots[rows[request]] = pages_of[request, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        slots[rows[request]] = (
+            pages_of[request, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        )
         offsets[i], lengths[i], pages[i] = bounds[i], cached[request] + count, pages_of[request]
     return rows
 

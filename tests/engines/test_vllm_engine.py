@@ -86,7 +86,9 @@ def generate(model, prompts, prepare=lambda model: None, **settings):
         llm.apply_model(prepare)
         results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], greedy)
     outputs = [result.outputs[0] for result in results]
-    chances = [step[t].logprob for o in outputs for t, step in zip(o.token_ids, o.logprobs, strict=True)]
+    chances = [
+        step[t].logprob for o in outputs for t, step in zip(o.token_ids, o.logprobs, strict=True)
+    ]
     return [list(output.token_ids) for output in outputs], torch.tensor(chances)
 
 
@@ -116,6 +118,8 @@ def save_tiny(name, folder, **changes):
     for parameter_name, parameter in model.named_parameters():
         if "sinks" in parameter_name:
             torch.nn.init.normal_(parameter, mean=2)
+        if "dense_4h_to_h" in parameter_name:  # Bloom's GELU is exact in vLLM, but not in eager
+            torch.nn.init.zeros_(parameter)
     model.save_pretrained(folder)
 
 
@@ -223,7 +227,6 @@ def test_an_fp8_cache_with_the_layers_scales(tmp_path, calls):
         log_probabilities(tmp_path, PROMPTS, tokens, name).gather(1, chosen)[:, 0]
         for name in ("stored", "eager")
     )
-    print((chances - rounded).norm(), (chances - unrounded).norm())
     assert (chances - rounded).norm() < (chances - unrounded).norm() / 20
 
 
@@ -251,7 +254,9 @@ def test_an_encoder_and_a_decoder(calls):
         output = llm.generate(prompt, greedy)[0].outputs[0]
     assert any("pages" in call and "causal" not in call for call in calls)
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(name, attn_implementation="eager")
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained(
+        name, attn_implementation="eager"
+    )
     logits = model(
         **extractor(sound, sampling_rate=16000, return_tensors="pt"),
         decoder_input_ids=torch.tensor([start + list(output.token_ids[:-1])]),

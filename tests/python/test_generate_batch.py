@@ -1,4 +1,4 @@
-"""transformers' continuous batching gives the tokens of eager `generate`, from pages read in place."""
+"""transformers' continuous batching gives eager's tokens, from pages read in place."""
 
 import os
 
@@ -25,15 +25,13 @@ SMALL = {
     "initializer_range": 0.2,
 }
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
+LATENT |= {"head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 4, "first_k_dense_replace": 4}
 CONFIGS = {
     "llama": {},
     "mistral": {"sliding_window": 6},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 1.0, "tie_word_embeddings": False},
     "gpt_oss": {"sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "deepseek_v3": {
-        **LATENT,
-        **{"head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 4, "first_k_dense_replace": 4},
-    },
+    "deepseek_v3": LATENT,
 }
 NEW_TOKENS, PAGE_SIZE = 8, 4
 # The long ones are cut into chunks, beside the others' decoding. The last shares pages.
@@ -137,17 +135,12 @@ def test_pretrained(device, calls):
 
 
 @served
-def test_a_model_that_changes_its_cached_keys_is_refused():
-    model = tiny("llama", "cpu")
-    attend = transformers.AttentionInterface()["rapt"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(
-            transformers.AttentionInterface._global_mapping,
-            "rapt",
-            lambda layer, q, k, *rest, **keywords: attend(layer, q, k * 2, *rest, **keywords),
-        )
-        (result,) = generate_batch(model, PROMPTS[:1])
-    assert "changes its keys or values" in result.error
+@pytest.mark.parametrize(
+    ("name", "reason"), [("diffllama", "changes its keys or values"), ("doge", "attention_mask")]
+)
+def test_a_model_that_is_not_served_gets_an_error(name, reason):
+    (result,) = generate_batch(tiny(name, "cpu"), PROMPTS[:1])
+    assert reason in result.error
 
 
 @served

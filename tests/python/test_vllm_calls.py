@@ -1,4 +1,4 @@
-"""The vLLM backend's calls and cache layouts, without vLLM. tests/engines runs the engine itself."""
+"""The vLLM backend's calls and cache layouts, without vLLM. tests/engines runs the engine."""
 
 import subprocess
 import sys
@@ -178,5 +178,7 @@ def test_refusals():
 
 
 def test_the_plugin_needs_neither_vllm_nor_pytorch():
-    script = "import sys; sys.modules.update(vllm=None, torch=None); import rapt.vllm as p; p.register()"
+    script = (
+        "import sys; sys.modules.update(vllm=None, torch=None); import rapt.vllm as p; p.register()"
+    )
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,4 +1,4 @@
-"""Writes a step's new tokens into zeroed pages. They stay in the L2 cache, as after a projection."""
+"""Writes a step's new tokens into zeroed pages. They are in L2, as after a projection."""
 
 from collections.abc import Callable
 from typing import Any

@@ -64,7 +64,7 @@ def _rapt_merged(case: Case, x: Inputs) -> Tensor:
     """Decodes, as the manual shows: one sequence over the shared pages, and each over its own."""
     assert x.pages is not None
     shared = case.prefix // case.page_size
-    attend = partial(attention, x.q, x.k, x.v, return_lse=True, **x.scales)
+    attend = partial(attention, x.q, x.k, x.v, return_lse=True)
     prefix = attend(pages=x.pages[:1, :shared])
     own = attend(q_offsets=x.offsets, k_lengths=x.lengths_after_prefix, pages=x.pages[:, shared:])
     out: Tensor = merge(*zip(prefix, own, strict=True))[0]

@@ -18,6 +18,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_b
 from vllm.v1.attention.selector import AttentionSelectorConfig
 
 import rapt
+from rapt.vllm._layer import Batch
 
 SMALL = {
     "vocab_size": 128,
@@ -177,6 +178,15 @@ def test_a_batch_keeps_the_engines_buffers_or_is_refused(unserved):
     assert batch.block_table is pages
     with pytest.raises(NotImplementedError, match=next(iter(unserved))):
         builder.build(0, common.replace(**unserved))
+
+
+def test_batch_invariance_reaches_the_kernels(monkeypatch, calls):
+    load_general_plugins()
+    monkeypatch.setitem(vars(vllm.envs), "VLLM_BATCH_INVARIANT", True)
+    layer = AttentionBackendEnum.RAPT.get_class().get_impl_cls()(1, 8, 1.0, attn_type="encoder")
+    q, out = torch.ones(2, 3, 1, 8)
+    layer.forward(None, q, q, q, None, Batch(3, torch.tensor([0, 3]), None, None), out)
+    assert calls[0]["batch_invariant"]
 
 
 def test_pretrained(calls):

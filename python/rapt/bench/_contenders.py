@@ -53,10 +53,10 @@ def _rapt_in_two_calls(case: Case, x: Inputs) -> Tensor:
     if prefills:
         q, part = (t[:, :, :rows] for t in (x.q, out))
         lengths, pages = x.lengths[:prefills], x.pages[:prefills]
-        attend(q, q_offsets=x.offsets[: prefills + 1], k_lengths=lengths, pages=pages, out=part)
+        attend(q=q, q_offsets=x.offsets[: prefills + 1], k_lengths=lengths, pages=pages, out=part)
     if decodes:
         q, part = (t[0, :, rows:].unflatten(1, (decodes, -1)).transpose(0, 1) for t in (x.q, out))
-        attend(q, k_lengths=x.lengths[prefills:], pages=x.pages[prefills:], out=part)
+        attend(q=q, k_lengths=x.lengths[prefills:], pages=x.pages[prefills:], out=part)
     return out
 
 

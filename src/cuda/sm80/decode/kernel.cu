@@ -136,37 +136,33 @@ DEVICE void score_keys(float *scores, const Queries *queries, const Vector *k) {
     }
 }
 
-/* `start` is the index, in a row of `flags`, of the tile's first key. Only `keys` of the tile have
- * one. */
-DEVICE void apply_flags(float *scores, int32_t row, const View *flags, int64_t start,
-                        int64_t stride, Range keys) {
-    stride = opaque(stride);
-    start += quad_column() * stride;
+DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const Sequence *s, Row query,
+                       int32_t first_key) {
+    const int32_t keys = s->k_len - first_key - quad_column();
+    const int64_t stride = opaque(p->mask.stride[COLUMN]);
+    const int64_t start = view_index(&p->mask, s->q_batch, query.head, s->q_start + query.position,
+                                     (int64_t)s->k_start + first_key + quad_column());
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
-        if (row_of(i) == row && column_of(i) >= keys.begin - quad_column() &&
-            column_of(i) < keys.end - quad_column() &&
-            !load_bool(flags, start + column_of(i) * stride))
+        if (row_of(i) == row && column_of(i) < keys &&
+            !load_bool(&p->mask, start + column_of(i) * stride))
             scores[i] = -INFINITY;
 }
 
-DEVICE void apply_mask(float *scores, int32_t row, const Problem *p, const ScoreTile *tile) {
-    const Sequence *s = tile->sequence;
-    const Row query = tile->rows[row];
-    const Range keys = {-WARP, s->k_len - tile->first_key};
-    apply_flags(scores, row, &p->mask,
-                view_index(&p->mask, s->q_batch, query.head, s->q_start + query.position,
-                           (int64_t)s->k_start + tile->first_key),
-                p->mask.stride[COLUMN], keys);
-}
-
-DEVICE void apply_tree(float *scores, int32_t row, const Problem *p, const ScoreTile *tile) {
-    const Sequence *s = tile->sequence;
-    const Range keys = {first_tree_key(p, s) - tile->first_key, s->k_len - tile->first_key};
-    apply_flags(
-        scores, row, &p->tree_mask,
-        view_index(&p->tree_mask, tile->sequence_index, tile->rows[row].position, -keys.begin, 0),
-        p->tree_mask.stride[2], keys);
+/* Clears the visibility of the row's keys that the tree hides. */
+DEVICE void restrict_to_tree(uint32_t *words, const Problem *p, const ScoreTile *tile, Row query) {
+    uint64_t hidden = 0;
+    NO_UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT / 2; i++) {
+        const int32_t column = i / 2 * 8 + i % 2, keys = tile->sequence->k_len - tile->first_key;
+        if (column + quad_column() < keys)
+            hidden |= (uint64_t)tree_hides(p, tile->sequence, tile->sequence_index, query.position,
+                                           tile->first_key + quad_column() + column)
+                      << column;
+    }
+    UNROLL
+    for (int32_t i = 0; i < VISIBILITY_WORDS; i++)
+        words[i] &= ~(uint32_t)(hidden >> 32 * i);
 }
 
 DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreTile *tile) {
@@ -177,18 +173,16 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreT
     if (SCORE_MODS) apply_score_mods(scores, NULL, p, &params->scaling, tile);
     UNROLL
     for (int32_t row = 0; SCORE_MODS && p->mask.dtype && row < 2; row++)
-        apply_mask(scores, row, p, tile);
-    if (reaches_tree(p, s, first_key, TILE_KEYS)) {
-        apply_tree(scores, 0, p, tile);
-        apply_tree(scores, 1, p, tile);
-    }
+        apply_mask(scores, row, p, s, rows[row], first_key);
+    const bool in_tree = reaches_tree(p, s, first_key, TILE_KEYS);
     const Range common = visible_keys(p, s, s->q_len - 1, 0);
-    if (first_key >= common.begin && common.end - first_key >= TILE_KEYS) return;
+    if (first_key >= common.begin && common.end - first_key >= TILE_KEYS && !in_tree) return;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         uint32_t words[VISIBILITY_WORDS];
         const Range keys = visible_keys(p, s, rows[row].position, rows[row].position);
         set_visibility(words, max_i32(keys.begin - first_key, 0), max_i32(keys.end - first_key, 0));
+        if (in_tree) restrict_to_tree(words, p, tile, rows[row]);
         hide_scores(scores, row, words);
     }
 }
@@ -304,9 +298,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         copy_stage(params, &work, shared, ahead, page, first_even);
         copy_async_commit();
         page = fetch_page(p, &work, ahead + 1);
-        if (offset >= (uint32_t)keys ||
-            (TILE_ROWS > WARP_ROWS && warp_index() * WARP_ROWS >= work.rows))
-            continue;
+        if (offset >= (uint32_t)keys) continue;
 
         const Stage *stage = &shared->stages[step % DECODE_STAGES];
         const ScoreTile tile = {&work.sequence,

@@ -285,14 +285,17 @@ def test_dropout_under_capture(gpu):
 
 
 def test_memory_is_linear(gpu):
-    def extra_bytes(length):
+    def extra_bytes(length, **keywords):
         inputs = normal(*[(1, 8, length, 128)] * 3, dtype=torch.bfloat16, device=gpu, grad=True)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
-        rapt.attention(*inputs, causal=True).backward(inputs[0].detach())
+        rapt.attention(*inputs, causal=True, **keywords).backward(inputs[0].detach())
         return torch.cuda.max_memory_allocated() - before
 
-    assert extra_bytes(65536) <= 10.5 * extra_bytes(6554)
+    longer, shorter = (extra_bytes(length, deterministic=True) for length in (65536, 6554))
+    assert longer <= 10.5 * shorter
+    for length in (6554, 65536):  # the output and three gradients, and perhaps an fp32 dQ
+        assert extra_bytes(length) <= 1.05 * 8 * length * 128 * (4 * 2 + 4)
 
 
 def test_no_silent_detach():
@@ -310,9 +313,9 @@ def test_no_silent_detach():
 def test_launches_side_by_side_read_nothing_stale(gpu, backend, shape):
     """A graph's calls follow each other closely, on other data in the same workspace."""
     batch, heads, length, width = shape
-    shapes = shape, *[(batch, 1, length, width)] * 2, (heads, length, length), shape
+    shapes = shape, *[(batch, 1, length, width)] * 2, (1, heads, length, length), shape
     sets = [normal(*shapes, dtype=torch.bfloat16, device=gpu) for _ in range(2)]
-    sets[1][3][:, :, length // 2 :] = -torch.inf
+    sets[1][3][..., length // 2 :] = -torch.inf
 
     def gradients(q, k, v, bias, direction):
         inputs = [x.detach().requires_grad_() for x in (q, k, v)]

@@ -88,6 +88,7 @@ SHARED_INLINE void store_piece(Piece to, const Real *x) {
 /* The rotation of the piece at `column`, which is the same for every head. */
 typedef struct Rotation {
     int32_t column;
+    bool is_found;
     Real cos[PIECE], sin[PIECE]; /* negated for the first of a pair */
 } Rotation;
 
@@ -95,7 +96,7 @@ typedef struct Rotation {
 enum { KEPT_ROTATIONS = TASK_LANES == 1 ? 256 / PIECE : 1 };
 
 SHARED_INLINE void find_rotation(Rotation *r, const Append *a, int64_t position, int32_t column) {
-    r->column = column;
+    r->column = column, r->is_found = true;
     EACH_OF_PIECE (i) {
         const int32_t own = min_i32(column + i, 2 * a->pairs - 1);
         const bool second = a->interleaved ? own % 2 : own >= a->pairs;
@@ -189,7 +190,8 @@ SHARED_INLINE void append_head(const Append *a, const Token *t, KeyPlace place, 
         if (is_known) load_piece(x, from);
         if (is_known && column < rotated) {
             Rotation *rotation = rotations + column / PIECE % KEPT_ROTATIONS;
-            if (rotation->column != column) find_rotation(rotation, a, t->position, column);
+            if (!rotation->is_found || rotation->column != column)
+                find_rotation(rotation, a, t->position, column);
             rotate_piece(x, a, rotation, from);
         }
         if (destination->dtype == RAPT_FLOAT8_E4M3) {
@@ -218,9 +220,7 @@ SHARED_INLINE void append_row(const Append *a, int64_t number, int32_t lane) {
     if (token.row < 0) return;
     const KeyPlace place = place_token(a, &token);
     const bool is_stored = place.batch >= 0 && has_position(a, &token);
-    Rotation rotations[KEPT_ROTATIONS];
-    for (int32_t i = 0; i < KEPT_ROTATIONS; i++)
-        rotations[i].column = -1;
+    Rotation rotations[KEPT_ROTATIONS] = {{0}};
     for (int32_t head = (is_stored ? 0 : 2 * p->kv_heads) + lane / HEAD_LANES;
          head < 2 * p->kv_heads + p->heads; head += TASK_LANES / HEAD_LANES)
         append_head(a, &token, place, head, lane % HEAD_LANES * PIECE, rotations);

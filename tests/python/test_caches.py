@@ -150,3 +150,31 @@ def test_merge_ignores_empty_parts():
     assert merged[0, 0, :, 0].tolist() == [1, 0] and (merged_lse == lse).all()
     with pytest.raises(ValueError, match=r"lses\[1\] has shape"):
         rapt.merge([out, out], [lse, lse[..., :1]])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+@pytest.mark.parametrize("chunk", [0, 40, 700])
+def test_decodes_beside_prefills_read_nothing_stale(gpu, dtype, chunk):
+    """Each step of a graph overwrites the queries and the lengths that the last one read."""
+    q, k, v = normal((1, 770, 16, 128), *[(70, 900, 4, 128)] * 2, dtype=torch.bfloat16, device=gpu)
+    k, v = k.to(dtype), v.to(dtype)
+    offsets = torch.tensor([0, *range(chunk, chunk + 70)], device=gpu)
+    steps = [(q * n, torch.randint(700, 901, (70,), device=gpu)) for n in (1, -2)]
+    queries, lengths = (x.clone() for x in steps[0])
+    keywords = {"layout": "blhd", "causal": "bottom_right", "q_offsets": offsets}
+
+    def step(number, **more):
+        queries.copy_(steps[number % 2][0])
+        torch.add(steps[number % 2][1], 0, out=lengths)
+        return rapt.attention(queries, k, v, k_lengths=lengths, **keywords, **more).clone()
+
+    wanted = [step(number) for number in range(2)]
+    for number, out in enumerate(wanted):
+        expected = step(number, backend="mma").float()
+        assert (out - expected).norm(dim=-1).max() < 0.02 * expected.norm(dim=-1).max()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = [step(number) for number in range(10)]
+    for _ in range(5):
+        graph.replay()
+        assert all(torch.equal(out, wanted[i % 2]) for i, out in enumerate(found))

@@ -270,8 +270,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         thread_index() % WARP == 0 && warp_index() < 2)
         prefetch_keys(p, &work, warp_index() ? &p->v : &p->k,
                       warp_index() ? p->v_width : p->qk_width);
-    pdl_wait();
-    pdl_launch_dependents();
+    begin_launch(params->runs_beside);
 
     static_assert(DECODE_STAGES == 3, "two stages are filled before the loop");
     PageEntry early_page = fetch_page(p, &work, 0);
@@ -326,7 +325,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
 }
 
 KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
-    if (is_ragged(&params.problem)) pdl_wait();
+    if (is_ragged(&params.problem) && !params.runs_beside) pdl_wait();
     NO_UNROLL
     for (int32_t number = block_index();; number += block_count()) {
         const DecodeTile work = params.split_blocks && !params.problem.q_offsets.dtype
@@ -334,7 +333,8 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                                     : find_ragged_tile(&params, number);
         if (params.partials.tiles && thread_index() == 0) params.partials.tiles[number] = work;
         if (work.splits) attend(&params, work, number);
-        if (!work.has_successor) return;
+        if (!work.has_successor) break;
         sync_block();
     }
+    end_launch(params.runs_beside);
 }

@@ -21,4 +21,4 @@ cd tests/python
 PYTHONPATH=../../python OMP_NUM_THREADS=1 "$home/bin/python" -m pytest -q -p no:cacheprovider \
     -m "not gpu" -k "not another_process" test_activate.py test_errors.py test_layer.py \
     test_packed_calls.py test_pytorch_tools.py test_sdpa.py test_second_derivatives.py \
-    test_transforms.py test_append.py test_fp8_and_trees.py
+    test_transforms.py test_forward_mode.py test_append.py test_fp8_and_trees.py

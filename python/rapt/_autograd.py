@@ -4,9 +4,10 @@
 a word. So these are registered as PyTorch's own are: each transform's level runs them in turn.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import compress
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from . import _operators, _pages
+from . import _duals, _operators, _pages
+from ._formula import SLOTS
 from ._frameworks import INPUTS, SCALES, Fields
 from ._kernels import DIFFERENTIABLE
 from ._operators import FIELDS, RESULTS, SETTINGS, named
@@ -24,6 +26,7 @@ TRACKABLE = (*DIFFERENTIABLE, "alibi", *SCALES)
 _SAVED = tuple(name for name in INPUTS if name != "seed_offset")
 # Checkpointing may keep the output and yet draw another seed, so that is no saved tensor.
 _KEPT = ("seed_offset", *SETTINGS)
+_SAVED_FOR_TANGENTS = (*_SAVED, "tree_mask")
 
 
 def direct_apply(function: Any) -> Any:
@@ -31,25 +34,34 @@ def direct_apply(function: Any) -> Any:
     return super(torch.autograd.Function, function).apply
 
 
-def refuse_forward_mode(ctx: Any = None, *_: Any) -> Any:
-    raise NotImplementedError("rapt does not support forward-mode derivatives")
+def refuse_tangent(name: str) -> NoReturn:
+    raise NotImplementedError(f"{name} may carry a forward-mode tangent; rapt takes none for it")
 
 
-def refuse_missing_gradients(fields: Fields, tracked: Sequence[str]) -> None:
-    """`tracked` names those of TRACKABLE that require a gradient."""
+def refuse_missing_derivatives(
+    fields: Fields, tracked: Sequence[str], need: str = "requires a gradient"
+) -> None:
+    """`tracked` names those of TRACKABLE that have this need."""
     for name in tracked:
         if name not in DIFFERENTIABLE:
             what = "the slopes" if name == "alibi" else "a cache's scales"
-            raise NotImplementedError(f"{name} requires a gradient; rapt has none for {what}")
+            raise NotImplementedError(f"{name} {need}; rapt has none for {what}")
     if tracked and fields.get("tree_mask") is not None:
         raise NotImplementedError(
-            f"tree_mask is given, and {tracked[0]} requires a gradient; expected a mask instead"
+            f"tree_mask is given, and {tracked[0]} {need}; expected a mask instead"
         )
     if tracked and fields["k"].dtype == torch.float8_e4m3fn:
         raise NotImplementedError(
-            f"k has dtype float8_e4m3fn, and {tracked[0]} requires a gradient; "
+            f"k has dtype float8_e4m3fn, and {tracked[0]} {need}; "
             "rapt has none through an FP8 cache"
         )
+
+
+@contextmanager
+def _primals(saved: Iterable[Tensor | None]) -> Iterator[list[Any]]:
+    """A Function's `jvp` turns forward mode off, which would drop an outer `jvp`'s tangents."""
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in saved]
 
 
 def save_call(ctx: Any, fields: Fields, token_major: bool, results: Sequence[Tensor]) -> None:
@@ -98,10 +110,15 @@ class _Attention(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], call: Fields, *_: Tensor | None) -> Any:
         tracked = list(compress(TRACKABLE, ctx.needs_input_grad[2:]))
-        refuse_missing_gradients(call, tracked)
+        refuse_missing_derivatives(call, tracked)
         results = run()
         if tracked:
             save_call(ctx, call, call["token_major"], results)
+        ctx.save_for_forward(*map(call.get, _SAVED_FOR_TANGENTS))
+        ctx.kept, ctx.token_major = {name: call[name] for name in _KEPT}, call["token_major"]
+        ctx.result_types = [(x.shape, x.dtype) for x in results[:2]]
+        ctx.mark_non_differentiable(results[2])
+        ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
@@ -110,7 +127,27 @@ class _Attention(_SingleLevelFunction):
         found = differentiate(ctx, d_out, d_lse, wanted, _operators.backward)
         return None, None, *found, *[None] * (len(TRACKABLE) - len(DIFFERENTIABLE))
 
-    jvp = staticmethod(refuse_forward_mode)
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        """Gradients are linear in d_out and d_lse, and their derivative in those is the tangent."""
+        given = {n: x for n, x in zip(TRACKABLE, tangents[2:], strict=True) if x is not None}
+        with _primals(ctx.saved_tensors) as saved:
+            fields = named(_SAVED_FOR_TANGENTS, tuple(saved)) | ctx.kept
+            refuse_missing_derivatives(fields, list(given), "requires a forward-mode derivative")
+            if fields["pages"] is not None:
+                places = _pages.places_of(fields.pop("pages"), fields["k"])
+                for pools in (fields, given):
+                    for name in pools.keys() & {"k", "v"}:
+                        pools[name] = _pages.gather(pools[name], places, ctx.token_major)
+            device = fields["q"].device
+            zeros = [torch.zeros(shape, dtype=t, device=device) for shape, t in ctx.result_types]
+            found = _operators.higher_derivative(
+                ctx.token_major,
+                [*zeros, *map(given.get, SLOTS)],
+                [name not in DIFFERENTIABLE for name in SLOTS] + [False] * len(SLOTS),
+                *map(fields.get, FIELDS),
+            )
+            return *(x.to(like.dtype) for x, like in zip(found, zeros, strict=True)), None
 
 
 def _spread(values: Iterable[Any], places: Iterable[bool]) -> list[Any]:
@@ -119,11 +156,12 @@ def _spread(values: Iterable[Any], places: Iterable[bool]) -> list[Any]:
     return [next(remaining) if is_taken else None for is_taken in places]
 
 
-def _next_derivative(ctx: Any, directions: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+def _next_derivative(
+    ctx: Any, saved: Sequence[Any], directions: Sequence[Any], wanted: Sequence[bool]
+) -> list[Any]:
     if all(x is None for x in directions):
         return [None] * sum(wanted)
-    saved = ctx.saved_tensors
-    fields = named(_SAVED, saved[: len(_SAVED)]) | ctx.kept
+    fields = named(_SAVED, tuple(saved[: len(_SAVED)])) | ctx.kept
     found: list[Tensor] = _operators.higher_derivative(
         ctx.token_major,
         [*saved[len(_SAVED) :], *directions],
@@ -156,13 +194,14 @@ class _Gradients(_SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, *directions: Tensor | None) -> Any:
         needed = ctx.needs_input_grad[2:]
-        found = _next_derivative(ctx, _spread(directions, ctx.wanted), needed)
+        found = _next_derivative(ctx, ctx.saved_tensors, _spread(directions, ctx.wanted), needed)
         return None, None, *_spread(found, needed)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        found = _next_derivative(ctx, tangents[2:], ctx.wanted)
-        return tuple(x.to(dtype) for x, dtype in zip(found, ctx.dtypes, strict=True))
+        with _primals(ctx.saved_tensors) as saved:
+            found = _next_derivative(ctx, saved, tangents[2:], ctx.wanted)
+            return tuple(x.to(dtype) for x, dtype in zip(found, ctx.dtypes, strict=True))
 
 
 class _Merge(_SingleLevelFunction):
@@ -174,6 +213,8 @@ class _Merge(_SingleLevelFunction):
     def forward(ctx: Any, run: Callable[[], Any], call: Fields, *parts: Tensor) -> Any:
         results = run()
         ctx.save_for_backward(*results, *parts)
+        ctx.save_for_forward(*parts)
+        ctx.dtype = results[0].dtype
         ctx.token_major = call["token_major"]
         return results
 
@@ -195,7 +236,24 @@ class _Merge(_SingleLevelFunction):
             d_lses.append((share * gain).masked_fill(ignored, 0).float())
         return None, None, *d_outs, *d_lses
 
-    jvp = staticmethod(refuse_forward_mode)
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Any:
+        with _primals(ctx.saved_tensors) as parts:
+            count = len(parts) // 2
+            lses, t_lses = torch.stack(parts[count:]), torch.stack(tangents[2 + count :])
+            ignored = lses.isinf()
+            lses = lses.masked_fill(ignored, torch.finfo(lses.dtype).min)
+            shares, t_lses = lses.softmax(0).masked_fill(ignored, 0), t_lses.masked_fill(ignored, 0)
+            t_lse = (shares * t_lses).sum(0)
+            factors = torch.stack([ignored, shares, shares * (t_lses - t_lse)], 1)[..., None]
+            factors = factors.transpose(3, 4) if ctx.token_major else factors
+            t_out: Any = sum(
+                share * t_part.where(skips == 0, 0) + t_share * part.where(skips == 0, 0)
+                for (skips, share, t_share), part, t_part in zip(
+                    factors, parts, tangents[2:], strict=False
+                )
+            )
+            return t_out.to(ctx.dtype), t_lse
 
 
 def _register(operator: Any, single_level: Any) -> None:
@@ -219,7 +277,7 @@ def _register(operator: Any, single_level: Any) -> None:
             with enable_single_level_autograd_function():
                 return single_level.apply(run_outer_levels, call, *inputs)
         is_tracked = tracks and any(x is not None and x.requires_grad for x in inputs)
-        if is_tracked or forward_ad._current_level >= 0:
+        if _duals.is_in_forward_mode(*inputs) or is_tracked:
             return ordinary.apply(run, call, *inputs)
         return run()
 

@@ -1,6 +1,6 @@
 """PyTorch tensors. A call goes straight to C, through autograd, or through an operator."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from . import _autograd, _batching, _binding, _flops, _kernels, _library, _operators  # noqa: F401
+from . import _autograd, _batching, _binding, _duals, _flops, _kernels, _library, _operators  # noqa: F401
 from ._explain import explain_both_passes
 from ._frameworks import Fields
 from ._kernels import DIFFERENTIABLE, allocate, new_lse, new_output
@@ -26,7 +26,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _in_transform = torch._C._are_functorch_transforms_active
 
 
-def route_for(values: Iterable[Any]) -> int:
+def route_for(values: Collection[Any]) -> int:
     """TRACKED if a gradient is needed; TRACED if something must see the call as an operator."""
     if is_compiling():
         return TRACED
@@ -34,6 +34,8 @@ def route_for(values: Iterable[Any]) -> int:
         _flops.inform_counters()
         return TRACED
     if _in_transform() or is_tracing() or forward_ad._current_level >= 0:
+        return TRACED
+    if _duals.were_compiled and _duals.is_in_forward_mode(*values):
         return TRACED
     route, tracks = PLAIN, torch.is_grad_enabled()
     for x in values:
@@ -63,22 +65,22 @@ def is_tracked(x: Any) -> bool:
     return isinstance(x, Tensor) and x.requires_grad and torch.is_grad_enabled()
 
 
-def _has_derivative(x: Any) -> bool:
+def _has_derivative(name: str, x: Any) -> bool:
     """Whether it requires a gradient under any transform. A tangent is refused here."""
     if not isinstance(x, Tensor) or is_compiling():
         return is_tracked(x)
     if forward_ad.unpack_dual(x).tangent is not None:
-        _autograd.refuse_forward_mode()
+        _autograd.refuse_tangent(name)
     if is_tracked(x) or not _functorch.is_functorch_wrapped_tensor(x):
         return is_tracked(x)
     if forward_ad._current_level >= 0:  # an outer transform's tangent cannot be seen from here
-        _autograd.refuse_forward_mode()
-    return _has_derivative(_functorch.get_unwrapped(x))
+        _autograd.refuse_tangent(name)
+    return _has_derivative(name, _functorch.get_unwrapped(x))
 
 
 def plain_number(name: str, value: Any) -> Any:
     """A tensor's value as it is now. Reading it must not cut it off from its gradient."""
-    if _has_derivative(value):
+    if _has_derivative(name, value):
         raise TypeError(f"{name} requires a gradient; expected a number, as rapt has none for it")
     return float(value) if isinstance(value, Tensor) else value
 
@@ -123,7 +125,7 @@ def is_sharded(x: Any) -> bool:
 
 def _refuse_missing_gradients(fields: Fields) -> None:
     tracked = [name for name in _autograd.TRACKABLE if is_tracked(fields.get(name))]
-    _autograd.refuse_missing_gradients(fields, tracked)
+    _autograd.refuse_missing_derivatives(fields, tracked)
 
 
 def _attend_indirectly(
@@ -237,7 +239,7 @@ def merge(
 def append(fields: Fields, token_major: bool) -> tuple[Tensor | None, Tensor | None]:
     if route_for(fields.values()) or fields["k_cache"].is_meta:
         for name, x in fields.items():
-            if _has_derivative(x):
+            if _has_derivative(name, x):
                 raise NotImplementedError(f"{name} requires a gradient; a cache update has none")
         results = _operators.append(
             token_major, *[fields.get(name) for name in _operators.CACHE_FIELDS]

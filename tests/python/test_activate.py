@@ -14,14 +14,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from plain import assert_near, assert_same_gradients, normal, plain_attention
-from rapt import _binding
+from rapt import _binding, _duals
 from rapt.torch import _route, activate, stats
 
 
 @pytest.fixture(autouse=True)
 def fresh_counts(monkeypatch):
     monkeypatch.setattr(_route, "_served", 0)
-    monkeypatch.setattr(_route, "_has_compiled_duals", False)
+    monkeypatch.setattr(_duals, "were_compiled", False)
     _route._handed_back.clear()
 
 
@@ -92,10 +92,12 @@ def test_forward_mode(device):
             found = forward_ad.unpack_dual(attend(forward_ad.make_dual(x, tangent))).tangent
         return found, torch.func.hessian(attend)(x)
 
-    assert_handed_back(program, "forward mode")
+    expected = program()
+    with activate():
+        torch.testing.assert_close(program(), expected)
+    assert stats() == {"served": 2, "handed_back": {}}
 
 
-@pytest.mark.filterwarnings("ignore:rapt leaves")
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 def test_compiled_forward_mode(backend):
     def program(x):
@@ -113,7 +115,7 @@ def test_compiled_forward_mode(backend):
         stock(x, y, y)
         with torch.no_grad():
             nn.MultiheadAttention(8, 2, batch_first=True).eval()(*[x[None]] * 3, need_weights=False)
-    assert stats()["served"] == 3
+    assert stats()["served"] > 3 and not stats()["handed_back"]  # each trace counts
 
 
 def test_a_scale_beyond_fp32(device):

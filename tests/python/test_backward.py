@@ -300,8 +300,6 @@ def test_memory_is_linear(gpu):
 
 def test_no_silent_detach():
     q, slopes = normal((1, 2, 4, 8), 2, grad=True)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: rapt.attention(x, x, x), (q.detach(),), (q.detach(),))
     with pytest.raises(NotImplementedError, match="alibi"):
         rapt.attention(q, q, q, alibi=slopes)
     with pytest.raises(ValueError, match="out is given"):

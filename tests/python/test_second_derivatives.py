@@ -160,12 +160,18 @@ def peak_bytes(program, device):
     return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 
 
-def test_memory_is_linear(device):
+def tangent_gradients(attend, inputs):
+    _, (t_out, _) = torch.func.jvp(attend, tuple(inputs), tuple(inputs))
+    return torch.autograd.grad(t_out.square().sum(), inputs)
+
+
+@pytest.mark.parametrize("gradients", [penalty_gradients, tangent_gradients])
+def test_memory_is_linear(device, gradients):
     def peak(length):
         inputs = normal(*[(1, 1, length, 8)] * 3, device=device, grad=True)
         keywords = {"causal": True, "dropout": 0.1, "return_lse": True}
         return peak_bytes(
-            lambda: penalty_gradients(lambda *x: rapt.attention(*x, **keywords), inputs), device
+            lambda: gradients(lambda *x: rapt.attention(*x, **keywords), inputs), device
         )
 
     length = 16384 if device == "cuda" else 2048

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as stock
 
 import rapt
 from plain import assert_near, normal, plain_attention
-from rapt import _binding, _operators
+from rapt import _binding
 from rapt.torch import activate, scaled_dot_product_attention, stats
 
 ALL = (0, 1, 2, 3)
@@ -195,24 +195,22 @@ def test_no_derivative_is_a_silent_zero(device):
     def attend(q=x, **keywords):
         return rapt.attention(q, x, x, **keywords).sum()
 
-    def by_operator(q):  # as an exported program calls it
-        return _operators.forward({"q": q, "k": x, "v": x}, False, False)[0]
-
     def beneath_grad(name):
         return lambda value: grad(lambda q: attend(q, **{name: value * 1}))(x).sum()
 
-    for function, at in (
-        (attend, x),
-        (grad(attend), x),
-        (by_operator, x),
-        (lambda value: attend(alibi=value), slopes),
-        (lambda value: attend(scale=value), half),
-        (beneath_grad("scale"), half),
+    for name, function, at in (
+        ("alibi", lambda value: attend(alibi=value), slopes),
+        ("alibi", beneath_grad("alibi"), slopes),
+        ("scale", lambda value: attend(scale=value), half),
+        ("scale", beneath_grad("scale"), half),
     ):
-        with pytest.raises(NotImplementedError, match="forward-mode"):
+        with pytest.raises(NotImplementedError, match=f"{name} .* forward-mode"):
             jvp(function, (at,), (at,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attend(forward_ad.make_dual(x, x))
+    with (
+        forward_ad.dual_level(),
+        pytest.raises(NotImplementedError, match=r"alibi .* forward-mode"),
+    ):
+        attend(alibi=forward_ad.make_dual(slopes, slopes))
     with pytest.raises(NotImplementedError, match="alibi"):
         grad(beneath_grad("alibi"))(slopes)
     with pytest.raises(TypeError, match="scale requires a gradient"):

@@ -19,11 +19,10 @@ from torch._C import (
 )
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 from torch.nested._internal.nested_tensor import NestedTensor
 from torch.nn.attention import SDPBackend
 
-from .. import _binding
+from .. import _binding, _duals
 from .._frameworks import MAX_WIDTH, TOP_LEFT
 from .._options import options, with_current_options
 from .._tensors import MANY_QUERIES, attend_quickly, is_sharded
@@ -41,7 +40,6 @@ _LARGEST_SCALE = torch.finfo(torch.float32).max
 OUTRUN = "a large unmasked call is on an sm_100 GPU"
 _MANY_PRODUCTS = 2**30  # from here on the tensor cores' rate counts, and not the launch
 
-_has_compiled_duals = False
 _served = 0
 _handed_back: Counter[str] = Counter()
 
@@ -107,23 +105,6 @@ def _is_call_outrun(query: Tensor, key: Tensor, mask: Tensor | None) -> bool:
     return is_dense and is_outrun(query, query.shape[2], key.shape[2])
 
 
-def _is_in_forward_mode(*tensors: Any) -> bool:
-    """A compiled graph opens dual levels without telling `forward_ad`, so tensors are asked."""
-    global _has_compiled_duals
-    if forward_ad._current_level >= 0:  # torch.func.jvp sets it too
-        _has_compiled_duals |= type(tensors[0]) is FakeTensor
-        return True
-    if not _has_compiled_duals or _are_functorch_transforms_active():
-        return False
-    if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality):
-        return False  # below autograd there are no tangents, and asking is an error
-    return any(
-        forward_ad.unpack_dual(x, level=0).tangent is not None
-        for x in tensors
-        if type(x) in _OWN_TYPES and not (x.is_nested or x.is_inference())
-    )
-
-
 def _is_split_by_heads_or_batch(x: Any) -> bool:
     """Context parallelism, which splits the length, has attention of its own."""
     return x.ndim == 4 and all(
@@ -176,8 +157,6 @@ class Router:
         """What can be known without running, as it must be while a call is compiled."""
         if not self.force and allowed_kernels() != self.usual_kernels:
             return "sdpa_kernel chose a backend"
-        if _is_in_forward_mode(query, key, value, mask):
-            return "forward mode is active"
         for x in (query, key, value, mask):
             if x is not None and (fault := _fault_of_tensor(x)):
                 return fault
@@ -228,7 +207,7 @@ class Router:
                 _get_mem_efficient_sdp_enabled(),
                 _get_cudnn_sdp_enabled(),
             )
-            if not (chosen or dropout_p or _has_compiled_duals):  # autocast and tracing are done
+            if not (chosen or dropout_p or _duals.were_compiled):  # autocast and tracing are done
                 causal = TOP_LEFT if is_causal else 0
                 out = attend_quickly(
                     query, key, value, attn_mask, causal, scale, enable_gqa, declines

@@ -1,0 +1,181 @@
+"""Tangents, and training through them."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck
+from torch.func import grad, hessian, jacfwd, jvp, vmap
+
+import rapt
+from plain import FLOATS, assert_near, normal, plain_attention
+from rapt import _duals, _operators
+
+QUERIES, KEYS = 70, 90  # more than one piece of rows
+
+
+def wide(*shapes, device="cpu", **keywords):
+    return normal(*shapes, dtype=torch.float64, device=device, **keywords)
+
+
+def assert_same_tangents(attend, exact, inputs, dtype=None):
+    """Both functions return an output and an LSE."""
+    tangents = tuple(map(torch.randn_like, inputs))
+    (out, _), (t_out, t_lse) = jvp(attend, tuple(inputs), tangents)
+    doubles = (tuple(x.double() for x in xs) for xs in (inputs, tangents))
+    _, wanted = jvp(exact, *doubles)
+    assert t_out.dtype == out.dtype
+    assert_near(t_out, wanted[0], dtype)
+    assert_near(t_lse, wanted[1], dtype)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"causal": "top_left", "softcap": 2.0}, {"causal": "bottom_right", "window": (9, None)}],
+    ids=str,
+)
+@pytest.mark.emulated
+def test_every_option(device, keywords):
+    shapes = (2, 4, QUERIES, 4), (2, 2, KEYS, 4), (2, 2, KEYS, 3), (1, 4, 1, KEYS), 4
+    mask = torch.rand(2, 1, QUERIES, KEYS, device=device) > 0.3
+    mask[0, 0, 66] = False
+    keywords = keywords | {"mask": mask, "alibi": torch.rand(2, 4, device=device) / 9}
+
+    def using(function):
+        return lambda q, k, v, bias, sinks: function(
+            q, k, v, bias=bias, sinks=sinks, return_lse=True, **keywords
+        )
+
+    inputs = wide(*shapes, device=device)
+    assert_same_tangents(using(rapt.attention), using(plain_attention), inputs)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.emulated
+def test_narrow_dtypes_and_empty_rows(device, dtype):
+    inputs = normal((1, 2, KEYS, 16), *[(1, 1, QUERIES, 16)] * 2, dtype=dtype, device=device)
+    keywords = {"causal": "bottom_right", "return_lse": True}
+    assert_same_tangents(
+        lambda *x: rapt.attention(*x, **keywords),
+        lambda *x: plain_attention(*x, **keywords),
+        inputs,
+    )
+
+
+@pytest.mark.emulated
+def test_pages_with_nan_in_their_padding(device):
+    pages, lengths = (torch.tensor(x, device=device) for x in ([[2, 0]], [7]))
+    factors = torch.ones(3, 4, 1, 1, device=device)
+    factors[1] = factors[0, 3] = torch.nan  # which reaches the tangents too
+
+    def attend(q, k, v):
+        paged = {"pages": pages, "k_lengths": lengths, "layout": "blhd"}
+        return rapt.attention(q, k * factors, v * factors, return_lse=True, **paged)
+
+    def exact(q, k, v):
+        k, v = (x[pages].flatten(1, 2)[:, :7] for x in (k, v))
+        out, lse = plain_attention(*(x.transpose(1, 2) for x in (q, k, v)), return_lse=True)
+        return out.transpose(1, 2), lse
+
+    assert_same_tangents(attend, exact, wide((1, 5, 2, 4), *[(3, 4, 1, 4)] * 2, device=device))
+
+
+@pytest.mark.parametrize("layout", ["bhld", "blhd"])
+def test_merged_parts_of_which_some_are_empty(layout):
+    def laid_out(x):
+        return x.transpose(1, 2) if layout == "blhd" else x
+
+    mask = torch.rand(1, 1, 5, 6) > 0.2
+    mask[..., 0, :3] = mask[..., 1, :] = False
+
+    def attend(q, k, v):
+        parts = [
+            rapt.attention(
+                *map(laid_out, (q, k[:, :, keys], v[:, :, keys])),
+                mask=mask[..., keys],
+                layout=layout,
+                return_lse=True,
+            )
+            for keys in (slice(3), slice(3, 6))
+        ]
+        out, lse = rapt.merge(*zip(*parts, strict=True), layout=layout)
+        return laid_out(out), lse
+
+    inputs = normal((2, 3, 5, 8), *[(2, 3, 6, 8)] * 2)
+    assert_same_tangents(attend, lambda *x: plain_attention(*x, mask=mask, return_lse=True), inputs)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_finite_differences(dropout):
+    def attend(q, k, v):
+        torch.manual_seed(1)
+        return rapt.torch.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=True)
+
+    inputs = wide((1, 2, 3, 2), *[(1, 1, 3, 2)] * 2, grad=True)
+    assert gradcheck(attend, inputs, check_forward_ad=True, check_batched_forward_grad=not dropout)
+
+
+def by_duals(function, inputs, tangents):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(*map(forward_ad.make_dual, inputs, tangents)))
+
+
+@pytest.mark.parametrize("push", [jvp, by_duals])
+@pytest.mark.emulated
+def test_training_through_a_tangent(device, push):
+    weight, x, tangent = wide((4, 4), *[(1, 2, QUERIES, 4)] * 2, device=device, grad=True)
+
+    def gradients(attend, push):
+        out, t_out = push(lambda x: attend(x @ weight, x, x.sin(), causal=True), (x,), (tangent,))
+        return torch.autograd.grad((out - t_out).square().sum(), (weight, x, tangent))
+
+    wanted = gradients(plain_attention, jvp)
+    for one, other in zip(gradients(rapt.attention, push), wanted, strict=True):
+        assert_near(one, other)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        jacfwd,
+        hessian,
+        lambda f: jacfwd(jacfwd(f)),
+        lambda f: jacfwd(jacfwd(grad(f))),
+        lambda f: grad(lambda x: jacfwd(f)(x).square().sum()),
+        lambda f: lambda x: vmap(jacfwd(f))(torch.stack([x, 2 * x])),
+    ],
+)
+def test_compositions(transform):
+    def loss(attend):
+        return lambda x: attend(x, x.sin(), x.cos(), causal=True).square().sum()
+
+    (x,) = wide((1, 1, 3, 2))
+    assert_near(transform(loss(rapt.attention))(x), transform(loss(plain_attention))(x))
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("push", [jvp, by_duals])
+def test_compiled(backend, push, monkeypatch):
+    monkeypatch.setattr(_duals, "were_compiled", False)
+
+    def program(x, attend=rapt.attention):
+        return push(lambda x: attend(x, x.sin(), x), (x,), (x.cos(),))[1]
+
+    (x,) = wide((1, 2, 3, 4))
+    torch.compiler.reset()
+    found = torch.compile(program, backend=backend, fullgraph=True)(x)
+    assert_near(found, program(x, plain_attention))
+
+
+def test_the_operator_as_an_exported_program_calls_it():
+    def attend(q, k, v):
+        return _operators.forward({"q": q, "k": k, "v": v}, False, False)[:2]
+
+    inputs = wide(*[(1, 2, 3, 4)] * 3)
+    assert_same_tangents(attend, lambda *x: plain_attention(*x, return_lse=True), inputs)
+
+
+def test_a_converted_layer():
+    layer = torch.nn.MultiheadAttention(4, 2, batch_first=True)
+    x, tangent = normal(*[(1, 3, 4)] * 2)
+    _, wanted = jvp(lambda x: layer(x, x, x)[0], (x,), (tangent,))
+    rapt.torch.convert(layer)
+    assert_near(jvp(lambda x: layer(x, x, x, need_weights=False)[0], (x,), (tangent,))[1], wanted)

@@ -101,7 +101,6 @@ static void check_choices(void) {
     a.q.shape[ROW] = a.out.shape[ROW] = 1151;
     expect_words(&a, NULL, "launch: hopper_");
     expect_words(&a, NULL, "launch: decode_");
-    expect_words(&a, NULL, "launch: share_processors");
     a.k.dtype = a.v.dtype = RAPT_FLOAT8_E4M3;
     expect_words(&a, NULL, "launch: decode_e4m3_d128v128_64x");
     expect_words(&a, NULL, "launch: decode_e4m3_d128v128_16x");

@@ -270,7 +270,8 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         thread_index() % WARP == 0 && warp_index() < 2)
         prefetch_keys(p, &work, warp_index() ? &p->v : &p->k,
                       warp_index() ? p->v_width : p->qk_width);
-    begin_launch(params->runs_beside);
+    pdl_wait();
+    pdl_launch_dependents();
 
     static_assert(DECODE_STAGES == 3, "two stages are filled before the loop");
     PageEntry early_page = fetch_page(p, &work, 0);
@@ -325,7 +326,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
 }
 
 KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
-    if (is_ragged(&params.problem) && !params.runs_beside) pdl_wait();
+    if (is_ragged(&params.problem)) pdl_wait();
     NO_UNROLL
     for (int32_t number = block_index();; number += block_count()) {
         const DecodeTile work = params.split_blocks && !params.problem.q_offsets.dtype
@@ -333,8 +334,7 @@ KERNEL(KERNEL_NAME, DecodeParams, THREADS, 2) {
                                     : find_ragged_tile(&params, number);
         if (params.partials.tiles && thread_index() == 0) params.partials.tiles[number] = work;
         if (work.splits) attend(&params, work, number);
-        if (!work.has_successor) break;
+        if (!work.has_successor) return;
         sync_block();
     }
-    end_launch(params.runs_beside);
 }

@@ -11,6 +11,5 @@ typedef struct HopperParams {
     bool has_bias_map, has_out_map;
     bool streams;       /* the time goes to reading Q and writing the output, past the L2 cache */
     bool scales_scores; /* else the softmax takes the scale, as in plain kernels */
-    bool shares_processors; /* with decoding: the counter's next word limits the blocks that work */
-    Partials partials;      /* a DecodeTile for each consumer warp of each KV split */
+    Partials partials;  /* a DecodeTile for each consumer warp of each KV split */
 } HopperParams;

@@ -133,10 +133,8 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
         pdl_wait();
     Progress progress = {0, 0, 0};
     const uint32_t through = p->q_offsets.dtype ? count_packed_tiles(p) : 0;
-    const int32_t *counter = tiled->schedule.counter;
-    const bool works = !counter || !params->shares_processors || block_index() < counter[1];
-    while (works) {
-        const int32_t number = counter && progress.work_tiles
+    for (;;) {
+        const int32_t number = tiled->schedule.counter && progress.work_tiles
                                    ? (int32_t)shuffle(progress.ticket, 0)
                                    : next_work(&tiled->schedule, (int32_t)progress.work_tiles);
         if (number >= (p->q_offsets.dtype ? (int32_t)all_packed_tiles(tiled, through) * p->heads

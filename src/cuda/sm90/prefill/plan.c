@@ -153,6 +153,8 @@ static bool wants_counter(const Request *r, const Candidate *chosen) {
     const Load load = rapt_estimate_load(p, v->rows, v->keys * v->key_warps);
     const double rounds = load.tiles / r->device.processors;
     const bool launches_anyway = p->mask.dtype || p->bias.dtype;
+    /* Key warps swap their keys in a block's first tile, so timing must not choose that tile. */
+    if (v->key_warps > 1) return false;
     if (r->has_workspace && p->batch_invariant && is_ragged(p)) /* no split evens out the lengths */
         return count_work_tiles(p, v->rows) > r->device.processors;
     if (!r->has_workspace || rounds <= 1) return false;

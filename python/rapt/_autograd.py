@@ -6,6 +6,7 @@ a word. So these are registered as PyTorch's own are: each transform's level run
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import compress
 from typing import Any, NoReturn
 
@@ -64,6 +65,11 @@ def _primals(saved: Iterable[Tensor | None]) -> Iterator[list[Any]]:
         yield [x if x is None else forward_ad.unpack_dual(x, level=0).primal for x in saved]
 
 
+def _keep_settings(ctx: Any, fields: Fields, token_major: bool) -> None:
+    ctx.kept, ctx.token_major = {name: fields.get(name) for name in _KEPT}, token_major
+    ctx.set_materialize_grads(False)
+
+
 def save_call(ctx: Any, fields: Fields, token_major: bool, results: Sequence[Tensor]) -> None:
     if fields.get("pages") is not None:
         places = _pages.places_of(fields["pages"], fields["k"])
@@ -72,10 +78,8 @@ def save_call(ctx: Any, fields: Fields, token_major: bool, results: Sequence[Ten
             copies = {name: _pages.gather(fields[name], places, token_major) for name in ("k", "v")}
         fields = {**fields, **copies, "pages": places}
     ctx.save_for_backward(*map(fields.get, _SAVED), *results)
-    ctx.kept = {name: fields.get(name) for name in _KEPT}
-    ctx.token_major = token_major
     ctx.mark_non_differentiable(results[2])
-    ctx.set_materialize_grads(False)
+    _keep_settings(ctx, fields, token_major)
 
 
 def differentiate(
@@ -114,11 +118,11 @@ class _Attention(_SingleLevelFunction):
         results = run()
         if tracked:
             save_call(ctx, call, call["token_major"], results)
+        else:  # only a tangent can be asked for
+            ctx.mark_non_differentiable(results[2])
+            _keep_settings(ctx, call, call["token_major"])
         ctx.save_for_forward(*map(call.get, _SAVED_FOR_TANGENTS))
-        ctx.kept, ctx.token_major = {name: call[name] for name in _KEPT}, call["token_major"]
         ctx.result_types = [(x.shape, x.dtype) for x in results[:2]]
-        ctx.mark_non_differentiable(results[2])
-        ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
@@ -185,10 +189,9 @@ class _Gradients(_SingleLevelFunction):
         saved = *map(call.get, _SAVED), *slots[len(DIFFERENTIABLE) :]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)
-        ctx.kept, ctx.token_major = {name: call[name] for name in _KEPT}, call["token_major"]
+        _keep_settings(ctx, call, call["token_major"])
         ctx.wanted = [*call["wanted"], *[False] * (len(slots) - len(call["wanted"]))]
         ctx.dtypes = [x.dtype for x in results]
-        ctx.set_materialize_grads(False)
         return tuple(results)
 
     @staticmethod
@@ -202,6 +205,10 @@ class _Gradients(_SingleLevelFunction):
         with _primals(ctx.saved_tensors) as saved:
             found = _next_derivative(ctx, saved, tangents[2:], ctx.wanted)
             return tuple(x.to(dtype) for x, dtype in zip(found, ctx.dtypes, strict=True))
+
+
+def _heads_first(token_major: bool, x: Tensor) -> Tensor:
+    return x.transpose(1, 2) if token_major else x
 
 
 class _Merge(_SingleLevelFunction):
@@ -221,10 +228,7 @@ class _Merge(_SingleLevelFunction):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor, d_lse: Tensor) -> Any:
         """With share = exp(part_lse - lse), a part gets share times these two gradients."""
-
-        def heads_first(x: Tensor) -> Tensor:
-            return x.transpose(1, 2) if ctx.token_major else x
-
+        heads_first = partial(_heads_first, ctx.token_major)
         out, lse, *parts = ctx.saved_tensors
         d_outs, d_lses, count = [], [], len(parts) // 2
         wide = torch.promote_types(out.dtype, torch.float32)
@@ -245,15 +249,15 @@ class _Merge(_SingleLevelFunction):
             lses = lses.masked_fill(ignored, torch.finfo(lses.dtype).min)
             shares, t_lses = lses.softmax(0).masked_fill(ignored, 0), t_lses.masked_fill(ignored, 0)
             t_lse = (shares * t_lses).sum(0)
-            factors = torch.stack([ignored, shares, shares * (t_lses - t_lse)], 1)[..., None]
-            factors = factors.transpose(3, 4) if ctx.token_major else factors
-            t_out: Any = sum(
-                share * t_part.where(skips == 0, 0) + t_share * part.where(skips == 0, 0)
-                for (skips, share, t_share), part, t_part in zip(
-                    factors, parts, tangents[2:], strict=False
+            t_out: Any = 0
+            for i in range(count):
+                part, t_part = (
+                    _heads_first(ctx.token_major, x).masked_fill(ignored[i, ..., None], 0)
+                    for x in (parts[i], tangents[2 + i])
                 )
-            )
-            return t_out.to(ctx.dtype), t_lse
+                t_share = shares[i] * (t_lses[i] - t_lse)
+                t_out = t_out + shares[i, ..., None] * t_part + t_share[..., None] * part
+            return _heads_first(ctx.token_major, t_out).to(ctx.dtype), t_lse
 
 
 def _register(operator: Any, single_level: Any) -> None:

@@ -19,12 +19,14 @@ static Tensor give_workspace(rapt_attention_args *args) {
     return workspace;
 }
 
-#define REFUSED(change, words)                     \
-    do {                                           \
-        rapt_attention_args a = good;              \
-        change;                                    \
-        expect_refusal(rapt_attention(&a), words); \
+#define REFUSED_BY(function, Args, change, words) \
+    do {                                          \
+        Args a = good;                            \
+        change;                                   \
+        expect_refusal(function(&a), words);      \
     } while (0)
+#define REFUSED(change, words) REFUSED_BY(rapt_attention, rapt_attention_args, change, words)
+#define APPEND_REFUSED(change, words) REFUSED_BY(rapt_cache_append, rapt_cache_args, change, words)
 
 static void check_refusals(void) {
     Call call = make_call(&(Case){"masked", 1, 2, 2, 70, 20, 16, .dtype = RAPT_FLOAT16,
@@ -99,13 +101,6 @@ static void check_serving_refusals(void) {
     expect_refusal(rapt_attention_backward(&halves, &gradients), "tree_mask is given");
     free_call(&call);
 }
-
-#define APPEND_REFUSED(change, words)                 \
-    do {                                              \
-        rapt_cache_args a = good;                     \
-        change;                                       \
-        expect_refusal(rapt_cache_append(&a), words); \
-    } while (0)
 
 /* On the CPU, which can read the indices. */
 static void check_append_refusals(void) {

@@ -109,13 +109,14 @@ def test_compiled_forward_mode(backend):
     expected = program(x)
     with activate():
         assert_near(torch.compile(program, backend=backend, fullgraph=True)(x), expected)
+        compiled_calls = stats()["served"]  # each trace counts
         with torch.inference_mode():
             y = x.clone()
             stock(x, y, y)
         stock(x, y, y)
         with torch.no_grad():
             nn.MultiheadAttention(8, 2, batch_first=True).eval()(*[x[None]] * 3, need_weights=False)
-    assert stats()["served"] > 3 and not stats()["handed_back"]  # each trace counts
+    assert compiled_calls and stats() == {"served": compiled_calls + 3, "handed_back": {}}
 
 
 def test_a_scale_beyond_fp32(device):

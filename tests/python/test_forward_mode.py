@@ -8,44 +8,29 @@ from torch.func import grad, hessian, jacfwd, jvp, vmap
 import rapt
 from plain import FLOATS, assert_near, normal, plain_attention
 from rapt import _duals, _operators
-
-QUERIES, KEYS = 70, 90  # more than one piece of rows
+from test_second_derivatives import KEYS, OPTIONS, QUERIES, with_every_option
 
 
 def wide(*shapes, device="cpu", **keywords):
     return normal(*shapes, dtype=torch.float64, device=device, **keywords)
 
 
-def assert_same_tangents(attend, exact, inputs, dtype=None):
+def assert_same_tangents(attend, exact, inputs):
     """Both functions return an output and an LSE."""
     tangents = tuple(map(torch.randn_like, inputs))
     (out, _), (t_out, t_lse) = jvp(attend, tuple(inputs), tangents)
     doubles = (tuple(x.double() for x in xs) for xs in (inputs, tangents))
     _, wanted = jvp(exact, *doubles)
     assert t_out.dtype == out.dtype
-    assert_near(t_out, wanted[0], dtype)
-    assert_near(t_lse, wanted[1], dtype)
+    assert_near(t_out, wanted[0])
+    assert_near(t_lse, wanted[1])
 
 
-@pytest.mark.parametrize(
-    "keywords",
-    [{"causal": "top_left", "softcap": 2.0}, {"causal": "bottom_right", "window": (9, None)}],
-    ids=str,
-)
+@pytest.mark.parametrize("keywords", OPTIONS, ids=str)
 @pytest.mark.emulated
 def test_every_option(device, keywords):
-    shapes = (2, 4, QUERIES, 4), (2, 2, KEYS, 4), (2, 2, KEYS, 3), (1, 4, 1, KEYS), 4
-    mask = torch.rand(2, 1, QUERIES, KEYS, device=device) > 0.3
-    mask[0, 0, 66] = False
-    keywords = keywords | {"mask": mask, "alibi": torch.rand(2, 4, device=device) / 9}
-
-    def using(function):
-        return lambda q, k, v, bias, sinks: function(
-            q, k, v, bias=bias, sinks=sinks, return_lse=True, **keywords
-        )
-
-    inputs = wide(*shapes, device=device)
-    assert_same_tangents(using(rapt.attention), using(plain_attention), inputs)
+    attend, exact, inputs = with_every_option(device, keywords)
+    assert_same_tangents(attend, exact, [x.detach() for x in inputs])
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -1,7 +1,5 @@
 """transformers' continuous batching gives eager's tokens, from pages read in place."""
 
-import os
-
 import pytest
 import torch
 
@@ -10,20 +8,11 @@ from plain import assert_near
 
 transformers = pytest.importorskip("transformers")
 from rapt.transformers import _continuous  # noqa: E402
+from test_models import SMALL, pretrained  # noqa: E402
 
 served = pytest.mark.skipif(
     not _continuous._is_served(), reason="rapt refuses this version's continuous batching"
 )
-SMALL = {
-    "vocab_size": 99,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.2,
-}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8}
 LATENT |= {"head_dim": 8, "v_head_dim": 16, "num_key_value_heads": 4, "first_k_dense_replace": 4}
 CONFIGS = {
@@ -54,7 +43,8 @@ def calls(monkeypatch):
 
 
 def tiny(name, device):
-    config = transformers.AutoConfig.for_model(name, **SMALL | CONFIGS.get(name, {}))
+    sizes = SMALL | {"num_hidden_layers": 4} | CONFIGS.get(name, {})
+    config = transformers.AutoConfig.for_model(name, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="rapt")
     for layer in model.model.layers:
         if hasattr(layer.self_attn, "sinks"):
@@ -122,7 +112,7 @@ def test_cuda_graphs_by_default(gpu, name, monkeypatch):
 
 
 @served
-@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="it downloads a model")
+@pretrained
 def test_pretrained(device, calls):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     texts = ["The river rose all night, and by morning the whole of the lower town", "Once"]

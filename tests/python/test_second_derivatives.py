@@ -31,17 +31,8 @@ def assert_same_penalty(attend, exact, inputs):
         assert_near(one, other, factor=2)  # two passes
 
 
-@pytest.mark.parametrize(
-    "keywords",
-    [
-        {"causal": "top_left", "softcap": 2.0},
-        {"causal": "bottom_right", "window": (9, None), "scale": 0.3},
-        {"window": (5, 7)},
-    ],
-    ids=str,
-)
-@pytest.mark.emulated
-def test_every_option(device, keywords):
+def with_every_option(device, keywords):
+    """rapt's function, the plain one, and their inputs."""
     shapes = (2, 4, QUERIES, 4), (2, 2, KEYS, 4), (2, 2, KEYS, 3), (1, 4, 1, KEYS), 4
     mask = torch.rand(2, 1, QUERIES, KEYS, device=device) > 0.3
     mask[0, 0, 66] = False
@@ -52,7 +43,20 @@ def test_every_option(device, keywords):
             q, k, v, bias=bias, sinks=sinks, return_lse=True, **keywords
         )
 
-    assert_same_penalty(using(rapt.attention), using(plain_attention), wide(*shapes, device=device))
+    return using(rapt.attention), using(plain_attention), wide(*shapes, device=device)
+
+
+OPTIONS = [
+    {"causal": "top_left", "softcap": 2.0},
+    {"causal": "bottom_right", "window": (9, None), "scale": 0.3},
+    {"window": (5, 7)},
+]
+
+
+@pytest.mark.parametrize("keywords", OPTIONS, ids=str)
+@pytest.mark.emulated
+def test_every_option(device, keywords):
+    assert_same_penalty(*with_every_option(device, keywords))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

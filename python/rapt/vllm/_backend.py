@@ -6,10 +6,10 @@ import torch
 import vllm
 from vllm.v1.attention import backend
 
+from .._frameworks import MAX_WIDTH
 from ._layer import CACHES, Batch, Layer
 
 _OLDEST = (0, 36)
-_WIDEST_HEAD = 1024
 
 if vllm.__version_tuple__[:2] < _OLDEST:  # whose caches have other layouts
     raise ImportError(
@@ -71,7 +71,7 @@ class RaptBackend(backend.AttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= _WIDEST_HEAD
+        return head_size <= MAX_WIDTH
 
     @classmethod
     def supports_compute_capability(cls, capability: Any) -> bool:

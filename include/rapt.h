@@ -153,6 +153,16 @@ typedef struct rapt_attention_args {
      * of its last m keys only if element (i, j) is true. n is Lq unless queries are packed; a
      * longer sequence, such as a prefill, then has no tree. */
     rapt_tensor tree_mask;
+
+    /* Optional int32 or int64 of rank 4, to (B, Hkv, Lq, n). A query sees only the keys that it
+     * lists, by position in its sequence, and each as often as it lists it. -1 is no key. The CPU
+     * refuses any other number outside the sequence, and a GPU takes it for no key. */
+    rapt_tensor indices;
+
+    /* Optional bool, to (B, H, ceil(Lq / block_rows), ceil(Lk / block_keys)): a mask with one
+     * element for each block of queries and keys. The sizes are positive multiples of 64. */
+    rapt_tensor block_mask;
+    int32_t block_rows, block_keys;
 } rapt_attention_args;
 
 /* The gradients of one attention call. Each has the shape of the tensor that it belongs to. All but
@@ -271,7 +281,8 @@ RAPT_API rapt_status rapt_attention_explain(const rapt_attention_args *args,
                                             rapt_explanation *explanation);
 
 /* Computes gradients in linear memory. `args` is the forward call's, with its out and lse as they
- * were written and a workspace of the size below. It may have no pages, FP8 or tree_mask. */
+ * were written and a workspace of the size below. It may have no pages, FP8, tree_mask or
+ * indices. */
 RAPT_API rapt_status rapt_attention_backward(const rapt_attention_args *args,
                                              const rapt_gradient_args *gradients);
 
@@ -287,8 +298,9 @@ RAPT_API rapt_status rapt_plan_create(const rapt_attention_args *args,
                                       uint64_t *bytes);
 
 /* Runs like the function that was planned. The data pointers, the workspace, the stream, the seed,
- * parallel_for and pool may differ from the plan's. A call is refused if anything else does, or if
- * a tensor's pointer is less well aligned than it was, counting up to 16 bytes. */
+ * parallel_for and pool may differ from the plan's. A call is refused if anything else does, if a
+ * tensor's pointer is less well aligned than it was, counting up to 16 bytes, or if v was a view of
+ * keys wider than 256 and no longer is. */
 RAPT_API rapt_status rapt_plan_run(const rapt_plan *plan, const rapt_attention_args *args,
                                    const rapt_gradient_args *gradients);
 

@@ -1,28 +1,55 @@
 #include "fields.h"
 
+#include "core/validate.h"
+
 #define FIELD(name, kind) \
     { #name, kind, offsetof(STRUCT, name), 0 }
 #define OPTIONAL(name, kind) \
     { #name, kind, offsetof(STRUCT, name), offsetof(STRUCT, has_##name) }
+/* These lie past the struct, which must be that of an Arguments. */
+#define EXTRA(name, kind) \
+    { #name, kind, offsetof(Arguments, extras.name), 0 }
 
 #define STRUCT rapt_attention_args
 FieldTable attention_fields = {(const Field[]){
-    FIELD(backend, INT32),        FIELD(q, HEADS_TENSOR),
-    FIELD(k, HEADS_TENSOR),       FIELD(v, HEADS_TENSOR),
-    FIELD(out, HEADS_TENSOR),     FIELD(lse, TENSOR),
-    FIELD(mask, TENSOR),          FIELD(bias, TENSOR),
-    FIELD(alibi, TENSOR),         FIELD(sinks, TENSOR),
-    FIELD(q_offsets, TENSOR),     FIELD(k_offsets, TENSOR),
-    FIELD(k_lengths, TENSOR),     FIELD(pages, TENSOR),
-    OPTIONAL(scale, DOUBLE),      FIELD(softcap, DOUBLE),
-    OPTIONAL(window_left, INT64), OPTIONAL(window_right, INT64),
-    FIELD(causal, BYTE),          FIELD(precise, BYTE),
-    FIELD(batch_invariant, BYTE), FIELD(dropout, DOUBLE),
-    FIELD(seed, INT64),           FIELD(seed_offset, TENSOR),
-    FIELD(lse_rest, TENSOR),      FIELD(k_scale, TENSOR),
-    FIELD(v_scale, TENSOR),       FIELD(k_scale_value, DOUBLE),
-    FIELD(v_scale_value, DOUBLE), FIELD(tree_mask, TENSOR),
-    {"deterministic", UNUSED},    {0},
+    FIELD(backend, INT32),
+    FIELD(q, HEADS_TENSOR),
+    FIELD(k, HEADS_TENSOR),
+    FIELD(v, HEADS_TENSOR),
+    FIELD(out, HEADS_TENSOR),
+    FIELD(lse, TENSOR),
+    FIELD(mask, TENSOR),
+    FIELD(bias, TENSOR),
+    FIELD(alibi, TENSOR),
+    FIELD(sinks, TENSOR),
+    FIELD(q_offsets, TENSOR),
+    FIELD(k_offsets, TENSOR),
+    FIELD(k_lengths, TENSOR),
+    FIELD(pages, TENSOR),
+    OPTIONAL(scale, DOUBLE),
+    FIELD(softcap, DOUBLE),
+    OPTIONAL(window_left, INT64),
+    OPTIONAL(window_right, INT64),
+    FIELD(causal, BYTE),
+    FIELD(precise, BYTE),
+    FIELD(batch_invariant, BYTE),
+    FIELD(dropout, DOUBLE),
+    FIELD(seed, INT64),
+    FIELD(seed_offset, TENSOR),
+    FIELD(lse_rest, TENSOR),
+    FIELD(k_scale, TENSOR),
+    FIELD(v_scale, TENSOR),
+    FIELD(k_scale_value, DOUBLE),
+    FIELD(v_scale_value, DOUBLE),
+    FIELD(tree_mask, TENSOR),
+    FIELD(indices, TENSOR),
+    FIELD(block_mask, TENSOR),
+    FIELD(block_rows, INT32),
+    FIELD(block_keys, INT32),
+    EXTRA(partial_blocks, TENSOR),
+    EXTRA(partial_bits, TENSOR),
+    {"deterministic", UNUSED},
+    {0},
 }};
 #undef STRUCT
 
@@ -105,12 +132,14 @@ void swap_heads_and_rows(rapt_tensor *t) {
 static bool fill_number(const Field *field, PyObject *value, void *slot) {
     if (field->kind == DOUBLE) *(double *)slot = PyFloat_AsDouble(value);
     if (field->kind == INT64) *(int64_t *)slot = PyLong_AsLongLong(value);
-    if (field->kind == INT32) *(int32_t *)slot = (int32_t)PyLong_AsLong(value);
+    if (field->kind == INT32) (void)PyArg_Parse(value, "i", slot);
     if (field->kind == BYTE) *(uint8_t *)slot = (uint8_t)PyLong_AsLong(value);
     if (!PyErr_Occurred()) return true;
     PyErr_Clear();
     PyErr_Format(PyExc_TypeError, "%s is %R; expected %s", field->name, value,
-                 field->kind == DOUBLE ? "a number" : "an integer below 2^63");
+                 field->kind == DOUBLE  ? "a number"
+                 : field->kind == INT32 ? "an integer below 2^31"
+                                        : "an integer below 2^63");
     return false;
 }
 

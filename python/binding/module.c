@@ -32,10 +32,11 @@ static bool check_count(Py_ssize_t count, Py_ssize_t expected) {
     ((args)->device = (place).device, (args)->device_index = (place).index, \
      (args)->stream = (place).stream)
 
-static bool read_attention(PyObject *fields, PyObject *token_major, Place *place,
-                           rapt_attention_args *args) {
+static bool read_attention(PyObject *fields, PyObject *token_major, Place *place, Arguments *call) {
+    rapt_attention_args *args = &call->args;
     *args = (rapt_attention_args){.size = sizeof *args};
-    if (!fill_fields(&attention_fields, fields, token_major == Py_True, place, args)) return false;
+    call->extras = (Extras){0};
+    if (!fill_fields(&attention_fields, fields, token_major == Py_True, place, call)) return false;
     SET_PLACE(args, *place);
     if (args->device == RAPT_CPU && place->of_torch)
         borrow_torch_threads(&args->threads, &args->parallel_for);
@@ -86,8 +87,7 @@ static rapt_status take_plan(const Arguments *call, rapt_plan **plan) {
         kept_plans[i] = NULL;
         return RAPT_OK;
     }
-    return rapt_plan_create(&call->args, call->gradients.size ? &call->gradients : NULL, plan,
-                            &(uint64_t){0});
+    return rapt_new_plan(call, plan);
 }
 
 static void keep_plan(rapt_plan *plan) {
@@ -103,7 +103,7 @@ static void keep_plan(rapt_plan *plan) {
 static bool read_call(PyObject *fields, PyObject *gradients, PyObject *token_major, Place *place,
                       Arguments *call) {
     call->gradients.size = 0;
-    if (!read_attention(fields, token_major, place, &call->args)) return false;
+    if (!read_attention(fields, token_major, place, call)) return false;
     if (gradients == Py_None) return true;
     call->gradients = (rapt_gradient_args){.size = sizeof call->gradients};
     return fill_fields(&gradient_fields, gradients, token_major == Py_True, place,
@@ -150,13 +150,14 @@ static void split_packed(rapt_tensor *q, rapt_tensor *k, rapt_tensor *v) {
 
 static PyObject *small_layer(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
     rapt_layer_args layer = {.size = sizeof layer};
-    rapt_attention_args args;
+    Arguments call;
     Place place = {0};
     Workspace workspace = {0};
     if (!check_count(count, 2) ||
         !fill_fields(&layer_fields, arguments[0], false, &place, &layer) ||
-        !read_attention(arguments[1], Py_False, &place, &args))
+        !read_attention(arguments[1], Py_False, &place, &call))
         return NULL;
+    rapt_attention_args args = call.args;
     split_packed(&layer.q_weight, &layer.k_weight, &layer.v_weight);
     split_packed(&layer.q_bias, &layer.k_bias, &layer.v_bias);
     if (args.device == RAPT_CUDA) { /* where a small layer needs no workspace, nor a second plan */

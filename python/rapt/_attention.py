@@ -55,6 +55,14 @@ def scale_fields(k_scale: Any, v_scale: Any) -> Fields:
     return fields
 
 
+def _block_fields(block_size: tuple[int, int] | None) -> Fields:
+    if block_size is None:
+        return {}
+    if not isinstance(block_size, (tuple, list)) or len(block_size) != 2:
+        raise ValueError(f"block_size is {block_size!r}; expected (queries, keys)")
+    return {"block_rows": block_size[0], "block_keys": block_size[1]}
+
+
 def _translated(
     fields: Fields,
     token_major: bool,
@@ -65,7 +73,7 @@ def _translated(
     for name in ("q", "k", "v"):
         if getattr(fields.get(name), "ndim", None) != 4:  # which saves small calls a call
             check_rank(name, fields.get(name))
-    for name in ("mask", "bias"):
+    for name in ("mask", "bias", "block_mask"):
         if name in fields:
             check_rank(name, fields[name])
     if causal is not False:
@@ -99,6 +107,9 @@ def attention(
     k_scale: float | Array | None = None,
     v_scale: float | Array | None = None,
     tree_mask: Array | None = None,
+    indices: Array | None = None,
+    block_mask: Array | None = None,
+    block_size: tuple[int, int] | None = None,
     return_lse: bool = False,
     out: Array | None = None,
     backend: str | None = None,
@@ -128,6 +139,10 @@ def attention(
         tree_mask: bool, broadcast to (sequences, n, n): which of a sequence's last n keys each of
             its n queries may see. A packed sequence with fewer queries takes the top left corner,
             and one with more has no tree.
+        indices: integers, broadcast to (batch, K/V heads, queries, n): the only keys that each
+            query sees, by position in its sequence. -1 is no key.
+        block_mask: a mask with one element for each block of queries and keys.
+        block_size: a block's queries and keys, in multiples of 64.
         return_lse: also return each row's log-sum-exp, as float32 (batch, heads, queries).
         out: where to write, in q's dtype or float32.
         backend, precise, deterministic, batch_invariant: see `set_options`; for this call alone.
@@ -145,6 +160,8 @@ def attention(
     }  # fmt: skip
     if k_scale is not None or v_scale is not None or tree_mask is not None:
         fields.update(scale_fields(k_scale, v_scale), tree_mask=tree_mask)
+    if indices is not None or block_mask is not None or block_size is not None:
+        fields.update(_block_fields(block_size), indices=indices, block_mask=block_mask)
     fields = _translated(fields, token_major, causal, window)
     result = framework.attend(fields, token_major, return_lse)
     return result if return_lse else result[0]
@@ -182,5 +199,6 @@ def explain(q: Array, k: Array, v: Array, **keywords: Any) -> Explanation:
         given.pop(name) for name in ("backend", "precise", "deterministic", "batch_invariant")
     ]
     scales = scale_fields(given.pop("k_scale"), given.pop("v_scale"))
+    given |= _block_fields(given.pop("block_size"))
     fields = _translated(given | scales | option_fields(*options), token_major, causal, window)
     return Explanation(*framework_of(q, "q").explain(fields, token_major))

@@ -27,7 +27,7 @@ TRACKABLE = (*DIFFERENTIABLE, "alibi", *SCALES)
 _SAVED = tuple(name for name in INPUTS if name != "seed_offset")
 # Checkpointing may keep the output and yet draw another seed, so that is no saved tensor.
 _KEPT = ("seed_offset", *SETTINGS)
-_SAVED_FOR_TANGENTS = (*_SAVED, "tree_mask")
+_SAVED_FOR_TANGENTS = (*_SAVED, "tree_mask", "indices")
 
 
 def direct_apply(function: Any) -> Any:
@@ -47,10 +47,11 @@ def refuse_missing_derivatives(
         if name not in DIFFERENTIABLE:
             what = "the slopes" if name == "alibi" else "a cache's scales"
             raise NotImplementedError(f"{name} {need}; rapt has none for {what}")
-    if tracked and fields.get("tree_mask") is not None:
-        raise NotImplementedError(
-            f"tree_mask is given, and {tracked[0]} {need}; expected a mask instead"
-        )
+    for name in ("tree_mask", "indices"):
+        if tracked and fields.get(name) is not None:
+            raise NotImplementedError(
+                f"{name} is given, and {tracked[0]} {need}; expected a mask instead"
+            )
     if tracked and fields["k"].dtype == torch.float8_e4m3fn:
         raise NotImplementedError(
             f"k has dtype float8_e4m3fn, and {tracked[0]} {need}; "

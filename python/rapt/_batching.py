@@ -18,6 +18,8 @@ from ._kernels import DIFFERENTIABLE
 from ._operators import RESULTS, argument_names, named
 
 _TIED_TO_BATCH = ("q_offsets", "k_offsets", "pages", "sinks")  # a longer batch would upset these
+_OF_SCORES = ("mask", "bias", "alibi", "block_mask", "partial_blocks")
+_OF_KV_HEADS = (*SCALES, "indices")
 
 
 def _kinds(call: Fields) -> list[str]:
@@ -40,7 +42,7 @@ class _Folding:
         """Where the mapped dimension goes, or None if there is no place for it."""
         if kind in ("q", "k", "v", "out", "d_out"):
             return self.into_heads * (1 + self.token_major)
-        if kind in ("lse", "lse_rest", "d_lse", "mask", "bias", "alibi", *SCALES):
+        if kind in ("lse", "lse_rest", "d_lse", *_OF_SCORES, *_OF_KV_HEADS):
             return int(self.into_heads)
         return (
             0 if kind in (("sinks",) if self.into_heads else ("k_lengths", "tree_mask")) else None
@@ -48,7 +50,7 @@ class _Folding:
 
     def extent(self, kind: str) -> int:
         """The batch or the heads of one sample, once it is broadcast."""
-        kind = "k" if kind in SCALES else kind
+        kind = "k" if kind in _OF_KV_HEADS else kind
         kind = kind if kind in ("k", "v") else "q" if "q" in self.shapes else "out"
         return int(self.shapes[kind][1 + self.axis(kind)])
 

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from ._frameworks import Fields, lse_shape
-from ._operators import FIELDS, named
+from ._operators import FIELDS, FORWARD_FIELDS, named
 
 _FORWARD, _BACKWARD = torch.ops.rapt.attention, torch.ops.rapt.attention_backward
 
@@ -24,11 +24,13 @@ def _scores(fields: Fields, token_major: bool) -> Any:
     if fields["pages"] is not None:
         keys *= fields["pages"].shape[1]
     pairs = _lengths(fields["q_offsets"], queries) * _lengths(fields["k_offsets"], keys)
+    if fields.get("indices") is not None:
+        pairs = queries * fields["indices"].shape[3]
     return heads * (int(pairs.sum()) if isinstance(pairs, torch.Tensor) else batch * pairs)
 
 
 def _count_forward(token_major: bool, wide: bool, *values: Any, **_: Any) -> Any:
-    fields = named(FIELDS, values[: len(FIELDS)])
+    fields = named(FORWARD_FIELDS, values)
     return 2 * _scores(fields, token_major) * (fields["q"].shape[3] + fields["v"].shape[3])
 
 

@@ -113,6 +113,23 @@ def _dropout_factors(fields: Fields, piece: _Piece) -> Tensor:
     return d_v[piece.q_batch, :, piece.keys].mT
 
 
+def _kept_by_blocks(fields: Fields, piece: _Piece, rows: Tensor, keys: Tensor) -> Tensor:
+    height, width = fields["block_rows"], fields["block_keys"]
+
+    def spread(blocks: Tensor) -> Tensor:
+        blocks = replace(piece, rows=_ALL, keys=_ALL).cut("mask", blocks)
+        return blocks[
+            :, :, rows[:, None] // height % blocks.shape[2], keys // width % blocks.shape[3]
+        ]
+
+    kept = spread(fields["block_mask"])
+    if fields["partial_blocks"] is None:
+        return kept
+    patterns, bit = spread(fields["partial_blocks"]), rows[:, None] % height * width + keys % width
+    words: Tensor = fields["partial_bits"][patterns.clamp(min=0), 0, bit // 32]
+    return kept & ((patterns < 0) | (words >> bit % 32 & 1).bool())
+
+
 def _grouped_product(x: Tensor, shared: Tensor) -> Tensor:
     batch, heads, rows, width = x.shape
     stacked = x.reshape(batch, shared.shape[1], heads // shared.shape[1] * rows, width)
@@ -127,6 +144,8 @@ def _attend(fields: Fields, piece: _Piece, *inputs: Any) -> tuple[Tensor, Tensor
     visible = (ahead >= -left) & (ahead <= right)
     if fields["mask"] is not None:
         visible = visible & piece.cut("mask", fields["mask"])
+    if fields["block_mask"] is not None:
+        visible = visible & _kept_by_blocks(fields, piece, rows, keys)
     if bias is not None:
         visible = visible & (bias != -inf)
     visible = visible.expand(*q.shape[:3], -1)

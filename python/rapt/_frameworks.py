@@ -19,9 +19,12 @@ INPUTS = (
     "k_lengths",
     "pages",
     "seed_offset",
+    "block_mask",
+    "partial_blocks",
+    "partial_bits",
 )
 SCALES = ("k_scale", "v_scale")
-FORWARD_INPUTS = (*SCALES, "tree_mask")  # which no backward pass takes
+FORWARD_INPUTS = (*SCALES, "tree_mask", "indices")  # which no backward pass takes
 BROADCAST_RANKS = {  # they are matched from the right
     "mask": 4,
     "bias": 4,
@@ -30,6 +33,9 @@ BROADCAST_RANKS = {  # they are matched from the right
     "k_scale": 2,
     "v_scale": 2,
     "tree_mask": 3,
+    "indices": 4,
+    "block_mask": 4,
+    "partial_blocks": 4,
 }
 TOP_LEFT, BOTTOM_RIGHT = 1, 2
 MAX_MERGE_PARTS = 16

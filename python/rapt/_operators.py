@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from . import _formula, _kernels
-from ._frameworks import FORWARD_INPUTS, INPUTS, SCALES, Fields
+from ._frameworks import INPUTS, SCALES, Fields
 
 SETTINGS = {
     "scale": "float",
@@ -25,10 +25,25 @@ SETTINGS = {
     "precise": "bool",
     "deterministic": "bool",
     "batch_invariant": "bool",
+    "block_rows": "int",
+    "block_keys": "int",
 }
 FIELDS = (*INPUTS, *SETTINGS)
 _SCALE_VALUES = ("k_scale_value", "v_scale_value")
-FORWARD_FIELDS = (*FIELDS, *FORWARD_INPUTS, *_SCALE_VALUES)
+# Later arguments come last and have defaults, so that saved programs keep working.
+_LATER_FIELDS = (
+    *SCALES,
+    "tree_mask",
+    *_SCALE_VALUES,
+    "indices",
+    "block_mask",
+    "partial_blocks",
+    "partial_bits",
+    "block_rows",
+    "block_keys",
+)
+_FIRST_FIELDS = tuple(name for name in FIELDS if name not in _LATER_FIELDS)
+FORWARD_FIELDS = (*_FIRST_FIELDS, *_LATER_FIELDS)
 RESULTS = ("out", "lse", "lse_rest")
 CACHE_FIELDS = (
     "k_cache",
@@ -48,10 +63,13 @@ CACHE_FIELDS = (
     *_SCALE_VALUES,
 )
 
-_FIELDS_SCHEMA = ", ".join(f"{SETTINGS.get(name, 'Tensor')}? {name}" for name in FIELDS)
-# Later arguments come last and have defaults, so that saved programs keep working.
-_SCALE_VALUES_SCHEMA = "float? k_scale_value=None, float? v_scale_value=None"
-_SCALES_SCHEMA = "Tensor? k_scale=None, Tensor? v_scale=None"
+
+def _schema(names: tuple[str, ...], default: str = "") -> str:
+    types = SETTINGS | dict.fromkeys(_SCALE_VALUES, "float")
+    return ", ".join(f"{types.get(name, 'Tensor')}? {name}{default}" for name in names)
+
+
+_FIELDS_SCHEMA = _schema(FIELDS)
 
 library = torch.library.Library("rapt", "FRAGMENT")
 
@@ -79,8 +97,8 @@ def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[.
 
 attention = _define(
     "attention",
-    f"(bool token_major, bool wide, {_FIELDS_SCHEMA}, {_SCALES_SCHEMA}, Tensor? tree_mask=None,"
-    f" {_SCALE_VALUES_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"(bool token_major, bool wide, {_schema(_FIRST_FIELDS)}, {_schema(_LATER_FIELDS, '=None')})"
+    " -> (Tensor, Tensor, Tensor)",
     lambda token_major, wide, *fields: _kernels.forward(
         named(FORWARD_FIELDS, fields), token_major, wide
     ),
@@ -132,8 +150,8 @@ append = torch.library.custom_op(
     mutates_args=("k_cache", "v_cache"),
     schema="(bool token_major, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, Tensor v,"
     " Tensor? k_lengths, Tensor? pages, Tensor? offsets, Tensor? cos, Tensor? sin, Tensor? q,"
-    f" bool interleaved, Tensor? slots=None, Tensor? positions=None, {_SCALES_SCHEMA},"
-    f" {_SCALE_VALUES_SCHEMA}) -> (Tensor, Tensor)",
+    " bool interleaved, Tensor? slots=None, Tensor? positions=None,"
+    f" {_schema((*SCALES, *_SCALE_VALUES), '=None')}) -> (Tensor, Tensor)",
 )
 append.register_fake(
     lambda token_major, *fields: _with_empty_for_none(

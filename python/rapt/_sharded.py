@@ -34,7 +34,7 @@ def _splits(fields: Fields, token_major: bool) -> list[_Split]:
 
 def _placement(name: str, shape: Any, split: _Split, token_major: bool) -> Placement:
     undivided = ("sinks",) if split == "batch" else ("k_lengths", "tree_mask")
-    if split is None or name in _PACKING or name in undivided:
+    if split is None or name in (*_PACKING, "partial_bits", *undivided):
         return Replicate()
     axis = 0 if split == "batch" else 1
     if name in BROADCAST_RANKS:

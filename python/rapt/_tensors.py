@@ -135,7 +135,10 @@ def _attend_indirectly(
     for name in _NUMBERS:
         if name in fields and type(fields[name]) is not float:
             fields[name] = plain_number(name, fields[name])
-    if "alibi" in fields or "tree_mask" in fields or fields["k"].dtype.itemsize == 1:
+    if (
+        not fields.keys().isdisjoint(("alibi", "tree_mask", "indices"))
+        or fields["k"].dtype.itemsize == 1
+    ):
         _refuse_missing_gradients(fields)
     if given is not None and any(map(is_tracked, (given, *map(fields.get, DIFFERENTIABLE)))):
         raise ValueError("out is given, and a gradient is required; expected one of the two")

@@ -94,17 +94,27 @@ rapt_status rapt_attention_explain(const rapt_attention_args *args, rapt_explana
     return rapt_plan_explain(&plan, explanation);
 }
 
-rapt_status rapt_plan_create(const rapt_attention_args *args, const rapt_gradient_args *gradients,
-                             rapt_plan **plan, uint64_t *bytes) {
-    if (!plan) return INVALID("plan is NULL; expected a place for the plan");
+rapt_status rapt_new_plan(const Arguments *call, rapt_plan **plan) {
     rapt_plan *made = malloc(sizeof *made);
-    const rapt_status status = made ? plan_call(args, gradients, made, bytes)
-                                    : FAIL(RAPT_OUT_OF_MEMORY, "there is no memory for a plan");
+    if (!made) return FAIL(RAPT_OUT_OF_MEMORY, "there is no memory for a plan");
+    made->arguments = *call;
+    const rapt_status status = rapt_make_plan(made, true);
     if (status)
         free(made);
     else
         *plan = made;
     return status;
+}
+
+rapt_status rapt_plan_create(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                             rapt_plan **plan, uint64_t *bytes) {
+    if (!plan) return INVALID("plan is NULL; expected a place for the plan");
+    if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
+    Arguments call;
+    TRY(rapt_read_arguments(args, gradients, &call));
+    TRY(rapt_new_plan(&call, plan));
+    *bytes = with_alignment_room((*plan)->plan.workspace_bytes);
+    return RAPT_OK;
 }
 
 rapt_status rapt_plan_run(const rapt_plan *plan, const rapt_attention_args *args,

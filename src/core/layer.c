@@ -86,6 +86,7 @@ static rapt_status plan_call(const rapt_layer_args *layer, const rapt_attention_
     TRY(rapt_read_struct("attention", attention, inner, sizeof *inner,
                          END_OF(rapt_attention_args, pool)));
     call->attention.arguments.gradients.size = 0;
+    call->attention.arguments.extras = (Extras){0};
     if (is_given(&inner->q) || is_given(&inner->k) || is_given(&inner->v) || is_given(&inner->out))
         return INVALID("attention has q, k, v or out; expected none, as the layer makes them");
     for (int32_t i = 0; i < PROJECTIONS; i++)

@@ -17,7 +17,7 @@ typedef struct Request {
 
 /* ---- Running ---- */
 
-enum { NO_BUFFER, WORKSPACE_BUFFER, FIRST_TENSOR_BUFFER, BUFFERS = 27, BUFFER_SHIFT = 56 };
+enum { NO_BUFFER, WORKSPACE_BUFFER, FIRST_TENSOR_BUFFER, BUFFERS = 31, BUFFER_SHIFT = 56 };
 
 static inline char *address_in(int32_t buffer, uintptr_t offset) {
     return (char *)((uintptr_t)buffer << BUFFER_SHIFT | offset);
@@ -124,7 +124,7 @@ static inline int32_t most_short_queries(const Problem *p) {
  * both. The rows of a single query's tile can then be the heads that share its keys. */
 static inline bool may_pack_heads(const Problem *p) {
     return p->batch_invariant && p->group > 1 && p->q.stride[HEAD] && !p->mask.stride[HEAD] &&
-           !(p->features & (FEATURE_BIAS | FEATURE_ALIBI | FEATURE_DROPOUT));
+           !(p->features & (FEATURE_BIAS | FEATURE_ALIBI | FEATURE_DROPOUT | FEATURE_BLOCK_MASK));
 }
 
 static inline bool is_long_part(const Problem *p) { return p->last_skipped && !p->first_skipped; }

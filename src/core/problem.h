@@ -16,6 +16,8 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
     X(NARROW_KV, "16-bit keys under float32 queries")           \
     X(FP8_KV, "an FP8 cache")                                   \
     X(TREE_MASK, "tree_mask")                                   \
+    X(INDICES, "indices")                                       \
+    X(BLOCK_MASK, "block_mask")                                 \
     X(BIAS, "a bias")                                           \
     X(ALIBI, "ALiBi")                                           \
     X(SOFTCAP, "a softcap")                                     \
@@ -55,6 +57,8 @@ typedef struct CacheScale {
  *   mask, bias    (batch, heads, q_len, k_len)
  *   alibi, sinks  (sequences, heads)
  *   tree_mask     (sequences, tree_size, tree_size)
+ *   indices       (batch, kv_heads, q_len, listed_keys)
+ *   block_mask    (batch, heads, blocks of block_rows queries, blocks of block_keys keys)
  *   offsets       (sequences + 1)
  *   k_lengths     (sequences)
  *   pages         (sequences, k_len / k_rows) */
@@ -80,6 +84,12 @@ typedef struct Problem {
     int32_t tree_size;          /* 0 without a tree_mask */
     View tree_mask;
     CacheScale k_scale, v_scale;
+    View indices, block_mask;
+    /* For each block, the number of its pattern in partial_bits, or -1 if it is whole. A pattern
+     * has a bit for each (row, key), set if visible, and then the same for each (key, row). */
+    View partial_blocks, partial_bits;
+    int32_t listed_keys, block_rows, block_keys;
+    bool shares_kv; /* keys are wider than 256, and V is a view of their first columns */
 } Problem;
 
 SHARED_INLINE bool needs_score_mods(const Problem *p) { return p->features & SCORE_MOD_FEATURES; }
@@ -178,20 +188,47 @@ SHARED_INLINE float cache_scale(const Problem *p, const CacheScale *scale, int32
     return scale->all * ((const float *)each->data)[view_index(each, sequence, kv_head, 0, 0)];
 }
 
+/* Entry `slot` of a query's indices. Both count within the sequence, but it may lie anywhere. */
+SHARED_INLINE int64_t listed_key(const Problem *p, const Sequence *s, int32_t kv_head,
+                                 int32_t query, int32_t slot) {
+    return load_integer(&p->indices,
+                        view_index(&p->indices, s->q_batch, kv_head, s->q_start + query, slot));
+}
+
+/* The row and the column count in the whole of q and k, as for a mask. */
+SHARED_INLINE bool block_hides(const Problem *p, int32_t batch, int32_t head, uint32_t row,
+                               uint32_t column) {
+    if (!p->block_mask.dtype) return false;
+    const uint32_t strip = row / p->block_rows, block = column / p->block_keys;
+    if (!load_bool(&p->block_mask, view_index(&p->block_mask, batch, head, strip, block)))
+        return true;
+    const View *numbers = &p->partial_blocks, *bits = &p->partial_bits;
+    const int64_t pattern =
+        numbers->dtype ? load_integer(numbers, view_index(numbers, batch, head, strip, block)) : -1;
+    const uint32_t bit =
+        (row - strip * p->block_rows) * p->block_keys + (column - block * p->block_keys);
+    return pattern >= 0 &&
+           !(((const uint32_t *)bits->data)[pattern * bits->stride[0] + bit / 32] >> bit % 32 & 1);
+}
+
 /* Whether the bounds, the masks and the bias together hide a key from these queries and heads. */
 SHARED_INLINE bool is_key_hidden(const Problem *p, const Sequence *s, int32_t index, Range queries,
                                  Range heads, int32_t key) {
     const View *mask = &p->mask, *bias = &p->bias;
     const int64_t facing = (int64_t)key - s->shift; /* the query at this key */
     const int32_t first = clamp_to_i32(facing - p->right, queries.begin, queries.end);
-    const bool by_row = mask->stride[ROW] || bias->stride[ROW] || key >= first_tree_key(p, s);
+    const bool by_row = mask->stride[ROW] || bias->stride[ROW] || p->block_mask.dtype ||
+                        key >= first_tree_key(p, s);
     const int32_t end =
         clamp_to_i32(min_i64(facing + p->left, by_row ? INT32_MAX : first) + 1, first, queries.end);
-    if (!mask->stride[HEAD] && !bias->stride[HEAD]) heads.end = heads.begin + 1;
+    if (!mask->stride[HEAD] && !bias->stride[HEAD] && !p->block_mask.stride[HEAD] &&
+        !p->partial_blocks.stride[HEAD])
+        heads.end = heads.begin + 1;
     const int32_t batch = s->q_batch, column = s->k_start + key;
     for (int32_t row = s->q_start + end - 1; row >= s->q_start + first; row--)
         for (int32_t head = heads.begin; head < heads.end; head++)
             if (!tree_hides(p, s, index, row - s->q_start, key) &&
+                !block_hides(p, batch, head, row, column) &&
                 (!mask->dtype || load_bool(mask, view_index(mask, batch, head, row, column))) &&
                 (!bias->dtype ||
                  load_float(bias, view_index(bias, batch, head, row, column)) != -INFINITY))

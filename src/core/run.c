@@ -42,6 +42,8 @@ const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, boo
     if (call->gradients.size &&
         call->gradients.deterministic != plan->arguments.gradients.deterministic)
         return "deterministic";
+    const bool shares_kv = plan->request.problem.shares_kv;
+    if ((shares_kv || exactly) && rapt_shares_kv(a) != shares_kv) return "v";
 #define DIFFERS(name) memcmp(&a->name, &planned->name, sizeof a->name) != 0 ? #name:
     // clang-format off
     // NOLINTBEGIN(bugprone-suspicious-memory-comparison): an unused scale may be NaN
@@ -49,7 +51,7 @@ const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, boo
            DIFFERS(has_scale) DIFFERS(scale) DIFFERS(softcap) DIFFERS(dropout) DIFFERS(precise)
            DIFFERS(has_window_left) DIFFERS(window_left) DIFFERS(has_window_right)
            DIFFERS(window_right) DIFFERS(batch_invariant) DIFFERS(k_scale_value)
-           DIFFERS(v_scale_value) NULL;
+           DIFFERS(v_scale_value) DIFFERS(block_rows) DIFFERS(block_keys) NULL;
     // NOLINTEND(bugprone-suspicious-memory-comparison)
     // clang-format on
 }

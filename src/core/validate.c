@@ -6,6 +6,8 @@
     { #name, offsetof(Arguments, args.name), offsetof(Request, problem.name), rank, use }
 #define OF_SCALE(name) \
     { #name, offsetof(Arguments, args.name), offsetof(Request, problem.name.each), 2, READ }
+#define OF_EXTRAS(name, rank) \
+    { #name, offsetof(Arguments, extras.name), offsetof(Request, problem.name), rank, READ }
 #define OF_GRADIENTS(name, rank, use) \
     { #name, offsetof(Arguments, gradients.name), offsetof(Request, gradients.name), rank, use }
 
@@ -27,6 +29,10 @@ const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
                                  OF_ARGS(tree_mask, 3, READ),
                                  OF_SCALE(k_scale),
                                  OF_SCALE(v_scale),
+                                 OF_ARGS(indices, 4, READ),
+                                 OF_ARGS(block_mask, 4, READ),
+                                 OF_EXTRAS(partial_blocks, 4),
+                                 OF_EXTRAS(partial_bits, 3),
                                  OF_GRADIENTS(d_out, 4, READ),
                                  OF_GRADIENTS(d_lse, 3, READ),
                                  OF_GRADIENTS(d_q, 4, WRITTEN_BACKWARD),
@@ -40,6 +46,7 @@ rapt_status rapt_read_arguments(const rapt_attention_args *args,
     TRY(rapt_read_struct("args", args, &call->args, sizeof *args,
                          END_OF(rapt_attention_args, pool)));
     call->gradients.size = 0;
+    call->extras = (Extras){0};
     return gradients ? rapt_read_struct("gradients", gradients, &call->gradients, sizeof *gradients,
                                         END_OF(rapt_gradient_args, d_sinks))
                      : RAPT_OK;
@@ -65,6 +72,8 @@ static rapt_status check_tensors(const rapt_attention_args *a) {
     TRY(check_optional("k_offsets", &a->k_offsets, INTEGER_DTYPES, 1));
     TRY(check_optional("k_lengths", &a->k_lengths, INTEGER_DTYPES, 1));
     TRY(check_optional("tree_mask", &a->tree_mask, DTYPE_BIT(RAPT_BOOL), ANY_RANK));
+    TRY(check_optional("indices", &a->indices, INTEGER_DTYPES, 4));
+    TRY(check_optional("block_mask", &a->block_mask, DTYPE_BIT(RAPT_BOOL), ANY_RANK));
     return check_optional("pages", &a->pages, INTEGER_DTYPES, 2);
 }
 
@@ -155,6 +164,41 @@ static rapt_status read_tree(const rapt_attention_args *a, Problem *p) {
                                 "(sequences, queries, queries)");
 }
 
+static rapt_status read_indices(const rapt_attention_args *a, Problem *p) {
+    if (!a->indices.dtype) return RAPT_OK;
+    p->listed_keys = (int32_t)a->indices.shape[COLUMN];
+    return rapt_check_broadcast("indices", &a->indices, 4,
+                                (int64_t[]){p->batch, p->kv_heads, p->q_len, p->listed_keys},
+                                "(batch, K/V heads, queries, listed keys)");
+}
+
+static rapt_status read_blocks(const Arguments *call, Problem *p) {
+    const rapt_attention_args *a = &call->args;
+    const int32_t rows = p->block_rows = a->block_rows, keys = p->block_keys = a->block_keys;
+    if (!a->block_mask.dtype)
+        return rows || keys ? INVALID("block_mask is absent; expected one with a block size")
+                            : RAPT_OK;
+    if (rows <= 0 || keys <= 0 || rows % 64 || keys % 64)
+        return INVALID("block_mask has blocks of %d queries and %d keys; expected a block size in "
+                       "positive multiples of 64",
+                       rows, keys);
+    const int64_t blocks[] = {p->batch, p->heads, ceil_div(p->q_len, rows),
+                              ceil_div(p->k_len, keys)};
+    const char *meaning = "(batch, heads, blocks of queries, blocks of keys)";
+    if (call->extras.partial_blocks.dtype)
+        TRY(rapt_check_broadcast("partial_blocks", &call->extras.partial_blocks, 4, blocks,
+                                 meaning));
+    return rapt_check_broadcast("block_mask", &a->block_mask, 4, blocks, meaning);
+}
+
+bool rapt_shares_kv(const rapt_attention_args *a) {
+    const int64_t qk_width = a->k.shape[COLUMN], v_width = a->v.shape[COLUMN];
+    if (qk_width <= 256 || a->k.data != a->v.data || v_width > qk_width - !a->k.data) return false;
+    for (int32_t i = BATCH; i <= COLUMN; i++)
+        if (a->v.shape[i] > 1 && a->k.stride[i] != a->v.stride[i]) return false;
+    return true;
+}
+
 static rapt_status read_window_side(const char *name, bool given, int64_t keys, int32_t *bound) {
     if (given && keys < 0) return INVALID("%s is %" PRId64 "; expected 0 or more", name, keys);
     *bound = given ? clamp_to_i32(keys, 0, UNBOUNDED) : UNBOUNDED;
@@ -204,6 +248,7 @@ static rapt_status check_gradients(const rapt_attention_args *a, const rapt_grad
     if (a->k.dtype == RAPT_FLOAT8_E4M3)
         return INVALID("k has dtype float8_e4m3fn; expected 16 bits or more, for gradients");
     if (a->tree_mask.dtype) return INVALID("tree_mask is given; expected a mask, for gradients");
+    if (a->indices.dtype) return INVALID("indices is given; expected a mask, for gradients");
     if (!a->lse.dtype)
         return INVALID("lse is absent; expected the one that the forward call wrote");
     if (!is_given(&g->d_out)) return INVALID("d_out is absent; expected the gradient of out");
@@ -223,8 +268,10 @@ static uint32_t features_of(const Problem *p, const Gradients *g) {
            IF(p->sinks.dtype, SINKS) | IF(p->q_offsets.dtype || p->k_offsets.dtype, OFFSETS) |
            IF(p->k_lengths.dtype || p->pages.dtype, CACHE) |
            IF(p->k.dtype != p->q.dtype && !fp8, NARROW_KV) | IF(fp8, FP8_KV) |
-           IF(p->tree_size, TREE_MASK) | IF(p->bias.dtype, BIAS) | IF(p->alibi.dtype, ALIBI) |
-           IF(p->softcap != 0, SOFTCAP) | IF(p->dropout_threshold, DROPOUT) |
+           IF(p->tree_size, TREE_MASK) | IF(p->indices.dtype, INDICES) |
+           IF(p->block_mask.dtype, BLOCK_MASK) | IF(p->bias.dtype, BIAS) |
+           IF(p->alibi.dtype, ALIBI) | IF(p->softcap != 0, SOFTCAP) |
+           IF(p->dropout_threshold, DROPOUT) |
            IF(!(p->scale > 0x1p-60 && p->scale < 0x1p60), ANY_SCALE) |
            IF(p->batch_invariant, BATCH_INVARIANT) | IF(p->precise, PRECISE) |
            IF(p->lse_rest.dtype, LSE_REST) | IF(!p->k_len || !p->k_batch, NO_KEYS) |
@@ -240,10 +287,11 @@ static void read_views(const Arguments *call, Request *r) {
                 rapt_view_of(tensor_of(call, i), rapt_operands[i].rank);
     /* Expanded heads of K and V are shared heads, but each gets a gradient of its own. */
     if (!call->gradients.size && !p->k.stride[HEAD] && !p->v.stride[HEAD] &&
-        !p->k_scale.each.stride[HEAD] && !p->v_scale.each.stride[HEAD])
+        !p->k_scale.each.stride[HEAD] && !p->v_scale.each.stride[HEAD] && !p->indices.stride[HEAD])
         p->kv_heads = 1;
     p->group = max_i32(p->heads / max_i32(p->kv_heads, 1), 1);
     r->gradients.deterministic = call->gradients.size && call->gradients.deterministic;
+    p->shares_kv = rapt_shares_kv(&call->args);
     p->features = features_of(p, &r->gradients);
 }
 
@@ -265,6 +313,8 @@ rapt_status rapt_validate(const Arguments *call, Request *request) {
     TRY(read_keys(args, problem));
     TRY(check_shapes(args, problem));
     TRY(read_tree(args, problem));
+    TRY(read_indices(args, problem));
+    TRY(read_blocks(call, problem));
     TRY(read_options(args, problem));
     TRY(check_size(problem));
     if (call->gradients.size) TRY(check_gradients(args, &call->gradients));
@@ -313,11 +363,27 @@ static rapt_status check_cache(const Problem *p, int32_t index) {
     return RAPT_OK;
 }
 
+static rapt_status check_listed_keys(const Problem *p, int32_t index) {
+    const Sequence s = sequence_at(p, index);
+    for (int32_t head = 0; head < (p->indices.stride[HEAD] ? p->kv_heads : 1); head++)
+        for (int32_t query = 0; query < s.q_len; query++)
+            for (int32_t slot = 0; slot < p->listed_keys; slot++) {
+                const int64_t key = listed_key(p, &s, head, query, slot);
+                if (key < -1 || key >= s.k_len)
+                    return INVALID("indices[%d][%d][%d][%d] is %" PRId64 "; expected -1, or one of "
+                                   "the sequence's %d keys",
+                                   s.q_batch, head, s.q_start + query, slot, key, s.k_len);
+            }
+    return RAPT_OK;
+}
+
 rapt_status rapt_check_indices(const Problem *p) {
     TRY(check_offsets("q_offsets", &p->q_offsets, p->sequences, p->q_len));
     TRY(check_offsets("k_offsets", &p->k_offsets, p->sequences, p->k_len));
     for (int32_t i = 0; (p->k_lengths.dtype || p->pages.dtype) && i < p->sequences; i++)
         TRY(check_cache(p, i));
+    for (int32_t i = 0; p->listed_keys && p->kv_heads && i < p->sequences; i++)
+        TRY(check_listed_keys(p, i));
     return RAPT_OK;
 }
 

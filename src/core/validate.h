@@ -4,10 +4,17 @@
 #include "core/plan.h"
 #include "core/tensor.h"
 
+/* What only the Python binding gives; see Problem. */
+typedef struct Extras {
+    rapt_tensor partial_blocks; /* int32, broadcast like block_mask */
+    rapt_tensor partial_bits;   /* dense int32 (patterns, 2, block_rows * block_keys / 32) */
+} Extras;
+
 /* A caller's structs, at this release's sizes. A forward call's gradients have a size of 0. */
 typedef struct Arguments {
     rapt_attention_args args;
     rapt_gradient_args gradients;
+    Extras extras;
 } Arguments;
 
 /* A tensor of Arguments, and its view in a Request. */
@@ -18,7 +25,7 @@ typedef struct Operand {
     enum { READ, WRITTEN_FORWARD, WRITTEN_BACKWARD } use;
 } Operand;
 
-enum { FORWARD_OPERANDS = 18, OPERANDS = 25 };
+enum { FORWARD_OPERANDS = 22, OPERANDS = 29 };
 extern const Operand rapt_operands[OPERANDS];
 
 static inline int32_t count_operands(const Arguments *call) {
@@ -36,7 +43,10 @@ rapt_status rapt_read_arguments(const rapt_attention_args *args,
 /* Also opens the device. Reads no tensor's data. */
 rapt_status rapt_validate(const Arguments *call, Request *request);
 
-/* Checks offsets, lengths and the pages that queries reach, which must be in host memory. */
+/* Whether V is a view of wide keys, as a latent cache is. Two NULL pointers need a narrower V. */
+bool rapt_shares_kv(const rapt_attention_args *args);
+
+/* Checks offsets, lengths, indices and the pages that queries reach, all in host memory. */
 rapt_status rapt_check_indices(const Problem *problem);
 rapt_status rapt_check_page(const Problem *problem, const Sequence *sequence, int32_t key);
 

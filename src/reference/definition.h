@@ -56,6 +56,7 @@ SHARED_INLINE double score_of(const Problem *p, const QueryRow *row, int32_t key
     const Sequence *s = &row->sequence;
     const int32_t column = s->k_start + key;
     if (tree_hides(p, s, row->sequence_index, row->query, key) ||
+        block_hides(p, s->q_batch, row->head, s->q_start + row->query, column) ||
         (p->mask.dtype && !load_bool(&p->mask, index_in_row(&p->mask, row, column))))
         return -INFINITY;
     double bias = p->bias.dtype ? load_double(&p->bias, index_in_row(&p->bias, row, column)) : 0;
@@ -70,6 +71,19 @@ SHARED_INLINE double score_of(const Problem *p, const QueryRow *row, int32_t key
     /* Users write -1e9 for "hidden" and rely on an fp32 sum, in which it swallows the score. */
     if (fabs(bias) >= 0x1p24 && p->bias.dtype != RAPT_FLOAT64) return (float)(score + bias);
     return score + bias;
+}
+
+/* A row goes through the slots of its indices, or else through its keys. */
+SHARED_INLINE Range slots_of(const Problem *p, const QueryRow *row) {
+    const Range listed = {0, p->listed_keys};
+    return p->indices.dtype ? listed : row->keys;
+}
+
+/* One of row->keys, or -1. */
+SHARED_INLINE int32_t key_in_slot(const Problem *p, const QueryRow *row, int32_t slot) {
+    if (!p->indices.dtype) return slot;
+    const int64_t key = listed_key(p, &row->sequence, row->head / p->group, row->query, slot);
+    return key >= row->keys.begin && key < row->keys.end ? (int32_t)key : -1;
 }
 
 /* What dropout multiplies a key's weight by. */

@@ -77,9 +77,13 @@ SHARED_INLINE void attend_row(const Problem *p, int64_t number, int32_t lane) {
     double top =
         p->sinks.dtype ? load_double(&p->sinks, row.head * p->sinks.stride[HEAD]) : -INFINITY;
     double sum = top != -INFINITY, own = 0;
-    for (int32_t key = row.keys.begin; key < row.keys.end; key++) {
-        const int32_t turn = (key - row.keys.begin) % TASK_LANES;
-        if (turn == 0 && lane < row.keys.end - key) own = score_of(p, &row, key + lane);
+    const Range slots = slots_of(p, &row);
+    for (int32_t slot = slots.begin; slot < slots.end; slot++) {
+        const int32_t turn = (slot - slots.begin) % TASK_LANES, key = key_in_slot(p, &row, slot);
+        if (turn == 0 && lane < slots.end - slot) {
+            const int32_t own_key = key_in_slot(p, &row, slot + lane);
+            own = own_key < 0 ? -INFINITY : score_of(p, &row, own_key);
+        }
         const double score = value_in_lane(own, turn), higher = fmax(top, score);
         if (score == -INFINITY) continue;
         const double weight = exp(score - higher), decay = exp(top - higher);

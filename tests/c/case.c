@@ -49,18 +49,50 @@ static bool is_in_tree(const Case *c, int32_t sequence, int32_t query, int32_t k
     return key != 1 && hash(c, TREE_MASK, (int32_t[]){sequence, query, key, 0}) % 3;
 }
 
+/* Takes a block's coordinates. The second column of blocks is hidden from every query. */
+static bool keeps_block(const Case *c, const int32_t *place) {
+    int32_t at[4];
+    for (int32_t i = 0; i < 4; i++)
+        at[i] = c->block_broadcast >> i & 1 ? 0 : place[i];
+    return at[COLUMN] != 1 && hash(c, BLOCK_MASK, at) % 3;
+}
+
+static bool is_in_kept_block(const Case *c, const int32_t *at) {
+    return !c->block_rows ||
+           keeps_block(c, (int32_t[]){at[BATCH], at[HEAD], at[ROW] / c->block_rows,
+                                      at[COLUMN] / c->block_keys});
+}
+
+static int32_t count_keys(const Case *c, int32_t sequence) {
+    if (c->has_lengths) return c->k_lengths[sequence % MAX_SEQUENCES];
+    return packs_keys(c) ? c->k_offsets[sequence + 1] - c->k_offsets[sequence] : c->k_len;
+}
+
+/* Every fifth key is never listed, nor is any by every seventh query. On a GPU, a number past the
+ * length stands for -1. Even seeds give all K/V heads one list. */
+static int32_t listed_key_at(const Case *c, const int32_t *at, bool plain) {
+    int32_t sequence = c->sequences ? 0 : at[BATCH];
+    while (sequence + 1 < c->sequences && at[ROW] >= c->q_offsets[sequence + 1])
+        sequence++;
+    const int32_t keys = count_keys(c, sequence),
+                  key = (int32_t)(hash(c, INDICES, at) % max_i32(keys, 1));
+    if (keys && key % 5 != 2 && at[ROW] % 7 != 3) return key;
+    return plain || target.device == RAPT_CPU || at[COLUMN] % 2 ? -1 : keys + at[COLUMN];
+}
+
 /* Whether no query sees a key. `batch` is its sequence, unless keys are packed. With `by_position`
  * only lengths, causality and the window count. */
 static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t key,
                        bool by_position) {
-    int32_t index = batch, first_key = 0, keys = c->k_len;
+    int32_t index = batch, first_key = 0;
     if (packs_keys(c)) {
         for (index = 0; index < c->sequences && key >= c->k_offsets[index + 1];)
             index++;
         if (index == c->sequences || key < c->k_offsets[0]) return true;
-        first_key = c->k_offsets[index], keys = c->k_offsets[index + 1] - first_key;
+        first_key = c->k_offsets[index];
     }
-    if (c->has_lengths) keys = c->k_lengths[index % MAX_SEQUENCES];
+    if (!by_position && c->listed_keys && (key - first_key) % 5 == 2) return true;
+    const int32_t keys = count_keys(c, index);
     const int32_t first_row = c->sequences ? c->q_offsets[index] : 0,
                   group = c->heads / c->kv_heads;
     const int32_t rows = c->sequences ? c->q_offsets[index + 1] - first_row : c->q_len;
@@ -76,7 +108,9 @@ static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t ke
             continue;
         for (int32_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
             const int32_t at[] = {c->sequences ? 0 : batch, head, first_row + row, key};
-            if (by_position || (!hides(c, MASK, at) && !hides(c, BIAS, at))) return false;
+            if (by_position ||
+                (!hides(c, MASK, at) && !hides(c, BIAS, at) && is_in_kept_block(c, at)))
+                return false;
         }
     }
     return true;
@@ -132,19 +166,25 @@ static double value_of(const Case *c, int32_t tensor, const int32_t *at, bool pl
     case Q_OFFSETS: return c->q_offsets[at[0]];
     case K_OFFSETS: return c->k_offsets[at[0]];
     case TREE_MASK: return is_in_tree(c, at[0], at[1], at[2]);
+    case INDICES: return listed_key_at(c, at, plain);
+    case BLOCK_MASK: return keeps_block(c, at);
     case K_SCALE:
     case V_SCALE: return 0.3 + 0.1 * (hash(c, tensor, at) % 8);
-    case K_LENGTHS: return c->k_lengths[at[0] % MAX_SEQUENCES];
+    case K_LENGTHS: return count_keys(c, at[0]);
     default: return page_number(c, at[0], at[1], plain);
     }
+}
+
+static Tensor new_broadcast(int32_t dtype, int64_t *shape, int32_t broadcast, Layout layout) {
+    for (int32_t i = 0; i < 4; i++)
+        if (broadcast >> i & 1) shape[i] = 1;
+    return new_tensor(dtype, 4, shape, layout);
 }
 
 static Tensor new_overlay(const Case *c, const Overlay *overlay, int32_t dtype, bool plain) {
     int64_t shape[] = {c->batch, c->heads, c->q_len, c->k_len};
     if (!overlay->pattern) return (Tensor){0};
-    for (int32_t i = 0; i < 4; i++)
-        if (overlay->broadcast >> i & 1) shape[i] = 1;
-    return new_tensor(dtype, 4, shape, plain ? DENSE : overlay->layout);
+    return new_broadcast(dtype, shape, overlay->broadcast, plain ? DENSE : overlay->layout);
 }
 
 #define NEW(dtype, layout, ...)                                           \
@@ -159,7 +199,7 @@ static void allocate_tensors(const Case *c, bool plain, Tensor *t) {
     const int32_t integer = c->seed % 2 ? RAPT_INT64 : RAPT_INT32;
     t[Q] = NEW(c->dtype, c->q_layout, c->batch, c->heads, c->q_len, c->width);
     t[K] = NEW(cache_dtype, c->k_layout, k_batch, c->kv_heads, k_rows, c->width);
-    t[V] = NEW(cache_dtype, c->v_layout, k_batch, c->kv_heads, k_rows, v_width);
+    if (!c->latent) t[V] = NEW(cache_dtype, c->v_layout, k_batch, c->kv_heads, k_rows, v_width);
     t[OUT] = NEW(c->fp32_out ? RAPT_FLOAT32 : c->dtype, c->out_layout, c->batch, c->heads, c->q_len,
                  v_width);
     t[LSE] = NEW(RAPT_FLOAT32, c->out_layout, c->batch, c->heads, c->q_len);
@@ -173,6 +213,15 @@ static void allocate_tensors(const Case *c, bool plain, Tensor *t) {
     if (c->page_size) t[PAGES] = NEW(integer, DENSE, sequences, c->k_len / k_rows);
     if (c->tree_size)
         t[TREE_MASK] = NEW(RAPT_BOOL, c->mask.layout, sequences, c->tree_size, c->tree_size);
+    if (c->listed_keys)
+        t[INDICES] = NEW(integer, c->mask.layout, c->batch, c->seed % 2 ? c->kv_heads : 1, c->q_len,
+                         c->listed_keys);
+    if (c->block_rows) {
+        int64_t blocks[] = {c->batch, c->heads, ceil_div(c->q_len, c->block_rows),
+                            ceil_div(c->k_len, c->block_keys)};
+        t[BLOCK_MASK] =
+            new_broadcast(RAPT_BOOL, blocks, c->block_broadcast, plain ? DENSE : c->mask.layout);
+    }
     for (int32_t i = K_SCALE; cache_dtype == RAPT_FLOAT8_E4M3 && i <= V_SCALE; i++)
         if ((c->seed + i) % 3)
             t[i] =
@@ -209,6 +258,8 @@ Call make_call(const Case *c, bool plain) {
                           .batch_invariant = c->batch_invariant,
                           .dropout = c->dropout,
                           .seed = c->seed,
+                          .block_rows = c->block_rows,
+                          .block_keys = c->block_keys,
                           .threads = plain ? 1 : 3},
                  .deterministic = c->deterministic};
     if (c->cache_dtype == RAPT_FLOAT8_E4M3 && c->seed % 2)
@@ -226,12 +277,13 @@ Call make_call(const Case *c, bool plain) {
 
 static rapt_attention_args with_tensors(const Call *call, const rapt_tensor *t) {
     rapt_attention_args a = call->args;
-    rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,     &a.out,       &a.lse,
-                             &a.mask,      &a.bias,      &a.alibi, &a.sinks,     &a.q_offsets,
-                             &a.k_offsets, &a.k_lengths, &a.pages, &a.tree_mask, &a.k_scale,
-                             &a.v_scale,   &a.lse_rest};
+    rapt_tensor *fields[] = {&a.q,         &a.k,         &a.v,          &a.out,       &a.lse,
+                             &a.mask,      &a.bias,      &a.alibi,      &a.sinks,     &a.q_offsets,
+                             &a.k_offsets, &a.k_lengths, &a.pages,      &a.tree_mask, &a.k_scale,
+                             &a.v_scale,   &a.indices,   &a.block_mask, &a.lse_rest};
     for (int32_t i = 0; i <= LSE_REST; i++)
         *fields[i] = t[i];
+    if (!a.v.dtype) a.v = a.k, a.v.shape[COLUMN] = a.out.shape[COLUMN];
     return a;
 }
 

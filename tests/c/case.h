@@ -49,8 +49,11 @@ typedef struct Case {
     int32_t q_offsets[MAX_SEQUENCES + 1], k_offsets[MAX_SEQUENCES + 1];
     bool has_lengths;
     int32_t k_lengths[MAX_SEQUENCES];
-    int32_t page_size; /* divides k_len */
-    int32_t tree_size; /* q_len, unless queries are packed; 0 for no tree_mask */
+    int32_t page_size;   /* divides k_len */
+    int32_t tree_size;   /* q_len, unless queries are packed; 0 for no tree_mask */
+    int32_t listed_keys; /* of each query; 0 for no indices */
+    int32_t block_rows, block_keys, block_broadcast; /* 0 for no block_mask; as an Overlay's */
+    bool latent;                                     /* V is a view of K */
     bool backward, d_bias, deterministic;
     bool omits_workspace, asks_for_workspace; /* in the forward call */
     bool too_large_to_emulate;
@@ -74,6 +77,8 @@ enum {
     TREE_MASK,
     K_SCALE,
     V_SCALE,
+    INDICES,
+    BLOCK_MASK,
     LSE_REST,
     D_OUT,
     D_LSE,

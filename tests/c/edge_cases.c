@@ -160,6 +160,25 @@ static const Case cases[] = {
      .sequences = 4, .q_offsets = {0, 20, 21, 90, 99}, .has_lengths = true,
      .k_lengths = {150, 33, 160, 9}, .page_size = 16},
     {"tree over FP8", 1, 4, 1, 5, 260, 128, .cache_dtype = FP8, .tree_size = 5},
+    {"latent", 2, 16, 1, 1, 256, 576, 512, .latent = true, .has_lengths = true,
+     .k_lengths = {250, 7}, .page_size = 64},
+    {"latent FP8 tree", 1, 8, 1, 3, 150, 576, 512, .latent = true, .cache_dtype = FP8,
+     .tree_size = 3, .sinks = true},
+    {"latent, top k", 1, 8, 1, 4, 160, 576, 512, .latent = true, .listed_keys = 70,
+     .page_size = 16},
+    {"top k", 2, 4, 2, 9, 300, 64, .listed_keys = 40, .causal = BOTTOM_RIGHT, .has_lengths = true,
+     .k_lengths = {290, 0}},
+    {"top k, packed, with a bias", 1, 2, 1, 12, 200, 32, .listed_keys = 150, .sequences = 2,
+     .q_offsets = {1, 5, 11}, .k_offsets = {3, 90, 200}, .alibi = true,
+     .mask = {SCATTERED, 0, TRANSPOSED}, .bias = {SMOOTH}},
+    {"block mask", 1, 2, 1, 300, 500, 16, .block_rows = 128, .block_keys = 128},
+    {"block mask of 64", 2, 2, 1, 200, 330, 16, .block_rows = 64, .block_keys = 64,
+     .block_broadcast = 1 << HEAD, .causal = BOTTOM_RIGHT},
+    {"block mask, packed, with a mask", 1, 1, 1, 200, 400, 16, .block_rows = 64, .block_keys = 192,
+     .sequences = 2, .q_offsets = {3, 90, 200}, .k_offsets = {5, 170, 399},
+     .mask = {UNSEEN, 0, TRANSPOSED}},
+    {"block mask, one query", 2, 4, 2, 1, 640, 32, .block_rows = 64, .block_keys = 64,
+     .has_lengths = true, .k_lengths = {600, 130}, .page_size = 16},
     {"last round split", 1, 4, 2, 100, 1800, 72, .sinks = true},
     {"last round split, with a bias", 1, 1, 1, 100, 2600, 16, .bias = {BLOCKS, PER_KEY}},
     {"last round split, under a mask", 1, 1, 1, 100, 2600, 16, .mask = {UNSEEN}},
@@ -222,8 +241,8 @@ int main(int count, char **words) {
             if (!c.dtype && count == 3 && !has_turn(i, dtype)) continue;
             c.dtype = dtype;
             c.seed = (uint32_t)i;
-            c.backward = !c.page_size && !c.tree_size && c.cache_dtype != FP8 &&
-                         (c.data == NORMAL || c.data == RISING);
+            c.backward = !c.page_size && !c.tree_size && !c.listed_keys && !c.latent &&
+                         c.cache_dtype != FP8 && (c.data == NORMAL || c.data == RISING);
             c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
             c.backward &= target.backend != RAPT_BACKEND_DECODE ||
                           suits_decode(&c); /* it has none of its own */

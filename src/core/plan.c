@@ -153,6 +153,9 @@ static rapt_status choose_part(Plan *plan, const Request *r) {
 
 /* ---- Parts ---- */
 
+/* Decoding runs beside prefills that take no more workspace than a counter. */
+enum { MOST_BYTES_BESIDE = WORKSPACE_ALIGNMENT };
+
 /* The host cannot read the offsets, so each part's kernels skip the other's sequences. A few rows
  * in all, or sequences with hardly more keys than queries, are not worth a second kernel. */
 static bool may_mix_decodes_and_prefills(const Request *r) {
@@ -177,7 +180,12 @@ static rapt_status choose_forward(Plan *plan, const Request *r) {
         (r->problem.batch_invariant && !candidates->family->packs_heads))
         return choose_part(plan, r);
     TRY(choose_part(plan, &prefills));
-    return choose_part(plan, &decodes);
+    const uint64_t kept = plan->arena.used;
+    decodes.runs_beside = !r->problem.batch_invariant && plan->workspace_bytes <= MOST_BYTES_BESIDE;
+    if (decodes.runs_beside) plan->arena.used = plan->workspace_bytes;
+    TRY(choose_part(plan, &decodes));
+    plan->arena.used = kept;
+    return RAPT_OK;
 }
 
 /* A precise backward pass first recomputes the output in fp32. Rounding it would shift all of a
@@ -223,5 +231,7 @@ uint64_t rapt_workspace_bound(const Request *r) {
             if (bytes > most) most = bytes;
         }
     }
-    return most;
+    return most + (most && r->problem.q_offsets.dtype && !r->problem.batch_invariant
+                       ? MOST_BYTES_BESIDE
+                       : 0);
 }

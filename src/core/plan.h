@@ -13,6 +13,7 @@ typedef struct Request {
     Device device;
     int32_t backend; /* forced, or RAPT_BACKEND_AUTO */
     bool has_workspace;
+    bool runs_beside; /* the previous part, with which it shares no workspace */
 } Request;
 
 /* ---- Running ---- */

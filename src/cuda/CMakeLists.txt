@@ -88,7 +88,7 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
 endmacro()
 
 foreach(name append backward_postprocess backward_preprocess block_mask combine repack
-             sink_gradient small_layer task)
+             share_processors sink_gradient small_layer task)
   add_kernel(${name} support/${name} sm80)
 endforeach()
 foreach(family sm80/backward sm80/decode sm80/prefill sm90/backward sm90/prefill)

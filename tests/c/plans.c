@@ -94,25 +94,14 @@ static void expect_words(const rapt_attention_args *args, const rapt_gradient_ar
     rapt_plan_destroy(plan);
 }
 
-/* Which tile a block starts with would depend on timing, and with two key warps so would its bits.
- */
-static void check_turns_of_two_key_warps(void) {
-    const rapt_attention_args a =
-        args_of((Shape){1, 2, 2, 4330, 11264, 128, RAPT_BFLOAT16, CAUSAL});
-    rapt_explanation said = {sizeof said};
-    EXPECT(!rapt_attention_explain(&a, &said) && strstr(said.text, "hopper_bf16_d128v128_64x64") &&
-               !strstr(said.text, "counter"),
-           "expected two key warps and no counter in: %s%s", said.text, rapt_last_error());
-}
-
 static void check_choices(void) {
-    check_turns_of_two_key_warps();
     rapt_attention_args a = args_of((Shape){1, 1, 1, 4096, 4096, 128, RAPT_BFLOAT16, CAUSAL});
     expect_words(&a, NULL, "backend: hopper");
     a = args_of((Shape){128, 32, 8, 9, 8192, 128, RAPT_BFLOAT16, CAUSAL, true, true});
     a.q.shape[ROW] = a.out.shape[ROW] = 1151;
     expect_words(&a, NULL, "launch: hopper_");
     expect_words(&a, NULL, "launch: decode_");
+    expect_words(&a, NULL, "launch: share_processors");
     a.k.dtype = a.v.dtype = RAPT_FLOAT8_E4M3;
     expect_words(&a, NULL, "launch: decode_e4m3_d128v128_64x");
     expect_words(&a, NULL, "launch: decode_e4m3_d128v128_16x");

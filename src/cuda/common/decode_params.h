@@ -35,7 +35,7 @@ typedef struct DecodeParams {
     Scaling scaling;
     int32_t tile_rows, processors;
     int32_t most_tiles; /* more than the blocks, if packed sequences are unlikely to need them */
-    bool out_takes_quads, gathers_cache;
+    bool out_takes_quads, gathers_cache, runs_beside;
     int32_t split_blocks; /* the most key blocks in a split; 0 if the device must work it out */
     Partials partials;
 } DecodeParams;

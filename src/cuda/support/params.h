@@ -3,7 +3,7 @@
 
 #include "cuda/common/params.h"
 
-enum { REPACK_THREADS = 256, BLOCK_MASK_THREADS = 256 };
+enum { REPACK_THREADS = 256, BLOCK_MASK_THREADS = 256, SHARE_THREADS = 256 };
 
 typedef enum CopyFormat { AS_HALVES, AS_FLOATS, AS_PARTS } CopyFormat;
 
@@ -49,6 +49,16 @@ typedef struct BlockMaskParams {
     int32_t seen_blocks; /* the first so many find the seen keys, and the rest classify cells */
     bool runs_beside;    /* in a backward pass, which starts with backward_preprocess */
 } BlockMaskParams;
+
+/* Times are in microseconds. */
+typedef struct ShareParams {
+    Problem whole;    /* with the sequences of both parts */
+    int32_t *counter; /* the schedule's, and then the number of blocks that draw from it */
+    int32_t most_short_queries, tile_rows, processors;
+    float tile_time, prefilled_key_time; /* of one work tile, on one multiprocessor */
+    float decoded_key_time;              /* of all K/V heads, at the memory's speed */
+    float bus_filling_share; /* of the multiprocessors, that decoding needs to reach that speed */
+} ShareParams;
 
 SHARED_INLINE int64_t count_cells(const BlockMask *s) {
     return (int64_t)s->extent[BATCH] * s->extent[HEAD] * s->row_cells * s->key_cells;

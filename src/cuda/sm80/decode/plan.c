@@ -136,6 +136,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     load.tiles = (double)count_typical_tiles(p, v->rows);
     even_split_blocks(r, v, &s, (int64_t)load.tiles, &splits);
     offers[0].time = estimate(r, v, load, 1);
+    if (is_long_part(p) && mean <= MOST_SHORT_QUERIES) return 1; /* there may be none to combine */
     if (!may_split(p) || count_tiles(p, v->rows) > most_tiles_to_split(p, &r->device, v->rows) ||
         (splits == 1 && !is_ragged(p)))
         return 1;
@@ -157,7 +158,9 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Variant *v = chosen->variant;
     DecodeParams params = {*p, scaling_of(p, has_score_mods(v)), v->rows, r->device.processors,
                            .out_takes_quads = takes_four_elements(&p->out, p->v_width)};
+    const int32_t earlier_launches = plan->launch_count;
     params.gathers_cache = rapt_make_readable_or_gather(plan, r, v, &params.problem);
+    params.runs_beside = r->runs_beside && plan->launch_count == earlier_launches;
     const int64_t tiles = count_tiles(p, v->rows);
     int64_t blocks = tiles * chosen->splits;
     if (chosen->splits == SPLITS_ON_DEVICE) {
@@ -178,6 +181,9 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     if (p->q_offsets.dtype)
         blocks =
             min_i64(blocks, most_splits(r, count_typical_tiles(p, v->rows) + 2L * p->kv_heads));
+    if (is_long_part(p) && !combines)
+        blocks = min_i64(
+            blocks, max_i64(count_typical_tiles(p, v->rows), count_resident_blocks(&r->device)));
     Launch launch =
         launch_of(v, rapt_run_decode_tiles, blocks, WARP * v->key_warps * v->rows / WARP_ROWS,
                   shared_bytes(&r->device, blocks));

@@ -11,5 +11,6 @@ typedef struct HopperParams {
     bool has_bias_map, has_out_map;
     bool streams;       /* the time goes to reading Q and writing the output, past the L2 cache */
     bool scales_scores; /* else the softmax takes the scale, as in plain kernels */
-    Partials partials;  /* a DecodeTile for each consumer warp of each KV split */
+    bool shares_processors; /* with decoding: the counter's next word limits the blocks that work */
+    Partials partials;      /* a DecodeTile for each consumer warp of each KV split */
 } HopperParams;

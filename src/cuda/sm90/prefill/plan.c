@@ -3,6 +3,7 @@
 #include "cuda/runtime/tensor_map.h"
 #include "cuda/sm90/prefill/params.h"
 #include "cuda/support/combine.h"
+#include "cuda/support/params.h"
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
@@ -153,13 +154,54 @@ static bool wants_counter(const Request *r, const Candidate *chosen) {
     const Load load = rapt_estimate_load(p, v->rows, v->keys * v->key_warps);
     const double rounds = load.tiles / r->device.processors;
     const bool launches_anyway = p->mask.dtype || p->bias.dtype;
-    /* Key warps swap their keys in a block's first tile, so timing must not choose that tile. */
-    if (v->key_warps > 1) return false;
     if (r->has_workspace && p->batch_invariant && is_ragged(p)) /* no split evens out the lengths */
         return count_work_tiles(p, v->rows) > r->device.processors;
     if (!r->has_workspace || rounds <= 1) return false;
     return (chosen->time > 100 && load.mean >= 4) ||
            (!rapt_is_uniform(p) && (launches_anyway || rounds > 3));
+}
+
+static rapt_status share(void *argument, const Launch *launch, const Run *run) {
+    ShareParams *params = argument;
+    rapt_bind_problem(run, &params->whole);
+    BIND(run, params->counter);
+    return launch_bound(launch, run, params);
+}
+
+/* Decoding runs beside a prefill that takes no workspace but its counter, if it needs no copy of q.
+ * With few tiles, the blocks that have none leave by themselves. */
+static bool may_share_processors(const Plan *plan, const Request *r, const Variant *v) {
+    const Problem *p = &r->problem;
+    return is_long_part(p) && !p->batch_invariant && r->has_workspace && !plan->arena.used &&
+           !(p->features & (FEATURE_MASK | FEATURE_BIAS)) && !has_odd_widths(p) &&
+           2 * rapt_estimate_load(p, v->rows, v->keys).tiles > r->device.processors;
+}
+
+/* A prefill's time is overestimated by the margin, as one that ends late costs more than one that
+ * ends early. */
+static const double margin = 1.6;
+static const double bus_filling_share = 0.8;
+static const double read_byte_time = 3.3e-7;
+
+/* Returns the counter. */
+static int32_t *add_sharing(Plan *plan, const Request *r, const Variant *v) {
+    const Problem *p = &r->problem;
+    const Pace pace = pace_of(&r->device.costs->hopper, p, v);
+    ShareParams params = {*p,
+                          arena_take(&plan->arena, 2 * sizeof(int32_t)),
+                          p->last_skipped,
+                          v->rows,
+                          r->device.processors,
+                          (float)(margin * (pace.tile + pace.step)),
+                          (float)(margin * pace.step / (v->keys * v->key_warps)),
+                          (float)(read_byte_time * 2 * p->kv_heads * (p->qk_width + p->v_width)),
+                          (float)bus_filling_share};
+    params.whole.last_skipped = 0;
+    rapt_add_launch(plan,
+                    LAUNCH(share_processors, share, 1, SHARE_THREADS, SHARE_THREADS,
+                           .note = "between prefills and decoding"),
+                    &params, sizeof params);
+    return params.counter;
 }
 
 static Partials take_partials(Arena *arena, const Problem *p, const Variant *v, int64_t splits) {
@@ -184,9 +226,14 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     rapt_schedule_forward(tiled, r, v);
     /* The heads of a token tend to be neighbours in memory. */
     if (params.streams && p->q_len > v->rows) rapt_cut_into_l2_groups(tiled, tiled->problem.heads);
-    if (wants_counter(r, chosen))
-        schedule->counter = arena_take(&plan->arena, sizeof *schedule->counter);
-    rapt_add_block_masks(plan, tiled, r, v);
+    params.shares_processors = may_share_processors(plan, r, v);
+    if (params.shares_processors) {
+        schedule->counter = add_sharing(plan, r, v);
+    } else {
+        if (wants_counter(r, chosen))
+            schedule->counter = arena_take(&plan->arena, sizeof *schedule->counter);
+        rapt_add_block_masks(plan, tiled, r, v);
+    }
 
     const int32_t split_tiles = chosen->splits > 1 ? count_split_tiles(r, v) : 0,
                   splits = split_tiles * chosen->splits;

@@ -115,8 +115,11 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
         if (step.flags & STEP_LAST && params->tiled.schedule.counter && lane_index() == 0)
             progress->ticket = atomic_add(params->tiled.schedule.counter, 1);
         twin.flags |= step.flags & (STEP_FIRST | STEP_LAST);
-        /* At a block's start, the first turn should not wait for a diagonal tile's masking. */
-        const bool swaps = KEY_WARPS > 1 && !progress->steps;
+        /* At a block's start, the first turn should not wait for a diagonal tile's masking. That
+         * changes the bits, so timing must not have chosen the tile, as it may among packed ones.
+         */
+        const bool swaps = KEY_WARPS > 1 && !progress->steps && !params->tiled.schedule.counter &&
+                           !params->tiled.problem.q_offsets.dtype;
         NO_UNROLL
         for (int32_t i = 0; i < KEY_WARPS; i++)
             issue_step(params, shared, progress, i == swaps ? step : twin);
@@ -133,8 +136,10 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
         pdl_wait();
     Progress progress = {0, 0, 0};
     const uint32_t through = p->q_offsets.dtype ? count_packed_tiles(p) : 0;
-    for (;;) {
-        const int32_t number = tiled->schedule.counter && progress.work_tiles
+    const int32_t *counter = tiled->schedule.counter;
+    const bool works = !counter || !params->shares_processors || block_index() < counter[1];
+    while (works) {
+        const int32_t number = counter && progress.work_tiles
                                    ? (int32_t)shuffle(progress.ticket, 0)
                                    : next_work(&tiled->schedule, (int32_t)progress.work_tiles);
         if (number >= (p->q_offsets.dtype ? (int32_t)all_packed_tiles(tiled, through) * p->heads

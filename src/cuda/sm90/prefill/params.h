@@ -7,7 +7,8 @@
 typedef struct HopperParams {
     TensorMap q_map, k_map, v_map, bias_map, out_map;
     TiledParams tiled;
-    int32_t box_keys; /* divides both the tile's keys and the page size */
+    int32_t box_keys;  /* divides both the tile's keys and the page size */
+    bool copies_pages; /* by cp.async, as their boxes would be tiny */
     bool has_bias_map, has_out_map;
     bool streams;       /* the time goes to reading Q and writing the output, past the L2 cache */
     bool scales_scores; /* else the softmax takes the scale, as in plain kernels */

@@ -13,7 +13,7 @@ static const Variant variants[] = {
 #include "cuda/sm90/prefill/variants.h"
     {0}};
 
-enum { MOST_SPLITS = 8 };
+enum { MOST_SPLITS = 8, FEWEST_BOX_KEYS = 4 };
 
 static bool is_bf16x3(const Problem *p) { return p->q.dtype == RAPT_FLOAT32; }
 
@@ -68,6 +68,18 @@ static int32_t count_split_tiles(const Request *r, const Variant *v) {
 /* Such a cache is likely to be misaligned, and the other families need no copy of it. */
 static bool has_odd_widths(const Problem *p) { return p->qk_width % 8 || p->v_width % 8; }
 
+/* TMA starts too few boxes in a step for these. Only two consumers leave a producer the registers
+ * to copy them instead. */
+static bool has_tiny_pages(const Problem *p) {
+    return p->pages.dtype && p->k_rows % FEWEST_BOX_KEYS && !has_odd_widths(p) &&
+           !(p->features & FEATURE_NO_KEYS);
+}
+
+/* Whether 32 bits can count the vectors up to any row of a cache. */
+static bool counts_vectors(const Problem *p, const View *cache) {
+    return view_index(cache, p->k_batch - 1, 0, p->k_rows - 1, 0) / 8 < UINT32_MAX;
+}
+
 static double whole_time(const Request *r, double busy) {
     const Problem *p = &r->problem;
     const Costs *c = r->device.costs;
@@ -90,6 +102,7 @@ static bool is_too_small_for_parts(const Request *r) {
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     if (is_too_small_for_parts(r) ||
+        (has_tiny_pages(&r->problem) && v->rows * v->key_warps > 128) ||
         (r->problem.batch_invariant && !r->backend && has_odd_widths(&r->problem)))
         return 0;
     const PipelineCosts *costs = &r->device.costs->hopper;
@@ -179,7 +192,7 @@ static bool may_share_processors(const Plan *plan, const Request *r, const Varia
 
 /* A prefill's time is overestimated by the margin, as one that ends late costs more than one that
  * ends early. */
-static const double margin = 1.6;
+static const double margin = 2;
 static const double bus_filling_share = 0.8;
 static const double read_byte_time = 3.3e-7;
 
@@ -220,6 +233,8 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     View *const inputs[] = {&tiled->problem.q, &tiled->problem.k, &tiled->problem.v};
     for (int32_t i = INPUT_Q; i <= INPUT_V; i++)
         *inputs[i] = rapt_make_readable(plan, r, i, is_bf16x3(p) ? BF16X3_ROWS : ALIGNED_ROWS);
+    params.copies_pages = has_tiny_pages(p) && counts_vectors(p, inputs[INPUT_K]) &&
+                          counts_vectors(p, inputs[INPUT_V]);
     params.has_bias_map = rapt_make_bias_addressable(plan, r, &tiled->problem.bias);
     params.streams = p->k_len <= v->keys && 2.0 * p->batch * p->heads * p->q_len * p->qk_width >
                                                 (double)r->device.cache_bytes;

@@ -4,25 +4,7 @@
 #pragma once
 
 #include "cuda/sm90/prefill/packed.h"
-#include "cuda/sm90/prefill/shared.h"
-
-/* Each lane loads one box at a time. A row out of bounds gives zeros for a missing page. */
-DEVICE void load_pages(const HopperParams *params, const WorkTile *work, int32_t first_key,
-                       Vector *tile, int32_t slabs, const TensorMap *map, const View *view,
-                       Barrier *barrier) {
-    const Problem *p = &params->tiled.problem;
-    sync_warp();
-    NO_UNROLL
-    for (int32_t row = lane_index() * params->box_keys; row < TILE_KEYS;
-         row += WARP * params->box_keys) {
-        KeyPlace place = {-1, 0};
-        if (row < work->sequence.k_len - first_key)
-            place = locate_key(p, &work->sequence, first_key + row);
-        load_slabs(tile + row * ROW_VECTORS, slabs, TILE_KEYS, map, view, barrier, 0,
-                   place.batch < 0 ? p->k_rows : place.row, work->kv_head, max_i32(place.batch, 0),
-                   false);
-    }
-}
+#include "cuda/sm90/prefill/pages.h"
 
 /* Also arrives at the barrier, which is to expect `bytes` in all. */
 DEVICE void load_keys(const HopperParams *params, const WorkTile *work, Step step, Vector *tile,
@@ -34,6 +16,11 @@ DEVICE void load_keys(const HopperParams *params, const WorkTile *work, Step ste
     const int32_t head = work->kv_head, batch = work->sequence.k_batch;
     sync_warp();
     if (first) pdl_wait();
+    if (CONSUMERS == 2 && params->copies_pages) {
+        copy_pages(p, work, step.first_key, tile, slabs, view);
+        if (is_elected()) barrier_arrive_expecting(barrier, bytes - slabs * TILE_KEYS * ROW_BYTES);
+        return;
+    }
     if (is_elected()) {
         barrier_arrive_expecting(barrier, bytes);
         if (!p->pages.dtype)

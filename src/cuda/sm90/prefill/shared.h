@@ -54,7 +54,8 @@ typedef struct Shared {
     WorkTile work_tiles[RING];
 } Shared;
 
-static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && STAGES % KEY_WARPS == 0,
+static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && (CONSUMERS > 2 || TILE_KEYS % WARP == 0) &&
+                  STAGES % KEY_WARPS == 0,
               "the tiles do not fit");
 
 DEVICE void init_barriers(Shared *shared) {

@@ -1,4 +1,4 @@
-"""Times two unedited models on a GPU, before and after `rapt.torch.activate()`."""
+"""Times three unedited models on a GPU, before and after `rapt.torch.activate()`."""
 
 import statistics
 import time
@@ -11,17 +11,36 @@ from transformers import LlamaConfig, LlamaModel
 import rapt
 
 
-def padded_llama():
-    """Four layers of the shape of Llama 3 8B, on four left-padded prompts of up to 4,096 tokens."""
+def llama():
+    """Four layers of the shape of Llama 3 8B."""
     config = LlamaConfig(
         intermediate_size=14336,
         num_hidden_layers=4,
         num_key_value_heads=8,
-        max_position_embeddings=4096,
+        max_position_embeddings=8192,
     )
-    model, ids = LlamaModel(config).bfloat16(), torch.randint(1000, (4, 4096))
+    return LlamaModel(config).bfloat16()
+
+
+def padded_llama():
+    """Four left-padded prompts of up to 4,096 tokens."""
+    model, ids = llama(), torch.randint(1000, (4, 4096))
     mask = torch.arange(4096) >= torch.tensor([[0], [300], [1000], [2000]])
     return lambda: model(ids, attention_mask=mask, use_cache=False).last_hidden_state[:, -1]
+
+
+def llama_training_step():
+    """Forward and backward, on two sequences of 8,192 tokens."""
+    model, ids = llama(), torch.randint(1000, (2, 8192))
+    gradient = torch.randn(2, 8192, 4096).bfloat16()
+
+    @torch.enable_grad()
+    def step():
+        model.zero_grad()
+        model(ids, use_cache=False).last_hidden_state.backward(gradient)
+        return model.layers[0].self_attn.k_proj.weight.grad
+
+    return step
 
 
 def masked_diffusion_block():
@@ -47,7 +66,7 @@ def masked_diffusion_block():
     return block
 
 
-for make in (padded_llama, masked_diffusion_block):
+for make in (padded_llama, llama_training_step, masked_diffusion_block):
     with torch.device("cuda"):
         run = make()
     times, results = {False: [], True: []}, {}

@@ -35,7 +35,14 @@ static bool is_refused(const Case *c, bool backward) {
         return backward && d_bias && c->deterministic && c->bias.broadcast >> COLUMN & 1 &&
                c->k_len > 1;
     if (target.backend == RAPT_BACKEND_CPU) return false;
-    if (backward) return !c->precise && (d_bias || !c->k_len);
+    const int32_t summed = c->bias.broadcast;
+    const bool shares_d_bias =
+        (c->sequences > 1 || (c->batch > 1 && summed >> BATCH & 1)) ||
+        ((c->expand_heads ? c->heads : c->kv_heads) > 1 && summed >> HEAD & 1) ||
+        (c->k_len > 1 && summed >> COLUMN & 1);
+    if (backward)
+        return !c->precise &&
+               (!c->k_len || (d_bias && (c->softcap != 0 || (c->deterministic && shares_d_bias))));
     return c->cache_dtype == RAPT_FLOAT8_E4M3 || !c->width ||
            widest > (fp32 || c->precise ? 128 : 256) ||
            (fp32 &&

@@ -137,6 +137,11 @@ static const Case cases[] = {
      .softcap = 20, .alibi = true, .sinks = true, .has_lengths = true, .k_lengths = {700, 3}},
     {"chunked prefill", 1, 2, 1, 200, 480, 64, .causal = BOTTOM_RIGHT, .sequences = 2,
      .q_offsets = {0, 150, 200}, .has_lengths = true, .k_lengths = {470, 61}, .page_size = 48},
+    {"prefill over pages of 1", 2, 2, 1, 70, 200, 72, .v_width = 40, .causal = BOTTOM_RIGHT,
+     .left_span = 90, .has_lengths = true, .k_lengths = {197, 61}, .page_size = 1,
+     .k_layout = TOKEN_MAJOR},
+    {"prefill over pages of 3", 1, 1, 1, 130, 150, 64, .bias = {SMOOTH}, .mask = {UNSEEN},
+     .page_size = 3},
     {"FP8 pages", 3, 8, 2, 1, 1600, 128, .cache_dtype = FP8, .has_lengths = true,
      .k_lengths = {1600, 0, 333}, .page_size = 16, .k_layout = TOKEN_MAJOR,
      .v_layout = TOKEN_MAJOR},
@@ -183,6 +188,9 @@ static const Case cases[] = {
     {"last round split, with a bias", 1, 1, 1, 100, 2600, 16, .bias = {BLOCKS, PER_KEY}},
     {"last round split, under a mask", 1, 1, 1, 100, 2600, 16, .mask = {UNSEEN}},
     {"gradients split over heads", 1, 6, 1, 200, 40, 24, .v_width = 40, .dropout = 0.25},
+    {"gradients relayed over heads", 1, 8, 2, 330, 270, 72, .causal = BOTTOM_RIGHT},
+    {"gradients relayed, packed", 1, 3, 1, 700, 300, 72, .sequences = 2, .q_offsets = {0, 330, 690},
+     .k_offsets = {3, 140, 300}},
     {"gradients split over queries", 1, 1, 1, 900, 50, 16, .causal = BOTTOM_RIGHT},
     {"gradients split over keys", 2, 1, 1, 20, 1500, 16, .mask = {BLOCKS}},
     {"keys shared by two consumers", 1, 1, 1, 130, 900, 16, .causal = BOTTOM_RIGHT},
@@ -246,8 +254,9 @@ int main(int count, char **words) {
             c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
             c.backward &= target.backend != RAPT_BACKEND_DECODE ||
                           suits_decode(&c); /* it has none of its own */
-            c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
             c.deterministic = (i + dtype) % 2;
+            c.d_bias =
+                target.backend != RAPT_BACKEND_HOPPER || !c.deterministic || !c.bias.broadcast;
             const char *kernel = check_case(&c);
             printf("%s, dtype %d: %s\n", c.name, dtype, kernel ? kernel : rapt_last_error());
             served += kernel != NULL;

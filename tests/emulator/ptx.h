@@ -100,6 +100,11 @@ DEVICE void copy_word_async(void *destination, const void *source, bool present)
 #define barrier_arrive_after_copies barrier_arrive
 void barrier_wait(Barrier *barrier, uint32_t parity);
 DEVICE void fence_async_proxy(void) {}
+DEVICE void publish_global(uint32_t *word, uint32_t count) { *word = count; }
+DEVICE void await_global(const uint32_t *word, uint32_t count) {
+    while (*word < count)
+        await_change(word, "a count in global memory");
+}
 void store_matrices(void *row, const uint32_t *pairs);
 void start_bulk_add(FloatQuad *sums, const FloatQuad *terms, int32_t bytes);
 void await_bulk_reads(void);

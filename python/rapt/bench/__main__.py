@@ -19,7 +19,7 @@ from ._measure import Measurement, measure, refusal_for
 from ._report import HEADER, draw_chart, summary, table
 from ._trained import Layer, capture, trained
 
-_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained")
+_ON_REQUEST = ("mixed", "serving", "training", "peaked", "trained", "random", "shared", "sustained")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -32,6 +32,7 @@ class Case:
     tree: bool = False  # whether each chunk is a binary tree of drafts
     prefix: int = 0  # keys in the pages that all sequences share
     window: int = 0  # of keys up to a query's own; PyTorch gets it as a mask
+    dropout: float = 0  # each contender drops other weights, so no error is measured
     q_times: float = 1  # the standard deviation of the scores
     rise: float = 0  # of the scores, from the first key to the last
     captured: tuple[torch.Tensor, ...] = field(default=(), compare=False)  # a sequence's q, k, v

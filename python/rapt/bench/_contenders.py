@@ -38,7 +38,7 @@ def _rapt(case: Case, x: Inputs) -> Tensor:
         out = attention(x.q, x.k, x.v, window=(case.window - 1, 0))
     else:
         out = scaled_dot_product_attention(
-            x.q, x.k, x.v, x.mask, is_causal=case.causal, enable_gqa=True
+            x.q, x.k, x.v, x.mask, case.dropout, case.causal, enable_gqa=True
         )
     return out
 
@@ -90,7 +90,7 @@ def _torch(case: Case, x: Inputs) -> Tensor:
     if x.lengths is not None:
         raise NotImplementedError("it takes no lengths or pages")
     return torch.nn.functional.scaled_dot_product_attention(
-        x.q, x.k, x.v, x.mask, is_causal=case.causal, enable_gqa=case.heads != case.kv_heads
+        x.q, x.k, x.v, x.mask, case.dropout, case.causal, enable_gqa=case.heads != case.kv_heads
     )
 
 

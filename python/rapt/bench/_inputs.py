@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._cases import Case
 
-MASKS = ("tail", "padded", "documents", "window", "bias", "keys")
+MASKS = ("tail", "padded", "documents", "window", "bias", "learnt bias", "keys")
 
 
 @dataclass
@@ -48,8 +48,9 @@ def _mask(case: Case, device: str) -> Tensor | None:
     if case.mask == "keys":  # the last sequence is padded by a quarter, and the others by less
         padding = torch.arange(1, case.batch + 1, device=device) * case.keys // (4 * case.batch)
         return key < case.keys - padding.view(-1, 1, 1, 1)
-    if case.mask == "bias":
-        return torch.randn(1, case.heads, case.queries, case.keys, dtype=case.dtype, device=device)
+    if case.mask in ("bias", "learnt bias"):
+        bias = torch.randn(1, case.heads, case.queries, case.keys, dtype=case.dtype, device=device)
+        return bias.requires_grad_(case.mask == "learnt bias")
     return None
 
 
@@ -178,7 +179,7 @@ def exact_results(case: Case, inputs: Inputs) -> list[Tensor]:
     )
     scores = q @ k.mT * case.width**-0.5
     if inputs.mask is not None and inputs.mask.is_floating_point():
-        scores = scores + inputs.mask[-1, -group:]
+        scores = scores + inputs.mask[-1, -group:].detach()
     visible = _visible(case, inputs)[-1]
     out = (scores.masked_fill(~visible, -1e300).softmax(-1) * visible) @ v
     if inputs.gradient is None:

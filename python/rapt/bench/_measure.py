@@ -52,7 +52,8 @@ def _run_attention(contender: Contender, case: Case, x: Inputs) -> list[Tensor]:
     out = contender(case, x)
     if x.gradient is None:
         return [out]
-    return [out.detach(), *torch.autograd.grad(out, (x.q, x.k, x.v), x.gradient)]
+    tracked = [t for t in (x.q, x.k, x.v, x.mask) if t is not None and t.requires_grad]
+    return [out.detach(), *torch.autograd.grad(out, tracked, x.gradient)[:3]]
 
 
 def _run_layer(layer: torch.nn.Module, x: Tensor) -> list[Tensor]:
@@ -150,6 +151,8 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
             except Exception as error:  # peers refuse with exceptions of every kind
                 measured.results[name] = refusal_for(error)
                 continue
+            if case.dropout:
+                result.error = None
             if case.name.startswith("dit") and case.task == "forward":
                 result.same_bits_for_copies = _has_same_bits_for_copies(
                     contenders[name], case, sets[0]

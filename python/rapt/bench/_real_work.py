@@ -71,6 +71,22 @@ def serving() -> Iterator[Case]:
     yield replace(by_slots, name=f"{by_slots.name}, fp8", fp8=True)
 
 
+def training() -> Iterator[Case]:
+    def case(name: str, batch: int, heads: int, kv_heads: int, tokens: int, width: int) -> Case:
+        shape = (batch, heads, kv_heads, tokens, tokens, width)
+        return Case("training", name, *shape, bfloat16, True, task="train", peers=FAST_PEERS)
+
+    shared_heads = case("64/8 heads, 8192", 2, 64, 8, 8192, 128)
+    yield shared_heads
+    yield replace(shared_heads, name="64/8 heads, 8192, deterministic", options=("deterministic",))
+    yield case("32/8 heads, 4096", 2, 32, 8, 4096, 128)
+    yield case("width 256", 2, 16, 8, 4096, 256)
+    encoder = replace(case("dropout", 32, 12, 12, 512, 64), dtype=float16, causal=False)
+    yield replace(encoder, dropout=0.1, peers=("torch", "torch-again"))
+    for mask in ("bias", "learnt bias"):
+        yield replace(case(mask, 4, 16, 16, 4096, 128), causal=False, mask=mask, memory="bhld")
+
+
 def peaked() -> Iterator[Case]:
     for width in (128, 64):
         for dtype in (bfloat16, float16):

@@ -35,6 +35,15 @@ typedef struct DqAccum {
 
 enum { DQ_TILE_SUMS = 2 * 64 * 64, POSTPROCESS_THREADS = DQ_TILE_SUMS / 16 };
 
+/* Blocks that each went through all the heads of a group would together need more queries and
+ * DqAccum than the L2 cache holds. So the heads are cut into legs, each with work tiles of its own,
+ * and a leg adds the previous one's sums to its own. */
+typedef struct Relay {
+    FloatQuad *sums;    /* for each warp of each work tile, as its accumulators lie */
+    uint32_t *finished; /* legs, likewise */
+    int32_t legs;
+} Relay;
+
 /* The dense sums of each split of one gradient. */
 typedef struct SplitSums {
     float *sums; /* NULL if its pass is not split */
@@ -53,8 +62,9 @@ typedef struct PreprocessParams {
     RowStats *stats; /* (batch, heads, q_len) */
     DqAccum dq_accum;
     SplitSums split_sums[3]; /* of d_q, d_k and d_v */
-    int32_t *counters;       /* one for each pass, to clear */
-    bool in_vectors;         /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
+    int32_t *counters;       /* to clear: one for each pass, and then a Relay's */
+    int32_t counter_count;
+    bool in_vectors; /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
     bool d_q_in_vectors;
 } PreprocessParams;
 
@@ -69,8 +79,9 @@ typedef struct GradientParams {
     Problem forward;
     const RowStats *stats;
     DqAccum dq_accum;
+    Relay relay;
     View sums[2], d_bias;
-    int32_t column_slices; /* a work tile's columns are cut into column slices of V_WIDTH */
+    int32_t column_slices; /* of a work tile: V_WIDTH columns each or, on Hopper, d_k and d_v */
     int32_t splits, step_splits, split_heads; /* of a work tile, in all and of one head; in each */
     int32_t first_work;                       /* of this launch */
 } GradientParams;

@@ -9,7 +9,8 @@ enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 2 };
 
 /* When transposed, a work tile's head is the first of its split's share of the group. */
 DEVICE bool find_gradient_work(const GradientParams *params, uint32_t number, WorkTile *work) {
-    find_work(&params->tiled, (int32_t)(number / params->splits), work);
+    const uint32_t each = params->tiled.schedule.work_tiles, leg = number / each;
+    find_work(&params->tiled, (int32_t)((number - leg * each) / params->splits), work);
     work->kv_split = (int32_t)(number % params->splits);
     if (!TRANSPOSED) return work->first_row < work->sequence.q_len;
     const bool real = work->sequence_index >= 0 && work->sequence_index < params->forward.sequences;
@@ -18,8 +19,9 @@ DEVICE bool find_gradient_work(const GradientParams *params, uint32_t number, Wo
     const Sequence transposed = {s.k_batch, s.k_start, s.k_len, s.q_batch,
                                  s.q_start, s.q_len,   -s.shift};
     work->sequence = transposed;
-    work->head = work->head * params->forward.group +
-                 (int32_t)((uint32_t)work->kv_split / params->step_splits) * params->split_heads;
+    work->head =
+        work->head * params->forward.group +
+        (int32_t)((uint32_t)work->kv_split / params->step_splits + leg) * params->split_heads;
     return work->first_row < s.k_len;
 }
 
@@ -73,6 +75,7 @@ typedef struct GradientStep {
     bool is_bias_staged;
     const Vector *staged_bias;
     float offsets[EARLY_OFFSETS]; /* of the first columns, read while the products run */
+    uint32_t dropped;             /* a bit for each score, drawn then too */
 } GradientStep;
 
 DEVICE float column_stat(const FloatPair *pairs, int32_t i) {
@@ -82,6 +85,25 @@ DEVICE float column_stat(const FloatPair *pairs, int32_t i) {
 
 #define STAT(g, name, i) \
     (TRANSPOSED ? column_stat((g)->columns->name, i) : (g)->rows[row_of(i)].name)
+
+static_assert(!SCORE_MODS || SCORE_COUNT <= 32, "a word must hold the dropped scores");
+
+DEVICE bool has_dropout(const GradientStep *g) {
+    return SCORE_MODS && g->params->forward.dropout_threshold;
+}
+
+DEVICE void draw_dropout(GradientStep *g) {
+    const Sequence *s = &g->work->sequence;
+    const uint32_t first = TRANSPOSED ? (uint32_t)s->q_start + g->work->first_row + g->first_row
+                                      : (uint32_t)s->k_start + g->step.first_key + quad_column();
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        const uint32_t stream = TRANSPOSED ? g->columns->stream[quad_column() + column_of(i)]
+                                           : g->rows[row_of(i)].stream;
+        const uint32_t key = first + (TRANSPOSED ? 8 * row_of(i) : column_of(i));
+        if (is_dropped(&g->params->forward, stream, key)) g->dropped |= 1U << i % 32;
+    }
+}
 
 /* Completes a step whose stats are in place. */
 DEVICE void read_stats(GradientStep *g) {
@@ -95,28 +117,21 @@ DEVICE void read_stats(GradientStep *g) {
     for (int32_t i = 0; TRANSPOSED && i < EARLY_OFFSETS; i++)
         g->offsets[i] = column_stat(g->columns->offset, i / 2 * 4 + i % 2);
     g->has_excess = warp_any(has_excess);
+    if (has_dropout(g)) draw_dropout(g);
 }
 
-DEVICE void drop_elements(float *x, const GradientStep *g, float kept_scale) {
-    const Sequence *s = &g->work->sequence;
-    const uint32_t first = TRANSPOSED ? (uint32_t)s->q_start + g->work->first_row + g->first_row
-                                      : (uint32_t)s->k_start + g->step.first_key + quad_column();
+DEVICE void drop_elements(float *x, const GradientStep *g) {
     UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++) {
-        const uint32_t stream = TRANSPOSED ? g->columns->stream[quad_column() + column_of(i)]
-                                           : g->rows[row_of(i)].stream;
-        const uint32_t key = first + (TRANSPOSED ? 8 * row_of(i) : column_of(i));
-        x[i] = is_dropped(&g->params->forward, stream, key) ? 0 : x[i] * kept_scale;
-    }
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (g->dropped >> i % 32 & 1) x[i] = 0;
 }
 
 /* Y becomes the weights' gradient, less delta. */
 DEVICE void centre(float *y, const GradientStep *g) {
-    if (SCORE_MODS && g->params->forward.dropout_threshold)
-        drop_elements(y, g, g->params->forward.kept_scale);
+    if (has_dropout(g)) drop_elements(y, g);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
-        y[i] += STAT(g, minus_delta, i);
+        y[i] = fmaf(y[i], SCORE_MODS ? g->params->forward.kept_scale : 1, STAT(g, minus_delta, i));
 }
 
 /* Logits are rounded as the forward pass rounded its maximum, so that even huge ones cancel. */
@@ -162,7 +177,32 @@ DEVICE void apply_weights(float *y, const float *weights, const GradientStep *g)
 }
 
 DEVICE void keep_weights(float *weights, const GradientStep *g) {
-    if (SCORE_MODS && g->params->forward.dropout_threshold) drop_elements(weights, g, 1);
+    if (has_dropout(g)) drop_elements(weights, g);
+}
+
+/* In a transposed problem. One thread adds to each element, in order, unless it is shared with
+ * other work tiles. */
+DEVICE void add_bias_gradient(const GradientStep *g, const float *d_logits) {
+    const View *d_bias = &g->params->d_bias;
+    const Sequence *s = &g->work->sequence;
+    const int64_t stride = opaque(d_bias->stride[COLUMN]);
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const Row own = work_row(g->work, g->first_row + 8 * row);
+        float *first = (float *)d_bias->data +
+                       view_index(d_bias, s->k_batch, own.head, s->q_start + own.position,
+                                  (int64_t)s->k_start + g->step.first_key + quad_column());
+        float sum = 0;
+        UNROLL
+        for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1) {
+            sum += d_logits[i];
+            if (stride && own.real && d_logits[i] != 0 &&
+                column_of(i) < s->k_len - g->step.first_key - quad_column())
+                atomic_add_float(first + column_of(i) * stride, d_logits[i]);
+        }
+        sum = quad_sum(sum);
+        if (!stride && own.real && quad_column() == 0) atomic_add_float(first, sum);
+    }
 }
 
 DEVICE void store_sums(const GradientParams *params, const WorkTile *work, int32_t first_row,

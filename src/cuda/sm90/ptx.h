@@ -75,6 +75,19 @@ DEVICE void barrier_arrive_after_copies(Barrier *barrier) {
 /* Orders this thread's ordinary shared-memory accesses before later ones by TMA or wgmma. */
 DEVICE void fence_async_proxy(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+/* What a warp wrote before one lane publishes a count is visible to whoever has awaited that. */
+DEVICE void publish_global(uint32_t *word, uint32_t count) {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(count) : "memory");
+}
+DEVICE void await_global(const uint32_t *word, uint32_t count) {
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 n;\n"
+        "again: ld.acquire.gpu.global.u32 n, [%0]; setp.lt.u32 p, n, %1; @p bra again; }" ::"l"(
+            word),
+        "r"(count)
+        : "memory");
+}
+
 /* The inverse of load_matrices. */
 DEVICE void store_matrices(void *row, const uint32_t *pairs) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(

@@ -2,7 +2,7 @@
 
 #include "cuda/runtime/tensor_map.h"
 
-enum { MOST_SPLITS = 32, MOST_SPLIT_ROUNDS = 3 };
+enum { MOST_SPLITS = 32, MOST_SPLIT_ROUNDS = 3, PASS_COUNTERS = 2 };
 
 static View transposed_view(View view) {
     return (View){view.data,
@@ -31,14 +31,25 @@ const char *rapt_backward_refusal(const Request *r) {
                                 : rapt_size_refusal(&(Request){transposed(&r->problem)});
 }
 
-static int32_t widest(const Problem *p) { return max_i32(max_i32(p->qk_width, p->v_width), 1); }
-
-static int32_t count_column_slices(const Problem *p, const Variant *variant) {
-    return (int32_t)ceil_div(widest(p), variant->v_width);
+bool rapt_blocks_share_d_bias(const Request *r) {
+    const View *d_bias = &r->gradients.d_bias;
+    return d_bias->dtype && ((r->problem.sequences > 1 && !d_bias->stride[BATCH]) ||
+                             (r->problem.kv_heads > 1 && !d_bias->stride[HEAD]));
 }
 
+static int32_t widest(const Problem *p) { return max_i32(max_i32(p->qk_width, p->v_width), 1); }
+
+/* Registers that hold one wide sum take d_k and d_v in turn. */
+static bool splits_sums(const Variant *v) { return v->pass == PASS_DKV && v->v_width > 128; }
+
+static int32_t count_column_slices(const Problem *p, const Variant *variant) {
+    return splits_sums(variant) ? 2 : (int32_t)ceil_div(widest(p), variant->v_width);
+}
+
+static int32_t dq_tile_rows(const Variant *fused) { return DQ_TILE_SUMS / fused->qk_width; }
+
 static int64_t dq_accum_bytes(const Problem *p, const Variant *fused) {
-    return count_work_tiles(p, fused->keys) * DQ_TILE_SUMS * (int64_t)sizeof(float);
+    return count_work_tiles(p, dq_tile_rows(fused)) * DQ_TILE_SUMS * (int64_t)sizeof(float);
 }
 
 /* Lists the passes that a variant makes, for the gradients that are wanted, and returns how many.
@@ -61,6 +72,23 @@ static int32_t summed_heads(const Problem *p, const Variant *v) {
     return v->pass == PASS_DQ ? 1 : p->group;
 }
 
+/* For the pass that sums d_k and d_v; see Relay. A leg's queries, d_out and DqAccum should take a
+ * third of the L2 cache at most. */
+static int32_t count_legs(const Request *r, const Variant *v) {
+    const Problem *p = &r->problem;
+    const Problem own = transposed(p);
+    if (v->pass != PASS_DQKV || v->qk_width != 128 ||
+        2 * count_work_tiles(&own, v->rows) <= r->device.processors)
+        return 1;
+    const Load load = rapt_estimate_load(&own, v->rows, v->keys);
+    const double head_bytes = 8.0 * load.most * v->keys * v->qk_width;
+    int32_t heads = p->group;
+    while (heads > 1 &&
+           (p->group % heads || 3 * heads * head_bytes > (double)r->device.cache_bytes))
+        heads--;
+    return p->group / heads;
+}
+
 typedef struct Estimate {
     double time, tiles;
     int32_t splits;
@@ -77,13 +105,14 @@ static Estimate estimate_pass(const BackwardFamily *family, const Request *r, co
     Estimate best = {INFINITY};
     for (int32_t splits = 1; splits <= MOST_SPLITS; splits++) {
         const int32_t head_splits = greatest_common_divisor(splits, summed_heads(p, v)),
-                      step_splits = splits / head_splits;
-        const double tiles = whole.tiles * slices * splits;
+                      step_splits = splits / head_splits, legs = splits > 1 ? 1 : count_legs(r, v);
+        const double tiles = whole.tiles * slices * splits * legs;
         if (splits > 1 && (!may_split || tiles > MOST_SPLIT_ROUNDS * r->device.processors)) break;
         if (step_splits > whole.most) continue;
-        /* Each slice works out the whole of the scores again. */
-        const double repeats =
-            (double)ceil_div(widest(p), v->qk_width) * summed_heads(p, v) / head_splits;
+        /* Each slice works out the whole of the scores again. Two sums apart take five products. */
+        const double repeats = (splits_sums(v) ? 5 / 8.0 : 1) *
+                               (double)ceil_div(widest(p), v->qk_width) * summed_heads(p, v) /
+                               head_splits / legs;
         const double most = ceil(whole.most / step_splits) * repeats;
         const double time =
             rapt_estimate_time(family->costs(r, v), r, v,
@@ -143,13 +172,15 @@ void rapt_bind_pass(const Run *run, GradientParams *params) {
     rapt_bind_problem(run, &params->forward);
     BIND(run, params->stats);
     BIND(run, params->dq_accum.quads);
+    BIND(run, params->relay.sums);
+    BIND(run, params->relay.finished);
     BIND(run, params->sums[0].data);
     BIND(run, params->sums[1].data);
     BIND(run, params->d_bias.data);
 }
 
 static PreprocessParams add_preprocess(Plan *plan, const Request *r, const Variant *variant,
-                                       View d_out) {
+                                       View d_out, int64_t relayed_warps) {
     const Problem *p = &r->problem;
     const View *d_sinks = &r->gradients.d_sinks;
     PreprocessParams params = {*p, r->gradients,
@@ -159,10 +190,13 @@ static PreprocessParams add_preprocess(Plan *plan, const Request *r, const Varia
                                              rapt_is_in_vectors(&d_out, 1, p->v_width),
                                rapt_is_in_vectors(&r->gradients.d_q, 1, p->qk_width)};
     params.gradients.d_out = d_out;
-    params.counters = arena_take(&plan->arena, 2 * sizeof *params.counters);
+    params.counter_count = (int32_t)(PASS_COUNTERS + relayed_warps);
+    params.counters =
+        arena_take(&plan->arena, params.counter_count * (int64_t)sizeof *params.counters);
     if (variant->pass == PASS_DQKV)
-        params.dq_accum = (DqAccum){arena_take(&plan->arena, dq_accum_bytes(p, variant)),
-                                    variant->keys, (int32_t)query_slots(p, variant->keys)};
+        params.dq_accum =
+            (DqAccum){arena_take(&plan->arena, dq_accum_bytes(p, variant)), dq_tile_rows(variant),
+                      (int32_t)query_slots(p, dq_tile_rows(variant))};
     const int64_t blocks =
         ceil_div(p->q_len, PREPROCESS_THREADS / PREPROCESS_ROW_LANES) * p->batch * p->heads;
     rapt_add_launch(plan, LAUNCH(backward_preprocess, run_support, blocks, PREPROCESS_THREADS),
@@ -199,10 +233,17 @@ static void prepare_pass(Plan *plan, const Request *r, const Variant *v, int32_t
     params->column_slices = count_column_slices(forward, v);
     params->splits = splits;
     params->step_splits = splits / head_splits;
-    params->split_heads = summed_heads(forward, v) / head_splits;
+    params->split_heads = summed_heads(forward, v) / head_splits / params->relay.legs;
     params->tiled.problem = for_keys ? transposed(forward) : *forward;
     params->tiled.scaling = scaling_of(forward, has_score_mods(v));
     rapt_schedule(&params->tiled, r, v);
+    /* DqAccum is added to again soon, and so from the L2 cache, if a round of blocks has few heads.
+     */
+    const int32_t slots = params->tiled.schedule.slots,
+                  pairs = params->tiled.schedule.l2_group_pairs.value;
+    if (v->pass == PASS_DQKV && !params->tiled.schedule.batch_minor)
+        rapt_cut_into_l2_groups(&params->tiled,
+                                clamp_to_i32(r->device.processors / slots, 1, pairs));
     params->tiled.schedule.work_tiles *= splits;
     split_pass(plan, params, splits, support->split_sums + for_keys, 1 + for_keys);
     rapt_add_block_masks(plan, &params->tiled, r, v);
@@ -219,7 +260,16 @@ void rapt_lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan
         *inputs[i] = rapt_make_readable(plan, r, i, family->needs);
     params->has_bias_map = family->family.backend == RAPT_BACKEND_HOPPER &&
                            rapt_make_bias_addressable(plan, r, &forward->bias);
-    PreprocessParams support = add_preprocess(plan, r, variant, forward->out);
+    const Problem of_keys = transposed(forward);
+    params->relay.legs = chosen->splits > 1 ? 1 : count_legs(r, variant);
+    const int64_t relayed_warps =
+        params->relay.legs > 1
+            ? count_work_tiles(&of_keys, variant->rows) * variant->rows / WARP_ROWS
+            : 0;
+    PreprocessParams support = add_preprocess(plan, r, variant, forward->out, relayed_warps);
+    params->relay.finished = (uint32_t *)support.counters + PASS_COUNTERS;
+    params->relay.sums = arena_take(&plan->arena, relayed_warps * 2 * WARP_ROWS * variant->v_width *
+                                                      (int64_t)sizeof(float));
     params->stats = support.stats;
     params->dq_accum = support.dq_accum;
     const int32_t count = list_passes(family, r, variant, passes);
@@ -231,7 +281,8 @@ void rapt_lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan
     }
     for (int32_t i = 0; i < count; i++)
         family->add_pass(plan, r, passes[i], &params[i], support.counters + i);
-    int64_t blocks = variant->pass == PASS_DQKV ? count_work_tiles(forward, variant->keys) : 0;
+    int64_t blocks =
+        variant->pass == PASS_DQKV ? count_work_tiles(forward, dq_tile_rows(variant)) : 0;
     for (int32_t i = 0; i < 3; i++)
         blocks += count_split_blocks(&support.split_sums[i]);
     if (blocks)

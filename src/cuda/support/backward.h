@@ -18,6 +18,8 @@ typedef struct BackwardFamily {
 #define BACKWARD_FEATURES (FEATURE_MASK | FEATURE_DETERMINISTIC)
 
 const char *rapt_backward_refusal(const Request *request);
+/* Whether work tiles of several sequences or K/V heads add to the same elements of d_bias. */
+bool rapt_blocks_share_d_bias(const Request *request);
 int32_t rapt_offer_backward(const Request *request, const Variant *variant, Candidate *offers);
 void rapt_lay_out_backward(const Request *request, const Candidate *chosen, Plan *plan);
 void rapt_bind_pass(const Run *run, GradientParams *params);

@@ -52,7 +52,9 @@ KERNEL(KERNEL_NAME, PreprocessParams, PREPROCESS_THREADS, 6) {
     const int32_t row = (int32_t)min_i64(own, p->q_len - 1);
     begin_launch(false);
     zero_dq_accum(&params);
-    if (block_index() == 0 && thread_index() < 2) params.counters[thread_index()] = 0;
+    for (int64_t i = (int64_t)block_index() * PREPROCESS_THREADS + thread_index();
+         i < params.counter_count; i += (int64_t)block_count() * PREPROCESS_THREADS)
+        params.counters[i] = 0;
     const float lse = row_value(&p->lse, batch, head, row),
                 rest = row_value(&p->lse_rest, batch, head, row);
     float delta = lane_product(&params, view_index(&p->out, batch, head, row, 0),

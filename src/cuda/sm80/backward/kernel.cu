@@ -51,30 +51,6 @@ DEVICE void load_tiles(const GradientParams *params, Shared *shared, Step step,
     await_copies();
 }
 
-/* One thread adds to each element, in order, unless it is shared with other work tiles. */
-DEVICE void add_bias_gradient(const GradientStep *g, const float *d_logits) {
-    const View *d_bias = &g->params->d_bias;
-    const Sequence *s = &g->work->sequence;
-    const int64_t stride = opaque(d_bias->stride[COLUMN]);
-    UNROLL
-    for (int32_t row = 0; row < 2; row++) {
-        const Row own = work_row(g->work, g->first_row + 8 * row);
-        float *first = (float *)d_bias->data +
-                       view_index(d_bias, s->k_batch, own.head, s->q_start + own.position,
-                                  (int64_t)s->k_start + g->step.first_key + quad_column());
-        float sum = 0;
-        UNROLL
-        for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1) {
-            sum += d_logits[i];
-            if (stride && own.real && d_logits[i] != 0 &&
-                column_of(i) < s->k_len - g->step.first_key - quad_column())
-                atomic_add_float(first + column_of(i) * stride, d_logits[i]);
-        }
-        sum = quad_sum(sum);
-        if (!stride && own.real && quad_column() == 0) atomic_add_float(first, sum);
-    }
-}
-
 DEVICE void take_step(const GradientParams *params, Shared *shared, Step step, int32_t column_slice,
                       bool first, const RowStats *rows, float *sums) {
     float x[SCORE_COUNT] = {0}, y[SCORE_COUNT] = {0}, uncapped[SCORE_COUNT];

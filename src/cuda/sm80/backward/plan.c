@@ -22,21 +22,14 @@ static rapt_status run_pass(void *argument, const Launch *launch, const Run *run
     return RAPT_OK;
 }
 
-/* d_bias is deterministic if only one (batch, head) at a time adds to it. */
-static bool runs_pair_by_pair(const Request *r) {
-    const Gradients *g = &r->gradients;
-    return g->deterministic && g->d_bias.dtype &&
-           ((r->problem.sequences > 1 && !g->d_bias.stride[BATCH]) ||
-            (r->problem.kv_heads > 1 && !g->d_bias.stride[HEAD]));
-}
-
 static void add_pass(Plan *plan, const Request *r, const Variant *v, GradientParams *params,
                      int32_t *counter) {
     const Schedule *schedule = &params->tiled.schedule;
     Launch launch = launch_of(
         v, run_pass, (int64_t)schedule->work_tiles * params->column_slices, MMA_THREADS,
         MMA_GRADIENT_SHARED_BYTES(dtype_bytes(r->problem.q.dtype), v->v_width, v->rows, v->keys));
-    if (v->pass == PASS_DKV && runs_pair_by_pair(r)) {
+    /* d_bias is deterministic if only one (batch, head) at a time adds to it. */
+    if (v->pass == PASS_DKV && r->gradients.deterministic && rapt_blocks_share_d_bias(r)) {
         rapt_cut_into_l2_groups(&params->tiled, 1);
         launch.blocks = schedule->slots * params->column_slices;
         launch.note = "once for each batch entry and K/V head";

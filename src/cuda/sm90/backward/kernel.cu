@@ -5,10 +5,18 @@
 /* Y's sums start from -delta, which takes reading it off the path between the products. */
 enum { STARTS_CENTRED = TRANSPOSED && !SCORE_MODS };
 
+/* The registers hold one sum of a wide head, so each work tile is taken twice: for d_k, and then
+ * for d_v, which needs no Y. */
+enum { SPLITS_SUMS = TRANSPOSED && QK_WIDTH > 128, HELD_SUMS = SPLITS_SUMS ? 1 : SUM_COUNT };
+
+/* A block of d_q goes into X, which is free by then, unless it is narrow enough to have registers
+ * of its own. ptxas serialises the products if that one shares them. */
+enum { BLOCK_IS_X = BLOCK_COLUMNS == 64 };
+
 typedef struct Consumer {
     float x[SCORE_COUNT > (int)BLOCK_SUMS ? SCORE_COUNT : (int)BLOCK_SUMS], y[SCORE_COUNT],
-        sums[SUM_COUNT][VALUE_COUNT];
-    uint32_t packed[SUM_COUNT][SCORE_COUNT / 2]; /* d_logits, and the weights */
+        sums[HELD_SUMS][VALUE_COUNT];
+    uint32_t packed[HELD_SUMS][SCORE_COUNT / 2]; /* d_logits, and the weights */
     RowStats rows[2];
     int32_t index;
     uint32_t work_number, step_number;
@@ -50,10 +58,10 @@ DEVICE void start_work(Consumer *c, const GradientParams *params, Shared *shared
     sync_warp();
 }
 
-DEVICE void pack_terms(Consumer *c) {
+DEVICE void pack_terms(Consumer *c, bool only_d_v) {
     UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++) {
-        pack_floats(c->packed[i], i ? c->x : c->y, SCORE_COUNT);
+    for (int32_t i = 0; i < HELD_SUMS; i++) {
+        pack_floats(c->packed[i], i || only_d_v ? c->x : c->y, SCORE_COUNT);
         pin_words(c->packed[i], SCORE_COUNT / 2);
         pin_registers(c->sums[i], VALUE_COUNT);
     }
@@ -61,12 +69,9 @@ DEVICE void pack_terms(Consumer *c) {
 
 /* One batch. */
 DEVICE void start_sum(Consumer *c, Shared *shared, Step step, int32_t which) {
-    const int32_t column_slice = V_WIDTH < QK_WIDTH ? (int32_t)(step.flags >> STEP_SLICE_SHIFT) : 0;
-    const Vector *tile = stage_tile(shared, c->step_number, which);
     wgmma_fence();
-    start_weighted_rows(c->sums[which], c->packed[which],
-                        tile + column_slice * (V_WIDTH / SLAB_COLUMNS) * TILE_KEYS * ROW_VECTORS,
-                        !(step.flags & STEP_FIRST));
+    start_weighted_rows(c->sums[which % HELD_SUMS], c->packed[which % HELD_SUMS],
+                        stage_tile(shared, c->step_number, which), !(step.flags & STEP_FIRST));
     wgmma_commit();
 }
 
@@ -81,7 +86,7 @@ DEVICE void start_product(Consumer *c, Shared *shared, int32_t which) {
 
 DEVICE void pin_sums(Consumer *c) {
     UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++)
+    for (int32_t i = 0; i < HELD_SUMS; i++)
         pin_registers(c->sums[i], VALUE_COUNT);
 }
 
@@ -92,17 +97,29 @@ DEVICE void end_turn(const Consumer *c) {
 }
 
 /* The second half of a turn: X's product, behind the previous step's sums, and Y's. */
-DEVICE void start_logits(Consumer *c, Shared *shared, const GradientStep *g) {
+DEVICE void start_logits(Consumer *c, Shared *shared, const GradientStep *g, bool only_d_v) {
     start_product(c, shared, 0);
     wgmma_wait(1);
     pin_sums(c);
     if (!(g->step.flags & STEP_FIRST)) release(&shared->stage, c->step_number - 1, STAGES);
-    UNROLL
-    for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
-        c->y[i] = STAT(g, minus_delta, i);
-    if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
-    start_product(c, shared, 1);
+    if (!only_d_v) {
+        UNROLL
+        for (int32_t i = 0; STARTS_CENTRED && i < SCORE_COUNT; i++)
+            c->y[i] = STAT(g, minus_delta, i);
+        if (STARTS_CENTRED) pin_registers(c->y, SCORE_COUNT);
+        start_product(c, shared, 1);
+    }
     end_turn(c);
+}
+
+/* X becomes the weights of d_v. */
+DEVICE void take_weights(Consumer *c, Shared *shared, GradientStep *g) {
+    read_stats(g);
+    wgmma_wait(0);
+    pin_registers(c->x, SCORE_COUNT);
+    if (g->step.flags & STEP_LAST) release(&shared->resident, c->work_number, RESIDENTS);
+    weigh(c->x, NULL, g);
+    keep_weights(c->x, g);
 }
 
 /* X becomes the weights, and Y d_logits. */
@@ -122,30 +139,31 @@ DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     }
     if (!FUSED && g->step.flags & STEP_LAST) release(&shared->resident, c->work_number, RESIDENTS);
     apply_weights(c->y, c->x, g);
-    if (TRANSPOSED) keep_weights(c->x, g);
+    if (TRANSPOSED && SCORE_MODS && g->params->d_bias.dtype) add_bias_gradient(g, c->y);
+    if (HELD_SUMS > 1) keep_weights(c->x, g);
 }
 
-/* The block goes into X, which is free by then. */
-DEVICE void start_query_block(Consumer *c, const Shared *shared, uint32_t n) {
-    start_query_products(c->x, c->index, shared->logits[n % LOGIT_STAGES],
+DEVICE void start_query_block(float *block, const Consumer *c, const Shared *shared, uint32_t n) {
+    start_query_products(block, c->index, shared->logits[n % LOGIT_STAGES],
                          shared->residents[c->work_number % RESIDENTS][0]);
 }
 
 /* The first half of a turn. A fused kernel's product for d_q is that of the previous step, as only
  * that has both consumers' d_logits. A first step multiplies stale ones, to spare a branch. */
-DEVICE void start_sums(Consumer *c, Shared *shared, Step step) {
-    pack_terms(c);
+DEVICE void start_sums(Consumer *c, Shared *shared, Step step, bool only_d_v) {
+    pack_terms(c, only_d_v);
+    float own[BLOCK_SUMS] = {0}, *block = BLOCK_IS_X ? c->x : own;
     if (FUSED) await_bulk_reads();
     take_turn(c->index);
-    if (FUSED) start_query_block(c, shared, c->step_number - 1);
+    if (FUSED) start_query_block(block, c, shared, c->step_number - 1);
     UNROLL
-    for (int32_t i = 0; i < SUM_COUNT; i++)
-        start_sum(c, shared, step, i);
+    for (int32_t i = 0; i < HELD_SUMS; i++)
+        start_sum(c, shared, step, i + only_d_v);
     if (!FUSED) return;
     share_logits(shared->logits[c->step_number % LOGIT_STAGES], c->packed[0]);
     wgmma_wait(2);
-    pin_registers(c->x, BLOCK_SUMS);
-    stage_dq_accum(shared->dq_staging, c->x);
+    pin_registers(block, BLOCK_SUMS);
+    stage_dq_accum(shared->dq_staging, block);
 }
 
 DEVICE void add_staged_block(const Shared *shared, uint32_t n) {
@@ -164,26 +182,37 @@ DEVICE void store_sum(const Consumer *c, const GradientParams *params, Shared *s
     const float factor = which ? p->kept_scale : (float)p->scale, factors[2] = {factor, factor};
     if (OUT_SLABS > 0 && params->has_sum_map[which] && box_fits(p, work))
         store_boxes(&params->sum_maps[which], shared->staging, OUT_SLABS, work, resident_head(work),
-                    c->sums[which], factors, false);
+                    c->sums[which % HELD_SUMS], factors, false);
     else
-        store_sums(params, work, thread_row(), (int32_t)(step.flags >> STEP_SLICE_SHIFT),
-                   c->sums[which], which);
+        store_sums(params, work, thread_row(),
+                   SPLITS_SUMS ? 0 : (int32_t)(step.flags >> STEP_SLICE_SHIFT),
+                   c->sums[which % HELD_SUMS], which);
+}
+
+DEVICE void store_work(Consumer *c, const GradientParams *params, Shared *shared, Step step,
+                       bool only_d_v) {
+    if (relay_sums(params, work_of(shared, step), (float *)c->sums)) return;
+    UNROLL
+    for (int32_t i = HELD_SUMS - 1; i >= 0; i--) {
+        if (FUSED && !i) await_bulk_reads();
+        store_sum(c, params, shared, step, i + only_d_v);
+    }
 }
 
 /* The last product for d_q takes a turn of its own. */
 DEVICE void finish_fused_work(Consumer *c, const GradientParams *params, Shared *shared,
                               Step step) {
     if (!(step.flags & STEP_FIRST)) add_staged_block(shared, c->step_number - 1);
+    float own[BLOCK_SUMS] = {0}, *block = BLOCK_IS_X ? c->x : own;
     take_turn(c->index);
-    start_query_block(c, shared, c->step_number);
+    start_query_block(block, c, shared, c->step_number);
     wgmma_wait(0);
-    pin_registers(c->x, BLOCK_SUMS);
+    pin_registers(block, BLOCK_SUMS);
     give_turn(c->index);
     release(&shared->resident, c->work_number, RESIDENTS);
-    store_sum(c, params, shared, step, SUM_COUNT - 1);
-    await_bulk_reads();
-    store_sum(c, params, shared, step, 0);
-    stage_dq_accum(shared->dq_staging, c->x);
+    store_work(c, params, shared, step, false);
+    if (RELAYS) await_bulk_reads();
+    stage_dq_accum(shared->dq_staging, block);
     fence_async_proxy();
     add_staged_block(shared, c->step_number);
 }
@@ -201,7 +230,8 @@ DEVICE const Vector *staged_bias(const Consumer *c, Shared *shared) {
            (key / 8 ^ lane) % 8;
 }
 
-DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared, Step step) {
+DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared, Step step,
+                      bool only_d_v) {
     // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only the fused variants read it
     const uint32_t first_step = c->step_number;
     start_work(c, params, shared, work_of(shared, step));
@@ -217,20 +247,23 @@ DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared,
                           c->rows,
                           has_staged_bias(params, step),
                           staged_bias(c, shared)};
-        start_logits(c, shared, &g);
+        start_logits(c, shared, &g, only_d_v);
         if (FUSED && c->step_number - first_step >= 2) add_staged_block(shared, c->step_number - 2);
-        take_logits(c, shared, &g);
-        start_sums(c, shared, step);
+        if (only_d_v)
+            take_weights(c, shared, &g);
+        else
+            take_logits(c, shared, &g);
+        start_sums(c, shared, step, only_d_v);
         if (step.flags & STEP_LAST) break;
     }
     end_turn(c);
     wgmma_wait(0);
     pin_sums(c);
     release(&shared->stage, c->step_number, STAGES);
-    if (FUSED) finish_fused_work(c, params, shared, step);
-    UNROLL
-    for (int32_t i = 0; !FUSED && i < SUM_COUNT; i++)
-        store_sum(c, params, shared, step, i);
+    if (FUSED)
+        finish_fused_work(c, params, shared, step);
+    else
+        store_work(c, params, shared, step, only_d_v);
 }
 
 DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index) {
@@ -239,7 +272,10 @@ DEVICE void consume(const GradientParams *params, Shared *shared, int32_t index)
     for (;; c.step_number++) {
         const Step step = await_stage(shared, c.step_number);
         if (step.flags & STEP_STOP) break;
-        take_work(&c, params, shared, step);
+        if (SPLITS_SUMS && step.flags >> STEP_SLICE_SHIFT)
+            take_work(&c, params, shared, step, true);
+        else
+            take_work(&c, params, shared, step, false);
     }
     if (index == 0) take_turn(index); /* takes the turn that was passed last */
     await_bulk_reads();

@@ -2,14 +2,20 @@
 #include "cuda/runtime/tensor_map.h"
 #include "cuda/support/backward.h"
 
-#define SERVED(scores) BACKWARD_FEATURES
+#define SERVED(scores) \
+    (BACKWARD_FEATURES | (FEATURES_OF_##scores & FEATURE_BIAS ? FEATURE_D_BIAS : 0))
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, qk_width
 static const Variant variants[] = {
 #include "cuda/sm90/backward/variants.h"
     {0}};
 
 static const char *refusal(const Request *r) {
-    return r->problem.features & FEATURE_NO_KEYS ? "there are no keys" : rapt_backward_refusal(r);
+    const Gradients *g = &r->gradients;
+    if (r->problem.features & FEATURE_NO_KEYS) return "there are no keys";
+    if (g->d_bias.dtype && r->problem.softcap != 0) return "d_bias is asked for under a softcap";
+    if (g->deterministic && rapt_blocks_share_d_bias(r))
+        return "a deterministic d_bias would be summed over the batch or the heads";
+    return rapt_backward_refusal(r);
 }
 
 static const BlockCosts *costs_of(const Request *r, const Variant *variant) {
@@ -43,12 +49,13 @@ static rapt_status run_pass(void *argument, const Launch *launch, const Run *run
 
 static void add_pass(Plan *plan, const Request *r, const Variant *v, GradientParams *params,
                      int32_t *counter) {
-    const int64_t tiles = (int64_t)params->tiled.schedule.work_tiles * params->column_slices;
+    const int64_t tiles =
+        (int64_t)params->tiled.schedule.work_tiles * params->column_slices * params->relay.legs;
     if (tiles > r->device.processors) params->tiled.schedule.counter = counter;
-    rapt_add_launch(plan,
-                    launch_of(v, run_pass, min_i64(tiles, r->device.processors),
-                              2 * v->rows + WARPGROUP, HOPPER_SHARED_BYTES),
-                    params, sizeof *params);
+    Launch launch = launch_of(v, run_pass, min_i64(tiles, r->device.processors),
+                              2 * v->rows + WARPGROUP, HOPPER_SHARED_BYTES);
+    if (params->relay.legs > 1) launch.note = "shared heads relay their sums";
+    rapt_add_launch(plan, launch, params, sizeof *params);
 }
 
 const BackwardFamily rapt_sm90_backward = {

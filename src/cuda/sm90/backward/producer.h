@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/sm90/backward/dq_accum.h"
+#include "cuda/sm90/backward/relay.h"
 
 enum {
     SLABS = QK_WIDTH / SLAB_COLUMNS,
@@ -21,14 +22,14 @@ enum {
     BIAS_BYTES = BIAS_SLABS * BIAS_ROWS * ROW_BYTES,
     STAGE_ROOM = STAGE_BYTES + BIAS_BYTES + (TRANSPOSED ? sizeof(ColumnStats) : 0),
     SLAB_BYTES = TILE_ROWS * ROW_BYTES,
-    STAGED_QUADS = FUSED ? DQ_TILE_SUMS / 4 : 1,
+    STAGED_QUADS = FUSED ? STEP_SUMS / 4 : 1,
     WHOLE_ROOM =
         HOPPER_SHARED_BYTES - 736 - (LOGIT_STAGES * LOGIT_VECTORS + STAGED_QUADS) * sizeof(Vector),
     /* Room goes to a third stage, to staging the sums, to second residents and to a fourth stage.
      */
     FIRST_STAGES = RESIDENT_BYTES + 3 * STAGE_ROOM <= WHOLE_ROOM ? 3 : 2,
     SPARE = WHOLE_ROOM - RESIDENT_BYTES - FIRST_STAGES * STAGE_ROOM,
-    OUT_SLABS = SLABS * SLAB_BYTES <= SPARE && V_WIDTH == QK_WIDTH ? SLABS : 0,
+    OUT_SLABS = SLABS * SLAB_BYTES <= SPARE ? SLABS : 0,
     RESIDENTS = OUT_SLABS * SLAB_BYTES + RESIDENT_BYTES <= SPARE ? 2 : 1,
     ROOM = WHOLE_ROOM - OUT_SLABS * SLAB_BYTES,
     FITTING_STAGES = (ROOM - RESIDENTS * RESIDENT_BYTES) / STAGE_ROOM,
@@ -173,6 +174,7 @@ DEVICE void issue_work(const GradientParams *params, Shared *shared, Progress *p
             issue_step(params, shared, progress, work, step);
             if (first && RESIDENTS == 1)
                 load_residents(params, shared, work, progress->work_tiles++);
+            if (step.flags & STEP_LAST) prefetch_relay(params, work);
             first = 0;
             step = next;
         } while (step.flags & STEP_LIVE);
@@ -188,7 +190,7 @@ DEVICE void produce(const GradientParams *params, Shared *shared) {
     const Schedule *schedule = &params->tiled.schedule;
     Progress progress = {0, 0, 0, 0};
     for (int32_t round = 0, number = next_work(schedule, 0);
-         number < schedule->work_tiles * params->column_slices;
+         number < schedule->work_tiles * params->column_slices * params->relay.legs;
          number = next_work(schedule, ++round)) {
         const bool used =
             lane_index() == 0 && find_gradient_work(params, number / params->column_slices,

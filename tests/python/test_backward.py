@@ -93,6 +93,38 @@ def test_many_tiles_for_each_multiprocessor(gpu, width, causal):
             torch.testing.assert_close(one, other, atol=4e-3, rtol=4e-3)
 
 
+def gradients_on_hopper(inputs, words, **keywords):
+    """Those of two runs, and of the mma backend."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the GPU is not Hopper")
+    assert words in rapt.explain(*inputs[:3], **keywords).text
+    direction = torch.randn_like(inputs[0])
+    return [
+        torch.autograd.grad(
+            rapt.attention(*inputs[:3], **keywords, backend=name), inputs, direction
+        )
+        for name in ("auto", "auto", "mma")
+    ]
+
+
+@pytest.mark.parametrize(("batch", "kv_heads", "causal"), [(2, 4, True), (1, 2, False)])
+def test_shared_heads_relay_their_sums(gpu, batch, kv_heads, causal):
+    shapes = (batch, 8 * kv_heads, 6100, 128), *[(batch, kv_heads, 6100, 128)] * 2
+    inputs = normal(*shapes, dtype=torch.float16, device=gpu, grad=True)
+    found, again, wanted = gradients_on_hopper(inputs, "relay their sums", causal=causal)
+    assert all(map(torch.equal, found[1:], again[1:]))
+    torch.testing.assert_close(found, wanted, atol=4e-3, rtol=4e-3)
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("bias_shape", [(1, 16, 1100, 1100), (3, 1, 1, 1100)])
+def test_a_bias_gets_its_gradient_on_hopper(gpu, width, bias_shape):
+    shapes = *[(3, 16, 1100, width)] * 3, bias_shape
+    inputs = normal(*shapes, dtype=torch.float16, device=gpu, grad=True)
+    found, _, wanted = gradients_on_hopper(inputs, "launch: hopper_d", bias=inputs[3], causal=True)
+    assert all(relative_error(*pair) < 1e-3 for pair in zip(found, wanted, strict=True))
+
+
 @pytest.mark.emulated
 def test_finite_differences_with_dropout_and_lse(device):
     def attend(q, k, v, bias, sinks):

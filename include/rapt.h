@@ -141,7 +141,7 @@ typedef struct rapt_attention_args {
     uint64_t seed;
     rapt_tensor seed_offset; /* optional (1) int64, added to the seed when the call runs */
 
-    /* Optional, like lse: what rounding lse to fp32 left out. The backward pass needs it only where
+    /* Optional, like lse: what rounding lse to fp32 left out. Derivatives need it only where
      * all of a row's logits are huge, as under a bias of -1e9. */
     rapt_tensor lse_rest;
 
@@ -177,6 +177,18 @@ typedef struct rapt_gradient_args {
     /* fp32, or fp64 if q is. Summed over the dimensions of extent 1. */
     rapt_tensor d_bias, d_sinks;
 } rapt_gradient_args;
+
+/* The tangents of one attention call, for forward-mode differentiation. Each has the shape of the
+ * tensor that it belongs to. All but t_out are optional. */
+typedef struct rapt_tangent_args {
+    uint32_t size;
+    /* Inputs, which are zero if absent. Those of keys that no query sees may hold anything. */
+    rapt_tensor t_q, t_k, t_v; /* of their tensors' dtypes */
+    rapt_tensor t_bias;        /* of q's dtype or fp32 */
+    rapt_tensor t_sinks;       /* of any float dtype */
+    rapt_tensor t_out;         /* an output, of q's dtype or fp32 */
+    rapt_tensor t_lse;         /* an output, fp32 */
+} rapt_tangent_args;
 
 /* Joins the results of the same queries over disjoint sets of keys. */
 typedef struct rapt_merge_args {
@@ -289,6 +301,15 @@ RAPT_API rapt_status rapt_attention_backward(const rapt_attention_args *args,
 RAPT_API rapt_status rapt_attention_backward_workspace(const rapt_attention_args *args,
                                                        const rapt_gradient_args *gradients,
                                                        uint64_t *bytes);
+
+/* Computes the tangents of out and lse in linear memory, and repeats bit for bit. `args` is as for
+ * rapt_attention_backward, with a workspace of the size below. */
+RAPT_API rapt_status rapt_attention_tangent(const rapt_attention_args *args,
+                                            const rapt_tangent_args *tangents);
+
+RAPT_API rapt_status rapt_attention_tangent_workspace(const rapt_attention_args *args,
+                                                      const rapt_tangent_args *tangents,
+                                                      uint64_t *bytes);
 
 /* Plans rapt_attention or, if `gradients` is not NULL, rapt_attention_backward, and gives the
  * workspace that it needs. It reads no tensor's data and keeps no pointer. A NULL data pointer

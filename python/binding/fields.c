@@ -67,6 +67,19 @@ FieldTable gradient_fields = {(const Field[]){
 }};
 #undef STRUCT
 
+#define STRUCT rapt_tangent_args
+FieldTable tangent_fields = {(const Field[]){
+    FIELD(t_q, HEADS_TENSOR),
+    FIELD(t_k, HEADS_TENSOR),
+    FIELD(t_v, HEADS_TENSOR),
+    FIELD(t_bias, TENSOR),
+    FIELD(t_sinks, TENSOR),
+    FIELD(t_out, HEADS_TENSOR),
+    FIELD(t_lse, TENSOR),
+    {0},
+}};
+#undef STRUCT
+
 #define STRUCT rapt_merge_args
 FieldTable merge_fields = {(const Field[]){
     FIELD(out, HEADS_TENSOR),

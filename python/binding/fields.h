@@ -29,4 +29,5 @@ bool fill_fields(FieldTable *table, PyObject *values, bool token_major, Place *p
 
 void swap_heads_and_rows(rapt_tensor *tensor);
 
-extern FieldTable attention_fields, gradient_fields, merge_fields, cache_fields, layer_fields;
+extern FieldTable attention_fields, gradient_fields, tangent_fields, merge_fields, cache_fields,
+    layer_fields;

@@ -99,24 +99,31 @@ static void keep_plan(rapt_plan *plan) {
     rapt_plan_destroy(plan);
 }
 
-/* `gradients` is None for a forward call. */
-static bool read_call(PyObject *fields, PyObject *gradients, PyObject *token_major, Place *place,
-                      Arguments *call) {
+/* A forward call's `derivatives` are not read. */
+static bool read_call(Mode mode, PyObject *fields, PyObject *derivatives, PyObject *token_major,
+                      Place *place, Arguments *call) {
     call->gradients.size = 0;
+    call->are_tangents = false;
     if (!read_attention(fields, token_major, place, call)) return false;
-    if (gradients == Py_None) return true;
+    if (mode == MODE_FORWARD) return true;
+    if (mode == MODE_TANGENT) {
+        rapt_tangent_args tangents = {.size = sizeof tangents};
+        return fill_fields(&tangent_fields, derivatives, token_major == Py_True, place,
+                           &tangents) &&
+               check(rapt_read_tangents(&tangents, call));
+    }
     call->gradients = (rapt_gradient_args){.size = sizeof call->gradients};
-    return fill_fields(&gradient_fields, gradients, token_major == Py_True, place,
+    return fill_fields(&gradient_fields, derivatives, token_major == Py_True, place,
                        &call->gradients);
 }
 
-static PyObject *run_call(PyObject *fields, PyObject *gradients, PyObject *token_major,
+static PyObject *run_call(Mode mode, PyObject *fields, PyObject *derivatives, PyObject *token_major,
                           PyObject *allocate) {
     Arguments call;
     Place place = {0};
     Workspace workspace = {0};
     rapt_plan *plan;
-    if (!read_call(fields, gradients, token_major, &place, &call) ||
+    if (!read_call(mode, fields, derivatives, token_major, &place, &call) ||
         !check(take_plan(&call, &plan)))
         return NULL;
     call.args.workspace_bytes = with_alignment_room(plan->plan.workspace_bytes);
@@ -129,13 +136,21 @@ static PyObject *run_call(PyObject *fields, PyObject *gradients, PyObject *token
 }
 
 static PyObject *attention(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    return check_count(count, 3) ? run_call(arguments[0], Py_None, arguments[1], arguments[2])
-                                 : NULL;
+    return check_count(count, 3)
+               ? run_call(MODE_FORWARD, arguments[0], NULL, arguments[1], arguments[2])
+               : NULL;
 }
 
 static PyObject *attention_backward(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
-    return check_count(count, 4) ? run_call(arguments[0], arguments[1], arguments[2], arguments[3])
-                                 : NULL;
+    return check_count(count, 4)
+               ? run_call(MODE_BACKWARD, arguments[0], arguments[1], arguments[2], arguments[3])
+               : NULL;
+}
+
+static PyObject *attention_tangent(PyObject *self, PyObject *const *arguments, Py_ssize_t count) {
+    return check_count(count, 4)
+               ? run_call(MODE_TANGENT, arguments[0], arguments[1], arguments[2], arguments[3])
+               : NULL;
 }
 
 /* Cuts a weight or bias that was given as Q's, but holds all three, into its parts. */
@@ -210,9 +225,10 @@ static PyObject *explain(PyObject *self, PyObject *const *arguments, Py_ssize_t 
     Arguments call;
     rapt_plan *plan;
     rapt_explanation words = {.size = sizeof words};
+    PyObject *gradients = count == 3 ? arguments[2] : Py_None;
     if ((count != 2 && !check_count(count, 3)) ||
-        !read_call(arguments[0], count == 3 ? arguments[2] : Py_None, arguments[1], &(Place){0},
-                   &call) ||
+        !read_call(gradients == Py_None ? MODE_FORWARD : MODE_BACKWARD, arguments[0], gradients,
+                   arguments[1], &(Place){0}, &call) ||
         !check(take_plan(&call, &plan)))
         return NULL;
     const unsigned long long bytes = with_alignment_room(plan->plan.workspace_bytes);
@@ -248,6 +264,7 @@ static PyObject *xla_handlers(PyObject *self, PyObject *nothing) {
 static PyMethodDef functions[] = {
     FAST(attention),
     FAST(attention_backward),
+    FAST(attention_tangent),
     FAST(small_layer),
     FAST(merge),
     FAST(cache_append),

@@ -122,8 +122,7 @@ class _Attention(_SingleLevelFunction):
         else:  # only a tangent can be asked for
             ctx.mark_non_differentiable(results[2])
             _keep_settings(ctx, call, call["token_major"])
-        ctx.save_for_forward(*map(call.get, _SAVED_FOR_TANGENTS))
-        ctx.result_types = [(x.shape, x.dtype) for x in results[:2]]
+        ctx.save_for_forward(*map(call.get, _SAVED_FOR_TANGENTS), *results)
         return results
 
     @staticmethod
@@ -134,25 +133,21 @@ class _Attention(_SingleLevelFunction):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
-        """Gradients are linear in d_out and d_lse, and their derivative in those is the tangent."""
         given = {n: x for n, x in zip(TRACKABLE, tangents[2:], strict=True) if x is not None}
         with _primals(ctx.saved_tensors) as saved:
-            fields = named(_SAVED_FOR_TANGENTS, tuple(saved)) | ctx.kept
+            fields = named(_SAVED_FOR_TANGENTS + RESULTS, tuple(saved)) | ctx.kept
             refuse_missing_derivatives(fields, list(given), "requires a forward-mode derivative")
             if fields["pages"] is not None:
                 places = _pages.places_of(fields.pop("pages"), fields["k"])
                 for pools in (fields, given):
                     for name in pools.keys() & {"k", "v"}:
                         pools[name] = _pages.gather(pools[name], places, ctx.token_major)
-            device = fields["q"].device
-            zeros = [torch.zeros(shape, dtype=t, device=device) for shape, t in ctx.result_types]
-            found = _operators.higher_derivative(
+            found = _operators.attention_tangent(
                 ctx.token_major,
-                [*zeros, *map(given.get, SLOTS)],
-                [name not in DIFFERENTIABLE for name in SLOTS] + [False] * len(SLOTS),
-                *map(fields.get, FIELDS),
+                list(map(given.get, DIFFERENTIABLE)),
+                *map(fields.get, FIELDS + RESULTS),
             )
-            return *(x.to(like.dtype) for x, like in zip(found, zeros, strict=True)), None
+            return *found, None
 
 
 def _spread(values: Iterable[Any], places: Iterable[bool]) -> list[Any]:
@@ -206,6 +201,20 @@ class _Gradients(_SingleLevelFunction):
         with _primals(ctx.saved_tensors) as saved:
             found = _next_derivative(ctx, saved, tangents[2:], ctx.wanted)
             return tuple(x.to(dtype) for x, dtype in zip(found, ctx.dtypes, strict=True))
+
+
+class _Tangents(_Gradients):
+    """Gradients are linear in d_out and d_lse, and their derivative in those is the tangent."""
+
+    @staticmethod
+    def inputs(call: Fields) -> list[Any]:
+        zeros = (call[name].new_zeros(()).expand_as(call[name]) for name in ("out", "lse"))
+        return [*map(call.get, DIFFERENTIABLE), *zeros, *call["tangents"], None, None]
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[], Any], call: Fields, *slots: Tensor | None) -> Any:
+        wanted = [name not in DIFFERENTIABLE for name in SLOTS]
+        return _Gradients.forward(ctx, run, call | {"wanted": wanted}, *slots)
 
 
 def _heads_first(token_major: bool, x: Tensor) -> Tensor:
@@ -291,5 +300,6 @@ def _register(operator: Any, single_level: Any) -> None:
 
 _register(_operators.attention, _Attention)
 _register(_operators.attention_backward, _Gradients)
+_register(_operators.attention_tangent, _Tangents)
 _register(_operators.higher_derivative, _Gradients)
 _register(_operators.merge, _Merge)

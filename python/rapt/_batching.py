@@ -24,7 +24,12 @@ _OF_KV_HEADS = (*SCALES, "indices")
 
 def _kinds(call: Fields) -> list[str]:
     """For each argument, and each item of a list, the name of what it is shaped like."""
-    items = {"directions": ("d_out", "d_lse", *DIFFERENTIABLE), "outs": ["out"], "lses": ["lse"]}
+    items = {
+        "directions": ("d_out", "d_lse", *DIFFERENTIABLE),
+        "tangents": DIFFERENTIABLE,
+        "outs": ["out"],
+        "lses": ["lse"],
+    }
     return [
         kind
         for name, value in call.items()
@@ -140,6 +145,7 @@ def _under_legacy_vmap(operator: Any, *arguments: Any) -> Any:
 for _operator in (
     _operators.attention,
     _operators.attention_backward,
+    _operators.attention_tangent,
     _operators.higher_derivative,
     _operators.merge,
 ):

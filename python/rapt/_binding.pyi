@@ -12,6 +12,9 @@ def attention(fields: dict[str, Any], token_major: bool, allocate: _Allocate, /)
 def attention_backward(
     fields: dict[str, Any], gradients: dict[str, Any], token_major: bool, allocate: _Allocate, /
 ) -> None: ...
+def attention_tangent(
+    fields: dict[str, Any], tangents: dict[str, Any], token_major: bool, allocate: _Allocate, /
+) -> None: ...
 
 # Returns False, having done nothing, for a GPU layer that takes more than one kernel. The q_weight
 # and q_bias of `layer` may hold those of K and V too.

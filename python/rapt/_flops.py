@@ -7,9 +7,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 from ._frameworks import Fields, lse_shape
-from ._operators import FIELDS, FORWARD_FIELDS, named
+from ._operators import FIELDS, FORWARD_FIELDS, RESULTS, named
 
 _FORWARD, _BACKWARD = torch.ops.rapt.attention, torch.ops.rapt.attention_backward
+_TANGENT = torch.ops.rapt.attention_tangent
 
 
 def _lengths(offsets: Any, whole: int) -> Any:
@@ -34,19 +35,19 @@ def _count_forward(token_major: bool, wide: bool, *values: Any, **_: Any) -> Any
     return 2 * _scores(fields, token_major) * (fields["q"].shape[3] + fields["v"].shape[3])
 
 
-def _count_backward(token_major: bool, *values: Any, **_: Any) -> Any:
-    """Five products: the scores again, and two gradients of each of the forward pass's."""
-    fields = named(FIELDS, values[3 : 3 + len(FIELDS)])
+def _count_derivatives(token_major: bool, *values: Any, **_: Any) -> Any:
+    """Five products in either mode: the scores again, and two for each of the forward pass's."""
+    fields = named(FIELDS, values[-len(FIELDS + RESULTS) : -len(RESULTS)])
     return 2 * _scores(fields, token_major) * (3 * fields["q"].shape[3] + 2 * fields["v"].shape[3])
 
 
 register_flop_formula(_FORWARD, get_raw=True)(_count_forward)
-register_flop_formula(_BACKWARD, get_raw=True)(_count_backward)
+register_flop_formula([_BACKWARD, _TANGENT], get_raw=True)(_count_derivatives)
 
 
 def inform_counters() -> None:
     """A counter copies the formulas when it is made, which may be before rapt's first call."""
     for mode in _get_current_dispatch_mode_stack():
         if (known := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
-            for operator in (_FORWARD, _BACKWARD):
+            for operator in (_FORWARD, _BACKWARD, _TANGENT):
                 known.setdefault(operator, flop_registry[operator])

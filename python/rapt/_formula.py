@@ -1,4 +1,4 @@
-"""Tangents and higher derivatives, which autograd takes from the formula, a few queries at a time.
+"""Second and higher derivatives, which autograd takes from the formula, a few queries at a time.
 
 Each is the gradient of a sum over queries. The first is that of <out, d_out> + <lse, d_lse>, with
 respect to the seven SLOTS. Each later one pairs the one before with a direction for each of its

@@ -104,6 +104,25 @@ def backward(
     return list(gradients.values())
 
 
+def new_tangents(fields: Fields) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(fields["out"]), torch.empty_like(fields["lse"])
+
+
+def tangent(
+    fields: Fields, token_major: bool, tangents: list[Tensor | None]
+) -> tuple[Tensor, Tensor]:
+    """The tangents of out and lse, which `fields` includes, from those of DIFFERENTIABLE."""
+    given = {
+        f"t_{name}": x.resolve_neg().to(fields[name].dtype)
+        for name, x in zip(DIFFERENTIABLE, tangents, strict=True)
+        if x is not None and not x._is_zerotensor()
+    }
+    t_out, t_lse = new_tangents(fields)
+    given |= {"t_out": t_out, "t_lse": t_lse}
+    _library.attention_tangent(fields, given, token_major, allocate)
+    return t_out, t_lse
+
+
 def new_merged(
     outs: list[Tensor], lses: list[Tensor], token_major: bool, wide: bool
 ) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 # An error starts with its argument's name. Masks and biases have their heads first in any layout.
-_FOLLOWS_LAYOUT = re.compile(r"(d_)?(q|k|v|out)(_cache|_out|s\[\d+\])? ")
+_FOLLOWS_LAYOUT = re.compile(r"([dt]_)?(q|k|v|out)(_cache|_out|s\[\d+\])? ")
 _FOUR_ITEMS = re.compile(r"\(([^,()]+), ([^,()]+), ([^,()]+), ([^,()]+)\)")
 
 
@@ -34,6 +34,7 @@ def _with_errors_in_layout(
 
 attention = _with_errors_in_layout(_binding.attention, 1)
 attention_backward = _with_errors_in_layout(_binding.attention_backward, 2)
+attention_tangent = _with_errors_in_layout(_binding.attention_tangent, 2)
 cache_append = _with_errors_in_layout(_binding.cache_append, 1)
 explain = _with_errors_in_layout(_binding.explain, 1)
 merge = _with_errors_in_layout(_binding.merge, 3)

@@ -119,6 +119,16 @@ attention_backward = _define(
     ),
 )
 
+attention_tangent = _define(
+    "attention_tangent",
+    f"(bool token_major, Tensor?[] tangents, {_FIELDS_SCHEMA},"
+    " Tensor out, Tensor lse, Tensor lse_rest) -> (Tensor, Tensor)",
+    lambda token_major, tangents, *fields: _kernels.tangent(
+        named(FIELDS + RESULTS, fields), token_major, tangents
+    ),
+    lambda token_major, tangents, *fields: _kernels.new_tangents(named(FIELDS + RESULTS, fields)),
+)
+
 higher_derivative = _define(
     "higher_derivative",
     f"(bool token_major, Tensor?[] directions, bool[] wanted, {_FIELDS_SCHEMA}) -> Tensor[]",

@@ -1,4 +1,4 @@
-/* The entry points of attention and of its backward pass. Each validates, plans, and then runs the
+/* The entry points of attention and of its derivatives. Each validates, plans, and then runs the
  * plan or reads it. */
 #include "core/attention.h"
 
@@ -32,33 +32,43 @@ rapt_status rapt_make_plan(rapt_plan *plan, bool has_workspace) {
     Request *r = &plan->request;
     const Problem *p = &r->problem;
     const rapt_gradient_args *g = &plan->arguments.gradients;
+    const bool backward = mode_of(r) == MODE_BACKWARD;
     r->has_workspace = has_workspace;
-    if (g->size) add_zeroing(&plan->plan, &g->d_bias, r->gradients.d_bias);
-    if (g->size && (!has_rows(p) || p->k_offsets.dtype || p->k_lengths.dtype)) {
+    if (backward) add_zeroing(&plan->plan, &g->d_bias, r->gradients.d_bias);
+    if (backward && (!has_rows(p) || p->k_offsets.dtype || p->k_lengths.dtype)) {
         add_zeroing(&plan->plan, &g->d_k, r->gradients.d_k);
         add_zeroing(&plan->plan, &g->d_v, r->gradients.d_v);
     }
     if (has_rows(p)) return rapt_choose(&plan->plan, r);
-    if (g->size) add_zeroing(&plan->plan, &g->d_sinks, r->gradients.d_sinks);
+    if (backward) add_zeroing(&plan->plan, &g->d_sinks, r->gradients.d_sinks);
     plan->plan.backend = r->backend ? r->backend : RAPT_BACKEND_REFERENCE;
     return RAPT_OK;
 }
 
-static rapt_status plan_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
-                             rapt_plan *plan, uint64_t *bytes) {
+/* This and the next take a plan that has only its arguments. */
+static rapt_status size_call(rapt_plan *plan, uint64_t *bytes) {
     if (!bytes) return INVALID("bytes is NULL; expected a place for the size");
-    TRY(rapt_read_arguments(args, gradients, &plan->arguments));
     TRY(rapt_make_plan(plan, true));
     *bytes = with_alignment_room(plan->plan.workspace_bytes);
     return RAPT_OK;
+}
+
+static rapt_status run_call(rapt_plan *plan) {
+    TRY(rapt_make_plan(plan, plan->arguments.args.workspace_bytes));
+    return rapt_run_plan(plan, &plan->arguments, true);
+}
+
+static rapt_status plan_call(const rapt_attention_args *args, const rapt_gradient_args *gradients,
+                             rapt_plan *plan, uint64_t *bytes) {
+    TRY(rapt_read_arguments(args, gradients, &plan->arguments));
+    return size_call(plan, bytes);
 }
 
 static rapt_status plan_and_run(const rapt_attention_args *args,
                                 const rapt_gradient_args *gradients) {
     rapt_plan plan;
     TRY(rapt_read_arguments(args, gradients, &plan.arguments));
-    TRY(rapt_make_plan(&plan, plan.arguments.args.workspace_bytes));
-    return rapt_run_plan(&plan, &plan.arguments, true);
+    return run_call(&plan);
 }
 
 rapt_status rapt_attention(const rapt_attention_args *args) { return plan_and_run(args, NULL); }
@@ -78,6 +88,22 @@ rapt_status rapt_attention_backward_workspace(const rapt_attention_args *args,
                                               uint64_t *bytes) {
     rapt_plan plan;
     return gradients ? plan_call(args, gradients, &plan, bytes) : INVALID("gradients is NULL");
+}
+
+rapt_status rapt_attention_tangent(const rapt_attention_args *args,
+                                   const rapt_tangent_args *tangents) {
+    rapt_plan plan;
+    TRY(rapt_read_arguments(args, NULL, &plan.arguments));
+    TRY(rapt_read_tangents(tangents, &plan.arguments));
+    return run_call(&plan);
+}
+
+rapt_status rapt_attention_tangent_workspace(const rapt_attention_args *args,
+                                             const rapt_tangent_args *tangents, uint64_t *bytes) {
+    rapt_plan plan;
+    TRY(rapt_read_arguments(args, NULL, &plan.arguments));
+    TRY(rapt_read_tangents(tangents, &plan.arguments));
+    return size_call(&plan, bytes);
 }
 
 rapt_status rapt_attention_workspace_bound(const rapt_attention_args *args, uint64_t *bytes) {
@@ -134,9 +160,7 @@ void rapt_plan_destroy(rapt_plan *plan) { free(plan); }
 static void explain_others(const rapt_plan *plan, Text *text) {
     const Request *r = &plan->request;
     for (const Family *const *each = r->device.platform->families; *each; each++) {
-        if ((*each)->backend == plan->plan.backend ||
-            (*each)->is_backward != (plan->arguments.gradients.size != 0))
-            continue;
+        if ((*each)->backend == plan->plan.backend || (*each)->mode != mode_of(r)) continue;
         rapt_append(text, "not %s: ", rapt_backend_name((*each)->backend));
         if (rapt_explain_refusal(*each, r, text))
             rapt_append(text, r->backend ? "another backend is forced" : "it is slower");

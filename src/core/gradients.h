@@ -15,6 +15,7 @@
 typedef struct Gradients {
     View d_out, d_lse, d_q, d_k, d_v, d_bias, d_sinks;
     bool deterministic;
+    bool are_tangents; /* see tangents.h */
 } Gradients;
 
 /* The value of an optional (batch, heads, queries) tensor; 0 if it is absent. */

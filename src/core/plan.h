@@ -15,6 +15,13 @@ typedef struct Request {
     bool has_workspace;
 } Request;
 
+typedef enum Mode { MODE_FORWARD, MODE_BACKWARD, MODE_TANGENT } Mode;
+
+static inline Mode mode_of(const Request *r) {
+    if (!r->gradients.d_out.dtype) return MODE_FORWARD;
+    return r->gradients.are_tangents ? MODE_TANGENT : MODE_BACKWARD;
+}
+
 /* ---- Running ---- */
 
 enum { NO_BUFFER, WORKSPACE_BUFFER, FIRST_TENSOR_BUFFER, BUFFERS = 31, BUFFER_SHIFT = 56 };
@@ -39,7 +46,7 @@ void rapt_bind_gradients(const Run *run, Gradients *gradients);
 
 /* ---- What a family of kernels declares ---- */
 
-typedef enum Pass { PASS_FORWARD, PASS_DQ, PASS_DKV, PASS_DQKV } Pass;
+typedef enum Pass { PASS_FORWARD, PASS_TANGENT, PASS_DQ, PASS_DKV, PASS_DQKV } Pass;
 
 /* One compiled kernel. It is given only what its first four fields declare. */
 typedef struct Variant {
@@ -88,7 +95,7 @@ typedef struct Candidate {
 /* Its functions read no tensor's data, and are only given problems with at least one query row. */
 typedef struct Family {
     int32_t backend;
-    bool is_backward;
+    Mode mode;
     int32_t architecture;    /* the only one that it runs on, or 0 for all */
     const Variant *variants; /* from the narrowest, ended by one without a name */
     /* Optional. NULL, or a limit on size that the request exceeds, to follow "<backend>: ". */

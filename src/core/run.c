@@ -35,7 +35,7 @@ static bool suits(const rapt_tensor *given, const rapt_tensor *planned, bool exa
 
 const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, bool exactly) {
     const rapt_attention_args *a = &call->args, *planned = &plan->arguments.args;
-    if (count_operands(call) != count_operands(&plan->arguments)) return "gradients";
+    if (mode_of_call(call) != mode_of_call(&plan->arguments)) return "gradients";
     for (int32_t i = 0; i < count_operands(call); i++)
         if (!suits(tensor_of(call, i), tensor_of(&plan->arguments, i), exactly))
             return rapt_operands[i].name;

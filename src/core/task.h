@@ -90,6 +90,7 @@ typedef enum TaskKind {
     TASK_KEY_GRADIENT,
     TASK_BIAS_GRADIENT,
     TASK_SINK_GRADIENT,
+    TASK_TANGENT,
 } TaskKind;
 
 typedef struct Task {

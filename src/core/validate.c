@@ -8,8 +8,11 @@
     { #name, offsetof(Arguments, args.name), offsetof(Request, problem.name.each), 2, READ }
 #define OF_EXTRAS(name, rank) \
     { #name, offsetof(Arguments, extras.name), offsetof(Request, problem.name), rank, READ }
-#define OF_GRADIENTS(name, rank, use) \
-    { #name, offsetof(Arguments, gradients.name), offsetof(Request, gradients.name), rank, use }
+#define OF_GRADIENTS(name, rank, use)                                    \
+    {                                                                    \
+        "d_" #name, offsetof(Arguments, gradients.d_##name),             \
+            offsetof(Request, gradients.d_##name), rank, use, "t_" #name \
+    }
 
 const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
                                  OF_ARGS(k, 4, READ),
@@ -33,13 +36,13 @@ const Operand rapt_operands[] = {OF_ARGS(q, 4, READ),
                                  OF_ARGS(block_mask, 4, READ),
                                  OF_EXTRAS(partial_blocks, 4),
                                  OF_EXTRAS(partial_bits, 3),
-                                 OF_GRADIENTS(d_out, 4, READ),
-                                 OF_GRADIENTS(d_lse, 3, READ),
-                                 OF_GRADIENTS(d_q, 4, WRITTEN_BACKWARD),
-                                 OF_GRADIENTS(d_k, 4, WRITTEN_BACKWARD),
-                                 OF_GRADIENTS(d_v, 4, WRITTEN_BACKWARD),
-                                 OF_GRADIENTS(d_bias, 4, WRITTEN_BACKWARD),
-                                 OF_GRADIENTS(d_sinks, 2, WRITTEN_BACKWARD)};
+                                 OF_GRADIENTS(out, 4, READ),
+                                 OF_GRADIENTS(lse, 3, READ),
+                                 OF_GRADIENTS(q, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(k, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(v, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(bias, 4, WRITTEN_BACKWARD),
+                                 OF_GRADIENTS(sinks, 2, WRITTEN_BACKWARD)};
 
 rapt_status rapt_read_arguments(const rapt_attention_args *args,
                                 const rapt_gradient_args *gradients, Arguments *call) {
@@ -47,9 +50,19 @@ rapt_status rapt_read_arguments(const rapt_attention_args *args,
                          END_OF(rapt_attention_args, pool)));
     call->gradients.size = 0;
     call->extras = (Extras){0};
+    call->are_tangents = false;
     return gradients ? rapt_read_struct("gradients", gradients, &call->gradients, sizeof *gradients,
                                         END_OF(rapt_gradient_args, d_sinks))
                      : RAPT_OK;
+}
+
+rapt_status rapt_read_tangents(const rapt_tangent_args *tangents, Arguments *call) {
+    rapt_tangent_args t;
+    TRY(rapt_read_struct("tangents", tangents, &t, sizeof t, END_OF(rapt_tangent_args, t_lse)));
+    call->gradients = (rapt_gradient_args){
+        sizeof call->gradients, false, t.t_out, t.t_lse, t.t_q, t.t_k, t.t_v, t.t_bias, t.t_sinks};
+    call->are_tangents = true;
+    return RAPT_OK;
 }
 
 static rapt_status check_tensors(const rapt_attention_args *a) {
@@ -240,17 +253,22 @@ static rapt_status check_gradient(const char *name, const rapt_tensor *gradient,
     return rapt_check_shape(name, gradient, of->shape, "that of the tensor that it belongs to");
 }
 
+static rapt_status check_differentiable(const rapt_attention_args *a, const char *wanted) {
+    if (a->pages.dtype)
+        return INVALID("pages is given; expected keys that are not paged, for %s", wanted);
+    if (a->k.dtype == RAPT_FLOAT8_E4M3)
+        return INVALID("k has dtype float8_e4m3fn; expected 16 bits or more, for %s", wanted);
+    if (a->tree_mask.dtype) return INVALID("tree_mask is given; expected a mask, for %s", wanted);
+    if (a->indices.dtype) return INVALID("indices is given; expected a mask, for %s", wanted);
+    if (!a->lse.dtype)
+        return INVALID("lse is absent; expected the one that the forward call wrote");
+    return RAPT_OK;
+}
+
 static rapt_status check_gradients(const rapt_attention_args *a, const rapt_gradient_args *g) {
     const uint32_t like_q = DTYPE_BIT(a->q.dtype), fp32 = DTYPE_BIT(RAPT_FLOAT32);
     const uint32_t wide = fp32 | (like_q & DTYPE_BIT(RAPT_FLOAT64));
-    if (a->pages.dtype)
-        return INVALID("pages is given; expected keys that are not paged, for gradients");
-    if (a->k.dtype == RAPT_FLOAT8_E4M3)
-        return INVALID("k has dtype float8_e4m3fn; expected 16 bits or more, for gradients");
-    if (a->tree_mask.dtype) return INVALID("tree_mask is given; expected a mask, for gradients");
-    if (a->indices.dtype) return INVALID("indices is given; expected a mask, for gradients");
-    if (!a->lse.dtype)
-        return INVALID("lse is absent; expected the one that the forward call wrote");
+    TRY(check_differentiable(a, "gradients"));
     if (!is_given(&g->d_out)) return INVALID("d_out is absent; expected the gradient of out");
     TRY(check_gradient("d_out", &g->d_out, &a->out, like_q));
     TRY(check_gradient("d_lse", &g->d_lse, &a->lse, fp32));
@@ -259,6 +277,21 @@ static rapt_status check_gradients(const rapt_attention_args *a, const rapt_grad
     TRY(check_gradient("d_v", &g->d_v, &a->v, like_q | fp32));
     TRY(check_gradient("d_bias", &g->d_bias, &a->bias, wide));
     return check_gradient("d_sinks", &g->d_sinks, &a->sinks, wide);
+}
+
+static rapt_status check_tangents(const rapt_attention_args *a, const rapt_gradient_args *t) {
+    const uint32_t like_q = DTYPE_BIT(a->q.dtype), like_k = DTYPE_BIT(a->k.dtype),
+                   fp32 = DTYPE_BIT(RAPT_FLOAT32);
+    TRY(check_differentiable(a, "tangents"));
+    if (!is_given(&t->d_out))
+        return INVALID("t_out is absent; expected a place for the tangent of out");
+    TRY(check_gradient("t_q", &t->d_q, &a->q, like_q));
+    TRY(check_gradient("t_k", &t->d_k, &a->k, like_k));
+    TRY(check_gradient("t_v", &t->d_v, &a->v, like_k));
+    TRY(check_gradient("t_bias", &t->d_bias, &a->bias, like_q | fp32));
+    TRY(check_gradient("t_sinks", &t->d_sinks, &a->sinks, FLOAT_DTYPES));
+    TRY(check_gradient("t_out", &t->d_out, &a->out, like_q | fp32));
+    return check_gradient("t_lse", &t->d_lse, &a->lse, fp32);
 }
 
 static uint32_t features_of(const Problem *p, const Gradients *g) {
@@ -275,8 +308,8 @@ static uint32_t features_of(const Problem *p, const Gradients *g) {
            IF(!(p->scale > 0x1p-60 && p->scale < 0x1p60), ANY_SCALE) |
            IF(p->batch_invariant, BATCH_INVARIANT) | IF(p->precise, PRECISE) |
            IF(p->lse_rest.dtype, LSE_REST) | IF(!p->k_len || !p->k_batch, NO_KEYS) |
-           IF(!p->qk_width, EMPTY_QK) | IF(!p->v_width, EMPTY_V) | IF(g->d_bias.dtype, D_BIAS) |
-           IF(g->deterministic, DETERMINISTIC);
+           IF(!p->qk_width, EMPTY_QK) | IF(!p->v_width, EMPTY_V) |
+           IF(g->d_bias.dtype && !g->are_tangents, D_BIAS) | IF(g->deterministic, DETERMINISTIC);
 }
 
 static void read_views(const Arguments *call, Request *r) {
@@ -285,12 +318,13 @@ static void read_views(const Arguments *call, Request *r) {
         if (tensor_of(call, i)->dtype)
             *(View *)((char *)r + rapt_operands[i].view) =
                 rapt_view_of(tensor_of(call, i), rapt_operands[i].rank);
-    /* Expanded heads of K and V are shared heads, but each gets a gradient of its own. */
+    /* Expanded heads of K and V are shared heads, but each has a derivative of its own. */
     if (!call->gradients.size && !p->k.stride[HEAD] && !p->v.stride[HEAD] &&
         !p->k_scale.each.stride[HEAD] && !p->v_scale.each.stride[HEAD] && !p->indices.stride[HEAD])
         p->kv_heads = 1;
     p->group = max_i32(p->heads / max_i32(p->kv_heads, 1), 1);
     r->gradients.deterministic = call->gradients.size && call->gradients.deterministic;
+    r->gradients.are_tangents = mode_of_call(call) == MODE_TANGENT;
     p->shares_kv = rapt_shares_kv(&call->args);
     p->features = features_of(p, &r->gradients);
 }
@@ -317,7 +351,8 @@ rapt_status rapt_validate(const Arguments *call, Request *request) {
     TRY(read_blocks(call, problem));
     TRY(read_options(args, problem));
     TRY(check_size(problem));
-    if (call->gradients.size) TRY(check_gradients(args, &call->gradients));
+    if (mode_of_call(call) == MODE_BACKWARD) TRY(check_gradients(args, &call->gradients));
+    if (mode_of_call(call) == MODE_TANGENT) TRY(check_tangents(args, &call->gradients));
     read_views(call, request);
     if (args->threads < 0) return INVALID("threads is %d; expected 0 or more", args->threads);
     TRY(rapt_open_device(args->device, args->device_index, &request->device));
@@ -387,6 +422,16 @@ rapt_status rapt_check_indices(const Problem *p) {
     return RAPT_OK;
 }
 
+/* A tangent goes the other way from the gradient whose place it takes. */
+static Argument argument_of(const Arguments *call, int32_t index) {
+    const Operand *o = &rapt_operands[index];
+    const rapt_tensor *tensor = tensor_of(call, index);
+    if (!call->gradients.size) return (Argument){o->name, tensor, o->use == WRITTEN_FORWARD};
+    if (call->are_tangents && o->tangent_name)
+        return (Argument){o->tangent_name, tensor, o->use == READ};
+    return (Argument){o->name, tensor, o->use == WRITTEN_BACKWARD};
+}
+
 rapt_status rapt_check_call_memory(const Arguments *call, const Device *device, bool checks_places,
                                    uint64_t workspace_bytes, const Argument *more, int32_t count) {
     const rapt_attention_args *a = &call->args;
@@ -397,10 +442,7 @@ rapt_status rapt_check_call_memory(const Arguments *call, const Device *device, 
     const rapt_tensor workspace = {a->workspace, RAPT_BOOL, 1, {(int64_t)workspace_bytes}, {1}};
     Argument arguments[OPERANDS + 1 + MOST_MORE_ARGUMENTS], *next = arguments;
     for (int32_t i = 0; i < count_operands(call); i++)
-        if (tensor_of(call, i)->dtype)
-            *next++ = (Argument){rapt_operands[i].name, tensor_of(call, i),
-                                 rapt_operands[i].use ==
-                                     (call->gradients.size ? WRITTEN_BACKWARD : WRITTEN_FORWARD)};
+        if (tensor_of(call, i)->dtype) *next++ = argument_of(call, i);
     *next++ = (Argument){"workspace", &workspace, true};
     for (int32_t i = 0; i < count; i++)
         *next++ = more[i];

@@ -15,6 +15,7 @@ typedef struct Arguments {
     rapt_attention_args args;
     rapt_gradient_args gradients;
     Extras extras;
+    bool are_tangents; /* the gradients, if there are any: t_q is in d_q, and so on */
 } Arguments;
 
 /* A tensor of Arguments, and its view in a Request. */
@@ -23,6 +24,7 @@ typedef struct Operand {
     size_t tensor, view;
     int32_t rank;
     enum { READ, WRITTEN_FORWARD, WRITTEN_BACKWARD } use;
+    const char *tangent_name; /* of a gradient */
 } Operand;
 
 enum { FORWARD_OPERANDS = 22, OPERANDS = 29 };
@@ -36,9 +38,16 @@ static inline const rapt_tensor *tensor_of(const Arguments *call, int32_t operan
     return (const rapt_tensor *)((const char *)call + rapt_operands[operand].tensor);
 }
 
+static inline Mode mode_of_call(const Arguments *call) {
+    return !call->gradients.size ? MODE_FORWARD : call->are_tangents ? MODE_TANGENT : MODE_BACKWARD;
+}
+
 /* `gradients` is NULL for a forward call. */
 rapt_status rapt_read_arguments(const rapt_attention_args *args,
                                 const rapt_gradient_args *gradients, Arguments *call);
+
+/* Turns a forward call into that of its tangents. */
+rapt_status rapt_read_tangents(const rapt_tangent_args *tangents, Arguments *call);
 
 /* Also opens the device. Reads no tensor's data. */
 rapt_status rapt_validate(const Arguments *call, Request *request);

@@ -42,7 +42,13 @@ static void lay_out_backward(const Request *r, const Candidate *chosen, Plan *pl
     rapt_add_sink_gradient(plan, r);
 }
 
-const Family rapt_reference_forward = {RAPT_BACKEND_REFERENCE, false, 0, variants, NULL, offer,
-                                       lay_out_forward};
-const Family rapt_reference_backward = {RAPT_BACKEND_REFERENCE, true, 0, variants, NULL, offer,
-                                        lay_out_backward};
+static void lay_out_tangent(const Request *r, const Candidate *chosen, Plan *plan) {
+    add_rows(plan, r, "reference_tangent", TASK_TANGENT, row_numbers(&r->problem));
+}
+
+const Family rapt_reference_forward = {
+    RAPT_BACKEND_REFERENCE, MODE_FORWARD, 0, variants, NULL, offer, lay_out_forward};
+const Family rapt_reference_backward = {
+    RAPT_BACKEND_REFERENCE, MODE_BACKWARD, 0, variants, NULL, offer, lay_out_backward};
+const Family rapt_reference_tangent = {
+    RAPT_BACKEND_REFERENCE, MODE_TANGENT, 0, variants, NULL, offer, lay_out_tangent};

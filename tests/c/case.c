@@ -118,7 +118,7 @@ static bool is_padding(const Case *c, int32_t batch, int32_t kv_head, int32_t ke
 
 static double input_value(const Case *c, int32_t tensor, const int32_t *at) {
     const double x = normal(hash(c, tensor, at));
-    if (tensor == V || c->data == NORMAL) return x;
+    if (tensor >= V || c->data == NORMAL) return x;
     if (c->data == NAN_IN_QUERY) return tensor == Q && at[ROW] == 1 && at[COLUMN] == 0 ? NAN : x;
     if (at[COLUMN]) return 0;
     if (c->data == FAR_BELOW_ZERO) return tensor == Q ? 256 : at[ROW] ? -220 : -200;
@@ -203,6 +203,8 @@ static void allocate_tensors(const Case *c, bool plain, Tensor *t) {
     t[OUT] = NEW(c->fp32_out ? RAPT_FLOAT32 : c->dtype, c->out_layout, c->batch, c->heads, c->q_len,
                  v_width);
     t[LSE] = NEW(RAPT_FLOAT32, c->out_layout, c->batch, c->heads, c->q_len);
+    if (c->backward || c->tangents)
+        t[LSE_REST] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, DENSE);
     t[MASK] = new_overlay(c, &c->mask, RAPT_BOOL, plain);
     t[BIAS] = new_overlay(c, &c->bias, c->bias.fp32 ? RAPT_FLOAT32 : c->dtype, plain);
     if (c->alibi) t[ALIBI] = NEW(RAPT_FLOAT32, DENSE, sequences, c->heads);
@@ -231,7 +233,6 @@ static void allocate_tensors(const Case *c, bool plain, Tensor *t) {
 static void allocate_gradients(const Case *c, bool plain, Tensor *t) {
     const int32_t wide = c->dtype == RAPT_FLOAT64 ? RAPT_FLOAT64 : RAPT_FLOAT32;
     const Layout in = plain ? DENSE : c->q_layout, out = plain ? DENSE : c->out_layout;
-    t[LSE_REST] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, DENSE);
     t[D_OUT] = new_tensor(c->dtype, 4, t[OUT].host.shape, in);
     if (c->seed % 3 == 0) t[D_LSE] = new_tensor(RAPT_FLOAT32, 3, t[LSE].host.shape, in);
     for (int32_t i = Q; i <= V; i++) {
@@ -273,6 +274,30 @@ Call make_call(const Case *c, bool plain) {
             set_element(t, index_at(&t->view, e.at), value_of(c, i, e.at, plain));
     }
     return call;
+}
+
+static double tangent_value(const Case *c, int32_t tangent, const int32_t *at, bool plain) {
+    const int32_t tensor = 2 * TENSORS + tangent;
+    if (tangent == T_K || tangent == T_V) return cache_value(c, tensor, at, plain);
+    if (tangent == T_BIAS && overlay_value(c, BIAS, at) == -INFINITY) return plain ? 0 : NAN;
+    return normal(hash(c, tensor, at));
+}
+
+void make_tangents(const Case *c, const Call *call, bool plain, Tensor *tangents) {
+    const rapt_attention_args a = args_on_host(call);
+    const rapt_tensor *of[] = {&a.q, &a.k, &a.v, &a.bias, &a.sinks, &a.out, &a.lse};
+    const Layout layouts[] = {c->k_layout, c->v_layout,   c->q_layout,  c->mask.layout,
+                              MISALIGNED,  c->out_layout, c->out_layout};
+    const uint32_t absent = c->seed % 3 == 1 ? mix(c->seed, 0) & ~(1U << T_OUT) : 0;
+    for (int32_t i = 0; i < TANGENTS; i++) {
+        Tensor *t = &tangents[i];
+        *t = (Tensor){0};
+        if (!of[i]->dtype || absent >> i & 1) continue;
+        *t = new_tensor(of[i]->dtype, of[i]->rank, of[i]->shape, plain ? DENSE : layouts[i]);
+        if (i >= T_OUT) continue;
+        EACH_ELEMENT (e, t)
+            set_element(t, index_at(&t->view, e.at), tangent_value(c, i, e.at, plain));
+    }
 }
 
 static rapt_attention_args with_tensors(const Call *call, const rapt_tensor *t) {

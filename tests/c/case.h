@@ -55,6 +55,7 @@ typedef struct Case {
     int32_t block_rows, block_keys, block_broadcast; /* 0 for no block_mask; as an Overlay's */
     bool latent;                                     /* V is a view of K */
     bool backward, d_bias, deterministic;
+    bool tangents;                            /* on hopper, only with `backward` */
     bool omits_workspace, asks_for_workspace; /* in the forward call */
     bool too_large_to_emulate;
     uint32_t seed;
@@ -90,6 +91,9 @@ enum {
     TENSORS
 };
 
+/* A call's tangents stand apart from its tensors. */
+enum { T_Q, T_K, T_V, T_BIAS, T_SINKS, T_OUT, T_LSE, TANGENTS };
+
 static inline bool is_result(int32_t tensor) {
     return tensor == OUT || tensor == LSE || tensor == LSE_REST || tensor >= D_Q;
 }
@@ -110,16 +114,42 @@ rapt_attention_args with_expanded_heads(rapt_attention_args args);
 rapt_gradient_args gradients_of(const Call *call, bool on_target);
 void free_call(Call *call);
 
+/* Fills TANGENTS tensors. A third of the seeds leave some out. */
+void make_tangents(const Case *c, const Call *call, bool plain, Tensor *tangents);
+
 uint32_t mix(uint32_t state, uint32_t x);
 
 /* Runs either pass on the target. A test may replace it, to choose the plan itself. */
 extern rapt_status (*run_pass)(rapt_attention_args args, const rapt_gradient_args *gradients);
 rapt_status run_with_workspace(rapt_attention_args args, const rapt_gradient_args *gradients);
 
+/* Likewise the tangent pass. */
+extern rapt_status (*run_tangents)(rapt_attention_args args, const rapt_tangent_args *tangents);
+
+void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b);
+
+/* Leaves the tensor as a new one is. Fails if anything lay between its elements. */
+void erase(const Case *c, const Tensor *t);
+
 /* Checks the result against the reference, and its bits against the plain call's. Returns the
  * kernel's name, or NULL if the forced backend refuses the case, as its documented limits say. */
 const char *check_case(const Case *c);
 
+/* Of a dense tensor of doubles. */
+static inline double *row_at(const Tensor *t, int32_t batch, int32_t head, int32_t row) {
+    return (double *)t->view.data + view_index(&t->view, batch, head, row, 0);
+}
+
+static inline double dot(const double *a, const double *b, int32_t width) {
+    double sum = 0;
+    for (int32_t i = 0; i < width; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
 /* Compares the call's d_q, d_k and d_v with those that follow from arguments in host memory. */
 void compare_input_gradients(const Case *c, const Call *call, const rapt_attention_args *args,
                              const rapt_gradient_args *gradients, double unit);
+
+/* Runs the tangent pass of two calls that have their results, and judges it as check_case does. */
+void check_tangents(const Case *c, Call *call, Call *plain, const Call *oracle, double unit);

@@ -10,17 +10,6 @@ typedef struct Sums {
     Tensor inputs[3], gradients[3], squares[3];
 } Sums;
 
-static double *row_at(const Tensor *t, int32_t batch, int32_t head, int32_t row) {
-    return (double *)t->view.data + view_index(&t->view, batch, head, row, 0);
-}
-
-static double dot(const double *a, const double *b, int32_t width) {
-    double sum = 0;
-    for (int32_t i = 0; i < width; i++)
-        sum += a[i] * b[i];
-    return sum;
-}
-
 /* Adds factor * x to a row of a gradient, where `size` is that of a typical factor. */
 static void add_term(const Sums *sums, int32_t which, KeyPlace place, int32_t head, double factor,
                      double size, const double *x) {

@@ -73,6 +73,51 @@ static void check_refusals(void) {
     free_call(&call);
 }
 
+#define TANGENT_REFUSED(change, words)                         \
+    do {                                                       \
+        rapt_attention_args a = good;                          \
+        rapt_tangent_args t = good_tangents;                   \
+        change;                                                \
+        expect_refusal(rapt_attention_tangent(&a, &t), words); \
+    } while (0)
+
+/* An input may be its own tangent. */
+static void check_tangent_refusals(void) {
+    Call call = make_call(&small, true);
+    rapt_attention_args good = args_on_target(&call);
+    const rapt_gradient_args spare = gradients_of(&call, true);
+    const rapt_tangent_args good_tangents = {sizeof good_tangents, good.q, good.k, good.v,
+                                             .t_out = spare.d_q};
+    const rapt_tensor listed = {good.q.data, RAPT_INT32, 4, {1, 1, 20, 1}, {0, 0, 1, 0}};
+    expect_refusal(rapt_attention_tangent_workspace(&good, &good_tangents, NULL), "bytes is NULL");
+    EXPECT(!rapt_attention_tangent_workspace(&good, &good_tangents, &good.workspace_bytes), "%s",
+           rapt_last_error());
+    Tensor workspace = give_workspace(&good);
+    expect_refusal(rapt_attention_tangent(NULL, &good_tangents), "args is NULL");
+    expect_refusal(rapt_attention_tangent(&good, NULL), "tangents is NULL");
+    TANGENT_REFUSED(t.size = 8, "size");
+    TANGENT_REFUSED(t.t_out = (rapt_tensor){0}, "t_out is absent");
+    TANGENT_REFUSED(a.lse = (rapt_tensor){0}, "lse is absent");
+    TANGENT_REFUSED(t.t_k.shape[ROW]--, "t_k has shape");
+    TANGENT_REFUSED(t.t_q.dtype = RAPT_BFLOAT16, "t_q has dtype bfloat16");
+    TANGENT_REFUSED(t.t_v.data = NULL, "t_v has a NULL");
+    TANGENT_REFUSED(t.t_bias = a.q, "t_bias is given; expected bias too");
+    TANGENT_REFUSED(t.t_out.stride[ROW] = 8, "t_out ");
+    TANGENT_REFUSED(t.t_out = a.out, "overlap");
+    TANGENT_REFUSED(t.t_v = t.t_out, "overlap");
+    TANGENT_REFUSED(t.t_lse = a.lse, "overlap");
+    TANGENT_REFUSED(a.indices = listed, "indices is given; expected a mask, for tangents");
+    TANGENT_REFUSED(a.k.dtype = a.v.dtype = RAPT_FLOAT8_E4M3, "or more, for tangents");
+    download(&call.tensors[D_Q]);
+    for (int64_t i = 0; i < call.tensors[D_Q].bytes; i++)
+        if (!EXPECT((uint8_t)call.tensors[D_Q].memory[i] == 0xff, "a refused call wrote")) break;
+    EXPECT(!rapt_attention(&good) && !rapt_attention_tangent(&good, &good_tangents), "%s",
+           rapt_last_error());
+    download(&workspace);
+    free_tensor(&workspace);
+    free_call(&call);
+}
+
 static void check_serving_refusals(void) {
     Call call = make_call(&(Case){"serving", 2, 4, 2, 3, 20, 16, .dtype = RAPT_FLOAT16,
                                   .cache_dtype = RAPT_FLOAT8_E4M3, .tree_size = 3},
@@ -262,6 +307,7 @@ int main(int count, char **words) {
            "rapt_prepare failed");
     check_case(&small);
     check_refusals();
+    check_tangent_refusals();
     check_serving_refusals();
     check_append_refusals();
     check_omitted_workspace();

@@ -1,13 +1,19 @@
 """Tangents, and training through them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck
 from torch.func import grad, hessian, jacfwd, jvp, vmap
+from torch.utils.flop_counter import FlopCounterMode
 
 import rapt
 from plain import FLOATS, assert_near, normal, plain_attention
-from rapt import _duals, _operators
+from rapt import _duals, _formula, _operators
+from rapt._kernels import DIFFERENTIABLE
+from rapt.bench._measure import measure
+from rapt.bench._tangent import tangent_cases
 from test_second_derivatives import KEYS, OPTIONS, QUERIES, with_every_option
 
 
@@ -43,6 +49,81 @@ def test_narrow_dtypes_and_empty_rows(device, dtype):
         lambda *x: plain_attention(*x, **keywords),
         inputs,
     )
+
+
+def with_a_bias_and_sinks(function, **keywords):
+    return lambda q, k, v, bias, sinks: function(
+        q, k, v, bias=bias, sinks=sinks, return_lse=True, **keywords
+    )
+
+
+def small_inputs(dtype, device="cpu"):
+    shapes = (1, 2, QUERIES, 16), *[(1, 1, 72, 16)] * 2, (QUERIES, 72), 2
+    return normal(*shapes, dtype=dtype, device=device)
+
+
+@pytest.mark.parametrize("moved", range(5), ids=DIFFERENTIABLE)
+@pytest.mark.emulated
+def test_one_tangent_alone_and_without_the_formula(device, moved, monkeypatch):
+    monkeypatch.delattr(_formula, "derivatives")
+    inputs = small_inputs(torch.bfloat16, device)
+    inputs[3].zero_()  # which hides nothing and adds nothing, and yet has a tangent
+
+    def in_one(function):
+        attend = with_a_bias_and_sinks(function, causal=True)
+        return lambda x: attend(*inputs[:moved], x, *inputs[moved + 1 :])
+
+    assert_same_tangents(in_one(rapt.attention), in_one(plain_attention), [inputs[moved]])
+
+
+@pytest.mark.parametrize("keywords", [{}, {"causal": True}, {"window": (300, 20)}], ids=str)
+@pytest.mark.parametrize("width", [64, 72, 128, 320])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_many_tiles(gpu, dtype, width, keywords):
+    inputs = normal((3, 8, 900, width), *[(3, 2, 1100, width)] * 2, dtype=dtype, device=gpu)
+    keywords = keywords | {"return_lse": True}
+    assert_same_tangents(
+        lambda *x: rapt.attention(*x, **keywords),
+        lambda *x: plain_attention(*x, **keywords),
+        inputs,
+    )
+
+
+def test_precise_tangents_survive_what_the_keys_have_in_common(device):
+    q, k, v, t_k = normal(*[(1, 2, 200, 32)] * 4, dtype=torch.bfloat16, device=device)
+    t_k = t_k + 60  # which the softmax cancels
+    _, found = jvp(lambda k: rapt.attention(q, k, v + 3, precise=True), (k,), (t_k,))
+    _, wanted = jvp(lambda k: plain_attention(q, k, v + 3), (k.double(),), (t_k.double(),))
+    assert_near(found, wanted)
+
+
+def test_mapped_tangents_of_the_kernels():
+    inputs = small_inputs(torch.float32)
+    stacks = tuple(torch.randn(3, *x.shape) for x in inputs)
+
+    def pushed(function, dtype):
+        primals = tuple(x.to(dtype) for x in inputs)
+        push = vmap(lambda *t: jvp(with_a_bias_and_sinks(function), primals, t)[1])
+        return push(*(x.to(dtype) for x in stacks))
+
+    wanted = pushed(plain_attention, torch.float64)
+    for one, other in zip(pushed(rapt.attention, torch.float32), wanted, strict=True):
+        assert_near(one, other)
+
+
+def test_flops_are_counted():
+    inputs = tuple(normal(*[(1, 2, 5, 4)] * 3))
+    with FlopCounterMode(display=False) as counter:
+        by_duals(rapt.attention, inputs, inputs)
+    assert counter.get_total_flops() == 7 * 2 * (2 * 5 * 5 * 4)
+
+
+def test_the_benchmark(device):
+    case = next(case for case in tangent_cases() if "bias" in case.name)
+    small = replace(case, heads=2, kv_heads=1, queries=40, keys=50, clock="synced", rounds=1)
+    results = measure(small, device, []).results
+    assert results.keys() == {"rapt", "rapt-forward"}
+    assert all(0 < result.error < 1e-2 and result.seconds for result in results.values())
 
 
 @pytest.mark.emulated

@@ -17,7 +17,7 @@ enum {
     ROW_TILE_BYTES = SLABS * TILE_ROWS * ROW_BYTES,
     KEY_TILE_VECTORS = SLABS * TILE_KEYS * ROW_VECTORS,
     BIAS_VECTORS = TILE_ROWS * ROW_VECTORS,
-    STAGE_VECTORS = 2 * BIAS_VECTORS,
+    STAGE_VECTORS = (32 << 10) / sizeof(Vector),
     KEY_STAGES = 4,
     VALUE_STAGES = 3,
 };
@@ -30,9 +30,10 @@ typedef struct Shared {
     WorkTile work_tiles[RING];
 } Shared;
 
-static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && SLABS <= 2 &&
+static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES &&
+                  ROW_TILE_BYTES <= STAGE_VECTORS * sizeof(Vector) &&
                   2 * KEY_TILE_VECTORS <= STAGE_VECTORS &&
-                  (!SCORE_MODS || TILE_KEYS <= SLAB_COLUMNS),
+                  (!SCORE_MODS || (TILE_KEYS <= SLAB_COLUMNS && 2 * BIAS_VECTORS <= STAGE_VECTORS)),
               "the tiles do not fit");
 
 /* How many of each the producer or a consumer has taken. */

@@ -208,8 +208,8 @@ class _Tangents(_Gradients):
 
     @staticmethod
     def inputs(call: Fields) -> list[Any]:
-        zeros = (call[name].new_zeros(()).expand_as(call[name]) for name in ("out", "lse"))
-        return [*map(call.get, DIFFERENTIABLE), *zeros, *call["tangents"], None, None]
+        d_out, d_lse = call["out"].detach(), call["lse_rest"].detach()  # any values will do
+        return [*map(call.get, DIFFERENTIABLE), d_out, d_lse, *call["tangents"], None, None]
 
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Any], call: Fields, *slots: Tensor | None) -> Any:

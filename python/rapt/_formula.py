@@ -126,8 +126,9 @@ def _kept_by_blocks(fields: Fields, piece: _Piece, rows: Tensor, keys: Tensor) -
     if fields["partial_blocks"] is None:
         return kept
     patterns, bit = spread(fields["partial_blocks"]), rows[:, None] % height * width + keys % width
-    words: Tensor = fields["partial_bits"][patterns.clamp(min=0), 0, bit // 32]
-    return kept & ((patterns < 0) | (words >> bit % 32 & 1).bool())
+    words = fields["partial_bits"][patterns.clamp(min=0), 0, bit // 32]
+    is_set: Tensor = (words >> bit % 32 & 1).bool()
+    return kept & ((patterns < 0) | is_set)
 
 
 def _grouped_product(x: Tensor, shared: Tensor) -> Tensor:

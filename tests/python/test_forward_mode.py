@@ -58,7 +58,7 @@ def with_a_bias_and_sinks(function, **keywords):
 
 
 def small_inputs(dtype, device="cpu"):
-    shapes = (1, 2, QUERIES, 16), *[(1, 1, 72, 16)] * 2, (QUERIES, 72), 2
+    shapes = (1, 2, QUERIES, 16), *[(1, 1, 72, 16)] * 2, (1, 1, QUERIES, 72), 2
     return normal(*shapes, dtype=dtype, device=device)
 
 
@@ -70,13 +70,15 @@ def test_one_tangent_alone_and_without_the_formula(device, moved, monkeypatch):
     inputs[3].zero_()  # which hides nothing and adds nothing, and yet has a tangent
 
     def in_one(function):
-        attend = with_a_bias_and_sinks(function, causal=True)
+        attend = with_a_bias_and_sinks(function, causal="top_left")
         return lambda x: attend(*inputs[:moved], x, *inputs[moved + 1 :])
 
     assert_same_tangents(in_one(rapt.attention), in_one(plain_attention), [inputs[moved]])
 
 
-@pytest.mark.parametrize("keywords", [{}, {"causal": True}, {"window": (300, 20)}], ids=str)
+@pytest.mark.parametrize(
+    "keywords", [{}, {"causal": "bottom_right"}, {"window": (300, 20)}], ids=str
+)
 @pytest.mark.parametrize("width", [64, 72, 128, 320])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_many_tiles(gpu, dtype, width, keywords):

@@ -16,9 +16,9 @@ typedef struct Shared {
 static_assert(sizeof(Shared) <= TANGENT_SHARED_BYTES(ELEMENT_BYTES, V_WIDTH, TILE_ROWS, TILE_KEYS),
               "");
 
-DEVICE bool has_qk_pieces(const Problem *p) {
-    return QK_WIDTH == SLICED_WIDTH && p->qk_width > QK_WIDTH;
-}
+enum { IS_SLICED = V_WIDTH * ELEMENT_BYTES == SLICED_ROW_BYTES };
+
+DEVICE bool has_qk_pieces(const Problem *p) { return IS_SLICED && p->qk_width > QK_WIDTH; }
 
 DEVICE void copy_q_and_k(const TangentParams *params, Shared *shared, Step step, int32_t column,
                          bool with_q) {
@@ -70,7 +70,7 @@ KERNEL(KERNEL_NAME, TangentParams, THREADS, 2) {
     const Problem *p = &tiled->problem;
     Shared *shared = (Shared *)shared_memory();
     const WorkTile *work = &shared->work;
-    const int32_t column_slices = V_WIDTH == SLICED_WIDTH ? count_column_slices(p) : 1;
+    const int32_t column_slices = IS_SLICED ? count_column_slices(p, V_WIDTH) : 1;
     const int32_t first_column = block_index() % column_slices * V_WIDTH;
     pdl_wait();
     if (!share_work(tiled, block_index() / column_slices, &shared->work)) return;

@@ -3,11 +3,11 @@
 
 #include "cuda/common/tangent_params.h"
 
-/* A kernel of this width takes any other, in column slices. */
-enum { SLICED_WIDTH = 128 };
+/* A kernel whose rows have this many bytes takes any width, in column slices. */
+enum { SLICED_ROW_BYTES = 512 };
 
-SHARED_INLINE int32_t count_column_slices(const Problem *p) {
-    return max_i32((p->v_width + SLICED_WIDTH - 1) / SLICED_WIDTH, 1);
+SHARED_INLINE int32_t count_column_slices(const Problem *p, int32_t slice_width) {
+    return max_i32((p->v_width + slice_width - 1) / slice_width, 1);
 }
 
 /* Q, K and V, their tangents, and a WorkTile. */

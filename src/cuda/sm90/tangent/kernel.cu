@@ -3,10 +3,12 @@
  * One warp loads by TMA (producer.h). Each of two consumers holds 64 rows of Q and t_q in
  * registers, as from shared memory their reads would take as long as the products. Its loop is:
  *
- *   await X[j]; weigh P[j]; await Y[j]; release K[j]; weigh H[j]       common/tangents.h
- *   await V[j]; start sums += P[j] t_v[j] + H[j] V[j]
+ *   await X[j]; weigh P[j]                                             common/tangents.h
+ *   await V[j] and Y[j]; release K[j]; weigh H[j]
+ *   take the turn; start sums += P[j] t_v[j] + H[j] V[j]
  *   await K[j + 1]; start X[j + 1]
- *   await the sums; release V[j]; start Y[j + 1], in the registers of P[j] and H[j] */
+ *   await the sums; release V[j]; start Y[j + 1], in the registers of P[j] and H[j]; give the turn
+ */
 #include "cuda/common/tangents.h"
 #include "cuda/sm90/tangent/producer.h"
 
@@ -16,6 +18,17 @@ typedef struct Consumer {
     uint32_t packed[2][SCORE_COUNT / 2]; /* H and P */
     Progress taken;
 } Consumer;
+
+/* Each consumer has its own named barrier for its turn at the tensor cores. 0 is sync_block's. */
+enum { BARRIER_TURN = 1 };
+static_assert(CONSUMERS == 2, "the turn goes back and forth");
+
+DEVICE int32_t consumer_index(void) { return warp_index() / (WARPGROUP / WARP) - 1; }
+DEVICE void take_turn(void) { named_barrier_sync(BARRIER_TURN + consumer_index(), 2 * WARPGROUP); }
+
+DEVICE void give_turn(void) {
+    named_barrier_arrive(BARRIER_TURN + 1 - consumer_index(), 2 * WARPGROUP);
+}
 
 DEVICE Step await_keys(const Consumer *c, Shared *shared) {
     const uint32_t n = c->taken.keys;
@@ -99,6 +112,7 @@ DEVICE void start_sums(Consumer *c, Shared *shared) {
         pin_words(c->packed[side], SCORE_COUNT / 2);
     }
     pin_registers(c->sums, VALUE_COUNT);
+    take_turn();
     wgmma_fence();
     UNROLL
     for (int32_t side = 0; side < 2; side++)
@@ -140,15 +154,17 @@ DEVICE void finish_work(Consumer *c, const HopperTangentParams *params, Shared *
                     false);
     else
         store_t_out(c->sums, &params->pass.tangents, rows, 0);
-    sync_warp();
+    sync_warp(); /* without it, ptxas keeps the descriptors out of uniform registers */
 }
 
 DEVICE void take_work(Consumer *c, const HopperTangentParams *params, Shared *shared) {
     const uint32_t number = c->taken.work_tiles++;
     hold_queries(c, shared);
     Step step = await_keys(c, shared);
+    take_turn();
     start_x(c, shared);
     start_y(c, shared);
+    give_turn();
     TangentRows rows =
         open_rows(&params->pass.tiled.problem, &shared->work_tiles[number % RING], thread_row());
     if (params->has_out_maps && number) { /* the last t_out has had time to leave its stage */
@@ -168,7 +184,9 @@ DEVICE void take_work(Consumer *c, const HopperTangentParams *params, Shared *sh
         wgmma_wait(1);
         take_sums(c, shared);
         start_y(c, shared);
+        give_turn();
     }
+    give_turn();
     wgmma_wait(0);
     take_sums(c, shared);
     finish_work(c, params, shared, &rows);
@@ -192,7 +210,10 @@ KERNEL(KERNEL_NAME, HopperTangentParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     }
     claim_registers(CONSUMER_REGISTERS);
     Consumer c = {{{0}}};
+    const bool is_first = warp < 2 * WARPGROUP / WARP;
+    if (!is_first) give_turn();
     while (!(await_keys(&c, shared).flags & STEP_STOP))
         take_work(&c, &params, shared);
+    if (is_first) take_turn(); /* the one that was given last */
     await_bulk_reads();
 }

@@ -24,12 +24,18 @@ DEVICE int64_t index_of_row(const View *view, const TangentRows *rows, Row query
     return view_index(view, s->q_batch, query.head, s->q_start + query.position, column);
 }
 
+/* An excess is rare, and registers are scarce, so it is read again where it is needed. */
+DEVICE RowStats read_row_stats(const Problem *p, const TangentRows *rows, int32_t row) {
+    const WorkTile *work = rows->work;
+    return row_stats(p, work->sequence.q_batch, work->head,
+                     work->sequence.q_start + own_row(rows, row).position);
+}
+
 DEVICE TangentRows open_rows(const Problem *p, const WorkTile *work, int32_t first_row) {
     TangentRows rows = {work, first_row};
     UNROLL
     for (int32_t row = 0; row < 2; row++)
-        rows.stats[row] = row_stats(p, work->sequence.q_batch, work->head,
-                                    work->sequence.q_start + own_row(&rows, row).position);
+        rows.stats[row] = read_row_stats(p, &rows, row);
     rows.has_excess = warp_any(rows.stats[0].excess != 0 || rows.stats[1].excess != 0);
     return rows;
 }
@@ -51,9 +57,11 @@ DEVICE void weigh(float *x, float *y, const TiledParams *tiled, const TangentRow
     }
     mask_scores(x, tiled, rows->work, step, rows->first_row);
     if (rows->has_excess) {
+        const float excess[2] = {read_row_stats(&tiled->problem, rows, 0).excess,
+                                 read_row_stats(&tiled->problem, rows, 1).excess};
         UNROLL
         for (int32_t i = 0; i < SCORE_COUNT; i++)
-            x[i] = without_excess(x[i], rows->stats[row_of(i)].excess, tiled->scaling.unit);
+            x[i] = without_excess(x[i], excess[row_of(i)], tiled->scaling.unit);
     }
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
@@ -104,10 +112,11 @@ DEVICE void finish_t_lse(const TangentParams *params, TangentRows *rows, bool st
     const float t_sink = sink == -INFINITY ? 0 : load_float(t_sinks, head * t_sinks->stride[HEAD]);
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
-        const RowStats stats = rows->stats[row];
+        const float excess =
+            rows->has_excess ? read_row_stats(&params->tiled.problem, rows, row).excess : 0;
         const Row query = own_row(rows, row);
-        rows->t_lse[row] = fmaf(fast_exp2(fmaf(sink - stats.excess, LOG2_E, -stats.offset)), t_sink,
-                                quad_sum(rows->t_lse[row]));
+        rows->t_lse[row] = fmaf(fast_exp2(fmaf(sink - excess, LOG2_E, -rows->stats[row].offset)),
+                                t_sink, quad_sum(rows->t_lse[row]));
         if (stores && t_lse->dtype && query.real && quad_column() == 0)
             ((float *)t_lse->data)[index_of_row(t_lse, rows, query, 0)] = rows->t_lse[row];
     }

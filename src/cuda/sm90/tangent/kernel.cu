@@ -176,6 +176,7 @@ DEVICE void take_work(Consumer *c, const HopperTangentParams *params, Shared *sh
     for (int32_t i = 0; i < VALUE_COUNT; i++)
         c->sums[i] = 0;
     for (;;) {
+        rows.first_row = (int32_t)opaque(thread_row());
         take_products(c, params, shared, &rows, step);
         start_sums(c, shared);
         if (step.flags & STEP_LAST) break;

@@ -1,5 +1,6 @@
 # The static library also shows its planner and validation, which some tests call.
-add_library(harness STATIC c/case.c c/check.c c/gradient_check.c c/layouts.c c/target.c)
+add_library(harness STATIC c/case.c c/check.c c/gradient_check.c c/layouts.c
+  c/tangent_check.c c/target.c)
 target_include_directories(harness PUBLIC ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(harness PUBLIC rapt_static)
 foreach(program edge_cases interface plans sweep variants)

@@ -40,7 +40,7 @@ void rapt_add_task(Plan *plan, const char *name, const Task *task) {
 /* ---- Candidates ---- */
 
 static bool is_eligible(const Family *family, const Request *r) {
-    return family->is_backward == (r->gradients.d_out.dtype != 0) && runs_on(family, &r->device) &&
+    return family->mode == mode_of(r) && runs_on(family, &r->device) &&
            (!r->backend || r->backend == family->backend);
 }
 
@@ -70,7 +70,7 @@ int32_t rapt_find_candidates(const Request *r, Candidate *candidates) {
             candidates[count] = candidates[count + 1] = (Candidate){family, v, 1, 0};
             count += family->offer ? family->offer(r, v, &candidates[count]) : 1;
             /* Costs depend on the batch, so an invariant call takes the first that serves. */
-            if (count && p->batch_invariant && !family->is_backward) return 1;
+            if (count && p->batch_invariant && family->mode == MODE_FORWARD) return 1;
         }
     }
     return count;
@@ -117,17 +117,18 @@ bool rapt_explain_refusal(const Family *family, const Request *r, Text *text) {
 
 /* Only a forced backend can leave no candidate, as the reference serves everything. */
 static rapt_status refuse(const Request *r) {
+    static const char *const jobs[] = {"serve this call", "compute these gradients",
+                                       "compute these tangents"};
     char reason[128];
     Text text = {reason, sizeof reason, 0};
     for (const Family *const *family = r->device.platform->families; *family; family++)
-        if ((*family)->backend == r->backend &&
-            (*family)->is_backward == (r->gradients.d_out.dtype != 0))
+        if ((*family)->backend == r->backend && (*family)->mode == mode_of(r))
             rapt_explain_refusal(*family, r, &text);
     if (!text.length)
         rapt_append(&text, "it does not run on %s",
                     r->device.kind == RAPT_CPU ? "the CPU" : "a GPU");
     return FAIL(RAPT_UNSUPPORTED, "backend %s cannot %s: %s", rapt_backend_name(r->backend),
-                r->gradients.d_out.dtype ? "compute these gradients" : "serve this call", reason);
+                jobs[mode_of(r)], reason);
 }
 
 /* Only a layout tells whether a candidate needs a workspace, so that filter comes last. */

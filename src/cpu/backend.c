@@ -38,7 +38,7 @@ static Tiling tile_with(const Problem *p, int32_t tile_rows) {
 }
 
 /* Large tiles read K and V less often; small ones share out better. */
-static Tiling choose_tiling(const Problem *p, const Device *device) {
+Tiling rapt_cpu_tiling(const Problem *p, const Device *device) {
     const bool even = p->left == UNBOUNDED && p->right == UNBOUNDED && !p->mask.stride[ROW];
     const int64_t wanted = (even ? 3L : 6L) * device->processors;
     int32_t rows = MAX_TILE_ROWS;
@@ -52,7 +52,7 @@ static Tiling choose_tiling(const Problem *p, const Device *device) {
 }
 
 static Tiling choose_items(const Problem *p, const Device *device) {
-    Tiling tiling = choose_tiling(p, device);
+    Tiling tiling = rapt_cpu_tiling(p, device);
     if (rows_per_kv_head(p) > kernels_for(p, device)->panel_rows || tiling.slots > 1 ||
         llabs(p->k.stride[HEAD]) > llabs(p->k.stride[ROW]))
         return tiling;
@@ -92,7 +92,7 @@ static rapt_status attend(void *argument, const Launch *launch, const Run *run) 
 }
 
 static int32_t offer(const Request *r, const Variant *variant, Candidate *offers) {
-    offers->splits = choose_tiling(&r->problem, &r->device).splits;
+    offers->splits = rapt_cpu_tiling(&r->problem, &r->device).splits;
     return 1;
 }
 

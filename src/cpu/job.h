@@ -54,6 +54,20 @@ typedef struct GradientKernels {
     rapt_task differentiate; /* takes items of a GradientJob until none is left */
 } GradientKernels;
 
+/* Its tiles are never split. */
+typedef struct TangentJob {
+    Problem problem, tangents;
+    Tiling tiling;
+    char *scratch; /* for each worker */
+    int64_t scratch_bytes;
+    _Atomic int64_t next_tile;
+} TangentJob;
+
+typedef struct TangentKernels {
+    int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
+    rapt_task push_forward; /* takes tiles of a TangentJob until none is left */
+} TangentKernels;
+
 enum { PROJECTION_ROWS = 192, PROJECTION_OUTPUTS = 96, PROJECTION_SCRATCH_BYTES = 320 << 10 };
 
 /* An item is PROJECTION_ROWS by PROJECTION_OUTPUTS of the result. */
@@ -76,8 +90,9 @@ typedef struct CpuKernels {
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
     rapt_task attend;                 /* takes items of a Job until none is left */
     rapt_task merge;                  /* likewise takes the rows of its partials */
-    const GradientKernels *gradients; /* NULL if bf16_only, like the next */
+    const GradientKernels *gradients; /* NULL if bf16_only, like the next two */
     rapt_task project;                /* takes items of a ProjectionJob */
+    const TangentKernels *tangents;
 } CpuKernels;
 
 extern const CpuKernels rapt_scalar_kernels, rapt_avx2_kernels, rapt_avx512_kernels,

@@ -99,8 +99,13 @@ static rapt_status run_task(const Device *device, void *stream, const Task *task
     return RAPT_OK;
 }
 
-static const Family *const families[] = {&rapt_cpu_forward, &rapt_reference_forward,
-                                         &rapt_cpu_backward, &rapt_reference_backward, NULL};
+static const Family *const families[] = {&rapt_cpu_forward,
+                                         &rapt_reference_forward,
+                                         &rapt_cpu_backward,
+                                         &rapt_reference_backward,
+                                         &rapt_cpu_tangent,
+                                         &rapt_reference_tangent,
+                                         NULL};
 
 const Platform rapt_cpu_platform = {families, &rapt_cpu_layers, run_task,
                                     open_cpu, prepare,          describe};

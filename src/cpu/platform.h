@@ -4,8 +4,10 @@
 #include "cpu/job.h"
 
 extern const Variant rapt_cpu_variants[];
-extern const Family rapt_cpu_forward, rapt_cpu_backward;
+extern const Family rapt_cpu_forward, rapt_cpu_backward, rapt_cpu_tangent;
 extern const LayerBackend rapt_cpu_layers;
+
+Tiling rapt_cpu_tiling(const Problem *problem, const Device *device);
 
 /* How many threads a problem that is cut into `items` is worth. */
 int32_t rapt_cpu_workers(const Problem *problem, const Device *device, int64_t items);

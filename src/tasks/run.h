@@ -3,7 +3,7 @@
 
 typedef double Real;
 
-#include "reference/rows.h"
+#include "reference/tangents.h"
 #include "tasks/append.h"
 #include "tasks/merge.h"
 
@@ -41,5 +41,6 @@ SHARED_INLINE void run_task_row(const Task *task, int64_t number, int32_t lane) 
     case TASK_KEY_GRADIENT: key_gradient(p, g, number, lane); break;
     case TASK_BIAS_GRADIENT: bias_gradient(p, g, number, lane); break;
     case TASK_SINK_GRADIENT: sink_gradient(p, g, (int32_t)number, lane); break;
+    case TASK_TANGENT: row_tangent(p, g, number, lane); break;
     }
 }

@@ -130,7 +130,7 @@ static void compare_gradients(const Case *c, const Call *call, const Call *oracl
                              1 + sqrt(terms));
 }
 
-static void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b) {
+void compare_bits(const Case *c, const char *what, const Tensor *a, const Tensor *b) {
     EACH_ELEMENT (each, a) {
         const int32_t *at = each.at;
         if (!EXPECT(is_close(value_at(&a->view, at), value_at(&b->view, at), 0),
@@ -140,8 +140,7 @@ static void compare_bits(const Case *c, const char *what, const Tensor *a, const
     }
 }
 
-/* Leaves the tensor as a new one is. Fails if anything lay between its elements. */
-static void erase(const Case *c, const Tensor *t) {
+void erase(const Case *c, const Tensor *t) {
     const int32_t size = dtype_bytes(t->view.dtype);
     EACH_ELEMENT (e, t)
         memset((char *)t->view.data + index_at(&t->view, e.at) * size, 0xff, size);
@@ -166,8 +165,7 @@ static Call make_oracle(const Case *c, const Call *plain) {
     return oracle;
 }
 
-static void judge(const Case *c, const Call *call, const Call *plain, const Call *oracle,
-                  bool has_gradients) {
+static void judge(const Case *c, Call *call, Call *plain, const Call *oracle, bool has_gradients) {
     /* Weights are rounded to the dtype, and V is unit normal. */
     const double unit = c->dtype == RAPT_FLOAT16    ? 0x1p-11
                         : c->dtype == RAPT_BFLOAT16 ? 0x1p-8
@@ -176,6 +174,7 @@ static void judge(const Case *c, const Call *call, const Call *plain, const Call
             c->precise && c->fp32_out ? fmin(unit, 2e-5) : unit, 3);
     compare(c, "lse", &call->tensors[LSE], &oracle->tensors[LSE], 4e-6, 4);
     if (has_gradients) compare_gradients(c, call, oracle, unit);
+    if (c->tangents) check_tangents(c, call, plain, oracle, unit);
     for (int32_t i = 0; i < (has_gradients ? TENSORS : D_OUT); i++) {
         if (!is_result(i) || !call->tensors[i].memory) continue;
         if (names[i] &&

@@ -211,6 +211,15 @@ static bool has_turn(size_t number, int32_t dtype) {
     return dtype == RAPT_FLOAT32 ? number % 2 : (number / 2 + dtype) % 2;
 }
 
+/* A case that is not asked for by name has tangents in one dtype, or in at most one where they are
+ * slow. */
+static bool has_tangent_turn(size_t number, int32_t dtype) {
+    if (target.backend == RAPT_BACKEND_DECODE) return false; /* it has none of its own */
+    const bool slow =
+        target.device == RAPT_CPU || (target.emulated && target.backend == RAPT_BACKEND_MMA);
+    return (number + dtype) % (slow ? 5 : 3) == 0;
+}
+
 /* The library reads RAPT_CPU_ISA only once, so the linker sends its calls through open_lower. */
 __typeof__(rapt_open_device) open_best __asm__("__real_rapt_open_device");
 __typeof__(rapt_open_device) open_lower __asm__("__wrap_rapt_open_device");
@@ -246,6 +255,7 @@ int main(int count, char **words) {
             c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
             c.backward &= target.backend != RAPT_BACKEND_DECODE ||
                           suits_decode(&c); /* it has none of its own */
+            c.tangents = c.backward && (count > 3 || has_tangent_turn(i, dtype));
             c.d_bias = target.backend != RAPT_BACKEND_HOPPER;
             c.deterministic = (i + dtype) % 2;
             const char *kernel = check_case(&c);

@@ -85,6 +85,7 @@ static Case random_case(uint32_t seed, int32_t longest) {
     c.out_layout = any_layout();
     choose_sequences(&c);
     c.backward = !c.page_size && one_in(2);
+    c.tangents = c.backward;
     c.batch_invariant = one_in(5);
     c.d_bias = one_in(2);
     c.deterministic = one_in(2);

@@ -14,12 +14,10 @@ static bool launches_forced(const Plan *plan) {
 }
 
 /* Takes the last candidate that launches the variant, which splits the keys if any does. */
-static rapt_status run_forced(rapt_attention_args args, const rapt_gradient_args *gradients) {
-    if ((forced->pass != PASS_FORWARD) != (gradients != NULL))
-        return run_with_workspace(args, gradients);
+static rapt_status run_forced_call(Arguments *call) {
     static rapt_plan plan;
     Candidate candidates[MOST_CANDIDATES];
-    TRY(rapt_read_arguments(&args, gradients, &plan.arguments));
+    plan.arguments = *call;
     TRY(rapt_open_plan(&plan));
     for (int32_t i = rapt_find_candidates(&plan.request, candidates);
          i-- && !launches_forced(&plan.plan);) {
@@ -27,13 +25,30 @@ static rapt_status run_forced(rapt_attention_args args, const rapt_gradient_args
         rapt_add_candidate(&plan.plan, &plan.request, &candidates[i]);
     }
     launches += launches_forced(&plan.plan);
-    args.workspace_bytes = with_alignment_room(plan.plan.workspace_bytes);
-    Tensor workspace = new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)args.workspace_bytes}, DENSE);
-    args.workspace = upload(&workspace).data;
-    const rapt_status status = rapt_plan_run(&plan, &args, gradients);
+    const uint64_t bytes = call->args.workspace_bytes =
+        with_alignment_room(plan.plan.workspace_bytes);
+    Tensor workspace = new_tensor(RAPT_BOOL, 1, &(int64_t){(int64_t)bytes}, DENSE);
+    call->args.workspace = upload(&workspace).data;
+    const rapt_status status = rapt_run_plan(&plan, call, true);
     download(&workspace);
     free_tensor(&workspace);
     return status;
+}
+
+static rapt_status run_forced(rapt_attention_args args, const rapt_gradient_args *gradients) {
+    if ((forced->pass != PASS_FORWARD) != (gradients != NULL))
+        return run_with_workspace(args, gradients);
+    Arguments call;
+    TRY(rapt_read_arguments(&args, gradients, &call));
+    return run_forced_call(&call);
+}
+
+static rapt_status run_forced_tangents(rapt_attention_args args,
+                                       const rapt_tangent_args *tangents) {
+    Arguments call;
+    TRY(rapt_read_arguments(&args, NULL, &call));
+    TRY(rapt_read_tangents(tangents, &call));
+    return run_forced_call(&call);
 }
 
 /* A case at the variant's widths, with ragged tiles both ways and the features that it declares. */
@@ -61,7 +76,8 @@ static Case case_for(const Variant *v) {
                   .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT},
                   .bias = {mods ? SMOOTH : ABSENT},
                   .tree_size = v->features & FEATURE_TREE_MASK ? rows : 0,
-                  .backward = !forward,
+                  .backward = v->pass >= PASS_DQ,
+                  .tangents = v->pass == PASS_TANGENT,
                   .seed = (uint32_t)v->kernel};
 }
 
@@ -70,6 +86,7 @@ int main(int count, char **words) {
     Device device;
     if (rapt_open_device(RAPT_CUDA, 0, &device)) return 1;
     run_pass = run_forced;
+    run_tangents = run_forced_tangents;
     int32_t checked = 0;
     for (const Family *const *family = device.platform->families; *family; family++) {
         if ((*family)->backend == RAPT_BACKEND_REFERENCE || !runs_on(*family, &device)) continue;

@@ -87,6 +87,7 @@ def _diverted(function):
 def divert(monkeypatch):
     """Until `monkeypatch` is undone, every tensor that reaches the binding is on GPU 0."""
     forward, backward = _diverted(_binding.attention), _diverted(_binding.attention_backward)
+    tangent = _diverted(_binding.attention_tangent)
 
     def attention(fields, token_major, allocate):
         _skip_if_slow(fields, token_major)
@@ -96,7 +97,11 @@ def divert(monkeypatch):
         _skip_if_slow(fields, token_major, gradients)
         backward(fields, gradients, token_major, _allocate)
 
+    def attention_tangent(fields, tangents, token_major, allocate):
+        tangent(fields, tangents, token_major, _allocate)
+
     monkeypatch.setattr(_binding, "attention", attention)
+    monkeypatch.setattr(_binding, "attention_tangent", attention_tangent)
     monkeypatch.setattr(_binding, "attention_backward", attention_backward)
     for name in ("cache_append", "explain", "merge", "small_layer"):
         monkeypatch.setattr(_binding, name, _diverted(getattr(_binding, name)))

@@ -17,9 +17,10 @@ from ._cases import Case, cpu_cases, gpu_cases
 from ._inputs import MASKS
 from ._measure import Measurement, measure, refusal_for
 from ._report import HEADER, draw_chart, summary, table
+from ._tangent import tangent_cases
 from ._trained import Layer, capture, trained
 
-_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained")
+_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained", "tangent")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,6 +84,8 @@ def _trained_layers(args: argparse.Namespace) -> dict[str, Layer]:
 def _requested_group(group: str, args: argparse.Namespace) -> Iterator[Case]:
     if group == "trained":
         cases = trained(_trained_layers(args), args.device)
+    elif group == "tangent":
+        cases = tangent_cases()
     elif group == "random":
         cases = _real_work.random_calls(args.seed)
     else:

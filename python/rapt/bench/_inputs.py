@@ -165,6 +165,15 @@ def _exact_step(case: Case, inputs: Inputs) -> Tensor:
     return torch.cat(outs, 1)
 
 
+def exact_attention(case: Case, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Takes the last batch entry's last K/V head, and its query heads."""
+    scores: Tensor = q @ k.mT * case.width**-0.5
+    if inputs.mask is not None and inputs.mask.is_floating_point():
+        scores = scores + inputs.mask[-1, -len(q) :]
+    visible = _visible(case, inputs)[-1]
+    return (scores.masked_fill(~visible, -1e300).softmax(-1) * visible) @ v
+
+
 def exact_results(case: Case, inputs: Inputs) -> list[Tensor]:
     """The output, then any gradients, in float64, of the last batch entry's last K/V head."""
     if case.chunks:
@@ -176,11 +185,7 @@ def exact_results(case: Case, inputs: Inputs) -> list[Tensor]:
         x[cache, -1].detach().flatten(0, 1)[None].double().requires_grad_()
         for x in (inputs.k, inputs.v)
     )
-    scores = q @ k.mT * case.width**-0.5
-    if inputs.mask is not None and inputs.mask.is_floating_point():
-        scores = scores + inputs.mask[-1, -group:]
-    visible = _visible(case, inputs)[-1]
-    out = (scores.masked_fill(~visible, -1e300).softmax(-1) * visible) @ v
+    out = exact_attention(case, inputs, q, k, v)
     if inputs.gradient is None:
         return [out.detach()]
     return [

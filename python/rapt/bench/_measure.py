@@ -24,6 +24,7 @@ from ._inputs import (
 )
 from ._libraries import Contender
 from ._limits import PRODUCT_SIDE, plain_product, plain_read
+from ._tangent import TANGENT, tangent_runs
 from ._timing import COLD_CLOCKS, Call, make_sampler, median_seconds
 
 
@@ -121,6 +122,8 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
         runs, exact = _layer_runs(case, device)
     elif case.task in TASKS:
         runs, exact_of = append_runs(case, device)
+    elif case.task == TANGENT:
+        runs, exact_of = tangent_runs(case, _input_sets(case, device))
     else:
         sets = _input_sets(case, device)
         contenders = contenders_for(case, device, variants)

@@ -10,6 +10,7 @@ from statistics import geometric_mean
 
 from ._contenders import SERVING_BASELINES
 from ._measure import Measurement, Result
+from ._tangent import FORWARD_ALONE
 
 HEADER = f"  {'':18}{'time, us':>12}{'rate':>16}{'extra MB':>10}{'error':>10}{'speed-up':>10}"
 _BASELINES = ("torch", *SERVING_BASELINES)
@@ -53,6 +54,8 @@ def table(measured: Measurement) -> str:
     ]
     if own and limits:
         lines.append(f"  rapt runs at {max(limits) / own:.0%} of the limit")
+    if own and (forward := measured.results.get(FORWARD_ALONE, Result()).seconds):
+        lines.append(f"  rapt takes {own / forward:.2f} times the forward pass's time")
     own_error = measured.results["rapt"].error
     if own_error and (cudnn_error := measured.results.get("torch-cudnn", Result()).error):
         lines.append(f"  rapt's error is {own_error / cudnn_error:.2f} times cuDNN's")

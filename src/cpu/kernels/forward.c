@@ -238,8 +238,16 @@ const CpuKernels KERNELS(kernels) = {KERNELS_NAME,  true,   PANEL, TILE_KEYS,
                                      scratch_bytes, attend, merge};
 #else
 extern const GradientKernels KERNELS(gradients);
+extern const TangentKernels KERNELS(tangents);
 void KERNELS(project)(void *job, int32_t worker);
-const CpuKernels KERNELS(kernels) = {KERNELS_NAME,    false,  PANEL, TILE_KEYS,
-                                     scratch_bytes,   attend, merge, &KERNELS(gradients),
-                                     KERNELS(project)};
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME,
+                                     false,
+                                     PANEL,
+                                     TILE_KEYS,
+                                     scratch_bytes,
+                                     attend,
+                                     merge,
+                                     &KERNELS(gradients),
+                                     KERNELS(project),
+                                     &KERNELS(tangents)};
 #endif

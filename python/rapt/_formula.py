@@ -1,4 +1,4 @@
-"""Tangents and higher derivatives, which autograd takes from the formula, a few queries at a time.
+"""Second and higher derivatives, which autograd takes from the formula, a few queries at a time.
 
 Each is the gradient of a sum over queries. The first is that of <out, d_out> + <lse, d_lse>, with
 respect to the seven SLOTS. Each later one pairs the one before with a direction for each of its
@@ -126,8 +126,9 @@ def _kept_by_blocks(fields: Fields, piece: _Piece, rows: Tensor, keys: Tensor) -
     if fields["partial_blocks"] is None:
         return kept
     patterns, bit = spread(fields["partial_blocks"]), rows[:, None] % height * width + keys % width
-    words: Tensor = fields["partial_bits"][patterns.clamp(min=0), 0, bit // 32]
-    return kept & ((patterns < 0) | (words >> bit % 32 & 1).bool())
+    words = fields["partial_bits"][patterns.clamp(min=0), 0, bit // 32]
+    is_set: Tensor = (words >> bit % 32 & 1).bool()
+    return kept & ((patterns < 0) | is_set)
 
 
 def _grouped_product(x: Tensor, shared: Tensor) -> Tensor:

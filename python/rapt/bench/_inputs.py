@@ -170,7 +170,7 @@ def exact_attention(case: Case, inputs: Inputs, q: Tensor, k: Tensor, v: Tensor)
     """Takes the last batch entry's last K/V head, and its query heads."""
     scores: Tensor = q @ k.mT * case.width**-0.5
     if inputs.mask is not None and inputs.mask.is_floating_point():
-        scores = scores + inputs.mask[-1, -len(q) :]
+        scores = scores + inputs.mask[-1, -len(q) :].detach()
     visible = _visible(case, inputs)[-1]
     return (scores.masked_fill(~visible, -1e300).softmax(-1) * visible) @ v
 

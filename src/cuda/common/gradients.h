@@ -2,8 +2,8 @@
 #pragma once
 
 #include "cuda/common/epilogue.h"
-#include "cuda/common/gradient_params.h"
 #include "cuda/common/mask.h"
+#include "cuda/common/row_stats.h"
 
 enum { SUM_COUNT = TRANSPOSED ? 2 : 1, EARLY_OFFSETS = 2 };
 
@@ -134,14 +134,10 @@ DEVICE void centre(float *y, const GradientStep *g) {
         y[i] = fmaf(y[i], SCORE_MODS ? g->params->forward.kept_scale : 1, STAT(g, minus_delta, i));
 }
 
-/* Logits are rounded as the forward pass rounded its maximum, so that even huge ones cancel. */
 DEVICE void remove_excess(float *x, const GradientStep *g) {
-    const float unit = g->params->tiled.scaling.unit, inverse = fast_reciprocal(unit);
     UNROLL
-    for (int32_t i = 0; i < SCORE_COUNT; i++) {
-        const float excess = STAT(g, excess, i), below = rounded_product(x[i], unit) - excess;
-        if (excess != 0) x[i] = (below > 1 ? 1 : below) * inverse;
-    }
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        x[i] = without_excess(x[i], STAT(g, excess, i), g->params->tiled.scaling.unit);
 }
 
 /* X becomes the weights. A score_mods kernel has centred Y by now, and a softcap's slope goes into

@@ -44,7 +44,7 @@ DEVICE void barrier_wait(Barrier *barrier, uint32_t parity) {
 #ifdef RAPT_BARRIER_TIMEOUT
     asm volatile("{ .reg .pred p; .reg .u32 n; mov.u32 n, 0;\n"
                  "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;\n"
-                 "add.u32 n, n, 1; setp.gt.u32 p, n, 4000000; @p st.shared.u32 [0xfffff0], n;\n"
+                 "add.u32 n, n, 1; setp.gt.u32 p, n, 4000000; @p st.shared.u32 [%0 + 0x7ffff0], n;\n"
                  "bra again; done: }" ::"r"(shared_address(barrier)),
                  "r"(parity)
                  : "memory");

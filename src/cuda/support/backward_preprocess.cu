@@ -1,8 +1,8 @@
 /* Works out each query's RowStats, with PREPROCESS_ROW_LANES lanes to a row, and zeroes any
  * DqAccum.
  */
-#include "cuda/common/gradient_params.h"
 #include "cuda/common/lanes.h"
+#include "cuda/common/row_stats.h"
 
 DEVICE float half_of(int32_t dtype, uint32_t pair, int32_t half) {
     const uint16_t bits = (uint16_t)(pair >> 16 * half);
@@ -55,18 +55,13 @@ KERNEL(KERNEL_NAME, PreprocessParams, PREPROCESS_THREADS, 6) {
     for (int64_t i = (int64_t)block_index() * PREPROCESS_THREADS + thread_index();
          i < params.counter_count; i += (int64_t)block_count() * PREPROCESS_THREADS)
         params.counters[i] = 0;
-    const float lse = row_value(&p->lse, batch, head, row),
-                rest = row_value(&p->lse_rest, batch, head, row);
+    RowStats stats = row_stats(p, batch, head, row);
     float delta = lane_product(&params, view_index(&p->out, batch, head, row, 0),
                                view_index(&params.gradients.d_out, batch, head, row, 0));
     UNROLL
     for (int32_t mask = 1; mask < PREPROCESS_ROW_LANES; mask *= 2)
         delta += shuffle_xor_float(delta, mask);
     if (own >= (uint32_t)p->q_len || lane_index() % PREPROCESS_ROW_LANES) return;
-    const bool folds = !(fabsf(lse) > LARGEST_FOLDED_OFFSET * LN_2) || lse == -INFINITY;
-    const RowStats stats = {lse == -INFINITY ? INFINITY : (folds ? lse + rest : rest) * LOG2_E,
-                            row_value(&params.gradients.d_lse, batch, head, row) - delta,
-                            folds ? 0 : lse,
-                            p->dropout_threshold ? dropout_stream(p, batch, head, row) : 0};
+    stats.minus_delta = row_value(&params.gradients.d_lse, batch, head, row) - delta;
     params.stats[(int64_t)pair * p->q_len + row] = stats;
 }

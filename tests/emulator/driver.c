@@ -19,10 +19,14 @@ static int shared_limit(void) {
     return (architecture == 90 ? 227 : architecture == 80 ? 163 : 99) << 10;
 }
 
-static void *own_symbol(const char *prefix, const char *name, const char *suffix) {
+static void *symbol_in(void *library, const char *prefix, const char *name, const char *suffix) {
     char symbol[128];
     snprintf(symbol, sizeof symbol, "%s%s%s", prefix, name, suffix);
-    return dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), symbol);
+    return library ? dlsym(library, symbol) : NULL;
+}
+
+static void *own_symbol(const char *prefix, const char *name, const char *suffix) {
+    return symbol_in(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), prefix, name, suffix);
 }
 
 CUresult cuGetProcAddress(const char *name, void **address, int version, cuuint64_t flags,
@@ -64,6 +68,9 @@ SIMPLE(cuLibraryLoadData,
 SIMPLE(cuMemcpyHtoD, (CUdeviceptr to, const void *from, size_t size),
        memcpy((void *)to, from, size))
 SIMPLE(cuMemcpyDtoH, (void *to, CUdeviceptr from, size_t size), memcpy(to, (void *)from, size))
+
+/* NVRTC asks any driver that it finds for this, to share the driver's cache. */
+CUresult cuGetExportTable(const void **table, const CUuuid *id) { return CUDA_ERROR_NOT_SUPPORTED; }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice device) {
     switch (which) {
@@ -126,12 +133,18 @@ struct CUkern_st {
     const char *name;
     const EmulatedKernel *code;
     int shared_limit;
+    const void **arguments; /* only a generated kernel has that second parameter */
 };
 
+/* The image of a generated kernel is the path of a shared library. */
 CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
-    const EmulatedKernel *code = own_symbol("emulated_", name, "");
+    const char *image = (const char *)library;
+    void *generated = image[0] == '/' ? dlopen(image, RTLD_NOW) : NULL;
+    const EmulatedKernel *code = image[0] == '/' ? symbol_in(generated, "emulated_", name, "")
+                                                 : own_symbol("emulated_", name, "");
     if (!code || !(*kernel = malloc(sizeof **kernel))) return CUDA_ERROR_NOT_FOUND;
-    **kernel = (struct CUkern_st){name, code, 48 << 10};
+    **kernel = (struct CUkern_st){name, code, 48 << 10,
+                                  generated ? dlsym(generated, "emulated_arguments") : NULL};
     return CUDA_SUCCESS;
 }
 
@@ -146,6 +159,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     if ((int)config->gridDimX <= 0 || (int)config->blockDimX != kernel->code->threads ||
         (int)config->sharedMemBytes > min_i32(kernel->shared_limit, shared_limit()))
         return CUDA_ERROR_INVALID_VALUE;
+    if (kernel->arguments) *kernel->arguments = arguments[1];
     run_grid(kernel->name, kernel->code, (int)config->gridDimX, (int)config->sharedMemBytes,
              arguments[0]);
     return CUDA_SUCCESS;

@@ -2,6 +2,7 @@
 
 from . import _script  # noqa: F401
 from ._activate import activate, deactivate
+from ._flex import flex_attention
 from ._layer import MultiheadAttention, convert
 from ._route import stats
 from ._sdpa import scaled_dot_product_attention
@@ -11,6 +12,7 @@ __all__ = [
     "activate",
     "convert",
     "deactivate",
+    "flex_attention",
     "scaled_dot_product_attention",
     "stats",
 ]

@@ -15,6 +15,7 @@ from torch._C import _dispatch_has_kernel_for_dispatch_key as has_kernel
 from torch.nested._internal import ops as jagged
 
 from .. import _binding
+from ._flex_route import flex_replacements
 from ._fused_layer import route_fused_layer
 from ._route import Router, allowed_kernels
 from ._varlen import route_varlen, varlen_operators
@@ -98,7 +99,7 @@ class _Restore:
 
 
 def activate(*, force: bool = False) -> _Restore:
-    """Serve PyTorch's scaled_dot_product_attention and varlen_attn, on the CPU and on CUDA.
+    """Serve PyTorch's scaled_dot_product_attention, varlen_attn and flex_attention.
 
     It holds for the process, or until the end of a `with` block. What rapt cannot serve goes back
     to PyTorch, with one warning for each reason. So do a call under `sdpa_kernel` and a large
@@ -119,6 +120,8 @@ def activate(*, force: bool = False) -> _Restore:
                 _override(varlen, operator, key, partial(route_varlen, router, operator))
     name = "jagged_scaled_dot_product_attention"  # these calls never reach the dispatcher
     _replace(undo, jagged, name, router.stand_in_for(getattr(jagged, name)))
+    for replacement in flex_replacements(router):
+        _replace(undo, *replacement)
     _tag_compiled_code(undo, f" rapt {_binding.version} {force}")
     _active = _Activation(force, undo)
     _forget_compiled_code()

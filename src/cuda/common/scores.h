@@ -4,6 +4,12 @@
 #include "cuda/common/params.h"
 #include "cuda/common/rows.h"
 
+#ifndef SCORE_FUNCTION
+#define SCORE_FUNCTION 0 /* see score_function.h */
+#define TRACKED_LOADS 0
+#endif
+#define BUILT_IN_MODS (SCORE_MODS && !SCORE_FUNCTION)
+
 /* Where a thread's scores lie. */
 typedef struct ScoreTile {
     const Sequence *sequence;
@@ -139,6 +145,9 @@ DEVICE void add_alibi(float *scores, int32_t row, const Problem *p, const ScoreT
             scores[i] = fmaf(-slope, fabsf(distance - (float)column_of(i)), scores[i]);
 }
 
+#if SCORE_FUNCTION
+#include "cuda/common/score_function.h"
+#else
 /* Turns products into logits: the scale, the softcap, the bias and ALiBi, in that order. The
  * softcap's slope goes into `gradients`, unless that is NULL. */
 DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
@@ -165,6 +174,7 @@ DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
     for (int32_t row = 0; row < 2; row++)
         add_alibi(scores, row, p, tile);
 }
+#endif
 
 DEVICE void apply_dropout(float *weights, const Problem *p, const ScoreTile *tile) {
     const Sequence *s = tile->sequence;

@@ -4,6 +4,7 @@
 #include "cuda/runtime/types.h"
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #define EACH_KERNEL(name, needs_hopper)                                              \
     extern const char JOIN(image_of_, name)[] __attribute__((visibility("hidden"))); \
@@ -54,9 +55,8 @@ rapt_status rapt_load_kernels(const Device *device) {
     return RAPT_OK;
 }
 
-rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch,
-                        const void *params) {
-    Kernel *kernel = &kernels[launch->kernel];
+static rapt_status launch_kernel(Kernel *kernel, const Device *device, void *stream,
+                                 const Launch *launch, void **arguments) {
     TRY(load(kernel, device->index));
     /* Every kernel calls pdl_wait before it reads or writes global memory. */
     CUlaunchAttribute early = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
@@ -64,8 +64,45 @@ rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch
     const CUlaunchConfig config = {
         launch->blocks,       1,      1,      launch->threads,           1, 1,
         launch->shared_bytes, stream, &early, device->architecture >= 90};
-    void *arguments[] = {(void *)params};
     return DRIVER_CALL(cuLaunchKernelEx, &config, (CUfunction)kernel->handle, arguments, NULL);
+}
+
+rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch,
+                        const void *params) {
+    return launch_kernel(&kernels[launch->kernel], device, stream, launch,
+                         (void *[]){(void *)params});
+}
+
+/* They are never unloaded, as a CUDA graph may hold them. NULL if there is no memory. */
+static Kernel *find_generated(const char *name, const char *image) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static struct Generated {
+        Kernel kernel;
+        struct Generated *older;
+    } * newest;
+    pthread_mutex_lock(&lock);
+    struct Generated *found = newest;
+    while (found && found->kernel.image != image)
+        found = found->older;
+    if (!found && (found = malloc(sizeof *found))) {
+        *found = (struct Generated){{name, image}, newest};
+        newest = found;
+    }
+    pthread_mutex_unlock(&lock);
+    return found ? &found->kernel : NULL;
+}
+
+rapt_status rapt_launch_generated(const Launch *launch, const Run *run, const void *params) {
+    const ScoreFunction *function = run->score_function;
+    const char *name = kernels[launch->kernel].name;
+    for (int32_t i = 0; i < MOST_GENERATED_KERNELS && function->names[i]; i++) {
+        if (strcmp(function->names[i], name) != 0) continue;
+        Kernel *kernel = find_generated(name, function->images[i]);
+        if (!kernel) return FAIL(RAPT_OUT_OF_MEMORY, "there is no memory for a kernel");
+        return launch_kernel(kernel, run->device, run->resources.stream, launch,
+                             (void *[]){(void *)params, (void *)function->arguments});
+    }
+    return INVALID("the score function lacks the kernel %s", name);
 }
 
 static bool has_doubles(const Append *a) {

@@ -20,8 +20,12 @@ rapt_status rapt_load_kernels(const Device *device);
 rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch,
                         const void *params);
 
+/* Launches the call's own kernel of the variant's name. */
+rapt_status rapt_launch_generated(const Launch *launch, const Run *run, const void *params);
+
 /* The last step of a launch's `run` function. */
 static inline rapt_status launch_bound(const Launch *launch, const Run *run, const void *params) {
+    if (run->score_function && launch->variant) return rapt_launch_generated(launch, run, params);
     return rapt_launch(run->device, run->resources.stream, launch, params);
 }
 

@@ -158,9 +158,9 @@ def piecewise(s, b, h, i, j):
 
 
 def with_tensors(device):
-    """Each order of summing a gradient, and each dtype and way of indexing."""
-    shapes = [(2, 400), (), (2,), (2, 150), (170,), (2, 150, 170), (3, 2, 150), (2, 8), (170, 3)]
-    tensors = relative, gain, slopes, rows, columns, dense, moved, buckets, vectors = [
+    """Each order of summing a gradient, and each dtype."""
+    shapes = [(2, 400), (), (2,), (2, 150), (170,), (2, 150, 170), (8, 2)]
+    tensors = relative, gain, slopes, rows, columns, dense, buckets = [
         learnt(device, *shape) for shape in shapes
     ]
     dtypes = torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16
@@ -168,13 +168,7 @@ def with_tensors(device):
 
     def score_mod(s, b, h, i, j):
         s = s * (1 + gain / 2 + rows[b][i] / 4) + relative[h, j - i] + slopes.exp()[h] * (i < j)
-        s = s + columns[j] + dense[b, i, j] + moved.permute(1, 2, 0)[h, i][1:].sum() * s / 9
-        s = (
-            s
-            + buckets[h, ((i - j).abs() // 9).clamp(max=7)]
-            + vectors[j] @ moved.permute(1, 2, 0)[b, i]
-        )
-        s = s + (vectors[i] - vectors[j]).norm() * F.embedding(j, vectors).mean() / 4
+        s = s + columns[j] + dense[b, i, j] + buckets.T[h, ((i - j).abs() // 9).clamp(max=7)]
         return s + sum(x[j].float() for x in others) / 6 + torch.tensor(0.5, device=s.device)
 
     return score_mod, tensors
@@ -193,6 +187,19 @@ def test_tensors_on_the_cpu():
     assert_matches(*inputs("cpu", keys=170, kv_heads=1), score_mod, block_mask, tensors, factor=2)
 
 
+def test_vectors_on_the_cpu():
+    torch.manual_seed(0)
+    tensors = points, moved = learnt("cpu", 150, 3), learnt("cpu", 2, 150, 4)
+
+    def score_mod(s, b, h, i, j):
+        x, y, z = points[i] - points[j]
+        s = s * (1 + moved[h, i][1:].sum() / 9) + points[j] @ moved[b, i][:3] + x * y - z
+        s = s + (points[i] - points[j]).norm() * F.embedding(j, points).mean()
+        return s + (points[i][:, None] * moved[b, j]).amax(0).prod() * (points[j] > 0).any()
+
+    assert_matches(*inputs("cpu"), score_mod, learnt=tensors, factor=2)
+
+
 @pytest.mark.emulated
 @pytest.mark.parametrize("score_mod", [smooth, piecewise])
 def test_operations_fused(fused, score_mod):
@@ -203,10 +210,22 @@ def test_operations_fused(fused, score_mod):
 def test_tensors_fused(fused, gpu_backend):
     """The decode family has no backward pass, so it leaves the choice free."""
     score_mod, tensors = with_tensors(fused)
+    tracked = source_for(score_mod, fused, tracks=True)
+    assert all(f"BY_{way}" in tracked.defines for way in ("ROW", "COLUMN", "DIAGONAL", "ELEMENT"))
     queries = 3 if gpu_backend == "decode" else 150
     q, k, v = inputs(fused, torch.float16, (2, 2, queries, 16), keys=170, kv_heads=1)
     with rapt.options(backend=gpu_backend), torch.set_grad_enabled(gpu_backend != "decode"):
         assert_matches(q, k, v, score_mod, learnt=tensors)
+
+
+@pytest.mark.emulated
+def test_a_fixed_bias_under_a_mask(fused, hopper):
+    """A fixed table leaves the backward kernel plain, and fused. Most indices need no clamping."""
+    block_mask = create_block_mask(causal, None, None, 270, 270, fused)
+    table = torch.randn(540, device=fused)
+    q, k, v = inputs(fused, torch.bfloat16, (1, 1, 270, 16))
+    with rapt.options(backend="hopper"):
+        assert_matches(q, k, v, lambda s, b, h, i, j: s + table[j - i + 270], block_mask)
 
 
 def test_a_learnt_bias_under_a_mask_at_each_width(fused):
@@ -365,10 +384,11 @@ def test_derivatives_that_a_score_function_lacks_are_refused():
 # ---- The compiler ----
 
 
-def source_for(score_mod):
-    function = tracing.trace_score(score_mod, torch.device("cpu"))
+def source_for(score_mod, device="cpu", tracks=False):
+    function = tracing.trace_score(score_mod, torch.empty(0, device=device).device)
+    tracked = tuple(tracks and x.requires_grad for x in function.tensors)
     layouts = source.layouts_of(function)
-    return source.source_of(function.program, layouts, len(function.integers), ())
+    return source.source_of(function.program, layouts, len(function.integers), tracked)
 
 
 def test_no_name_or_value_of_the_users_enters_the_source():
@@ -411,9 +431,8 @@ def test_nvrtc_compiles_a_kernel_without_a_gpu(tmp_path, monkeypatch):
     if kernel is None or torch.version.cuda is None:
         pytest.skip("rapt or PyTorch is built without CUDA")
     monkeypatch.setenv("RAPT_CACHE_DIR", str(tmp_path))
-    table = torch.ones(9)
-    function = tracing.trace_score(lambda s, b, h, i, j: s + table[i - j], torch.device("cpu"))
-    tracked = source.source_of(function.program, source.layouts_of(function), 0, (True,))
+    table = learnt("cpu", 9)
+    tracked = source_for(lambda s, b, h, i, j: s + table[i - j], tracks=True)
     image = compiler.image_of(kernel, tracked, 80)
     assert image.startswith(b"\x7fELF") and kernel.encode() in image
 

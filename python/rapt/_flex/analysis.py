@@ -8,6 +8,7 @@ from .program import FLOAT, INT, LONG, Node
 
 _SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert": (1,)}  # of the linear operations
 _STEPS = ("floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod")
+_LENGTHY = ("pow", "sin", "cos", "tan", "atan2", "floor_divide", "remainder", "fmod")
 
 
 def feeding_steps(nodes: Sequence[Node]) -> set[int]:
@@ -42,6 +43,12 @@ class Course(NamedTuple):
     def straight_slopes(self) -> tuple[int, ...] | None:
         """If its values in a tile lie between those at the corners, without overflow."""
         return self.slopes if self.slopes and max(map(abs, self.slopes)) == 1 else None
+
+
+def cost(nodes: Sequence[Node]) -> int:
+    """Roughly, the instructions that each score takes."""
+    varying = (node for node, course in zip(nodes, courses(nodes), strict=True) if course.follows)
+    return sum(20 if x.kind == FLOAT and x.operation in _LENGTHY else 1 for x in varying)
 
 
 _LEAVES = {

@@ -131,11 +131,13 @@ def fields_of(mask: Mask, q: Tensor, k: Tensor) -> Fields:
     shape, tensors = (batch, heads, q.shape[2], k.shape[2]), [*mask.lists, *captured]
     has_versions = mask.has_versions and not any(x.is_inference() for x in tensors)
     is_capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    if _is_made_of_blocks(mask) and (is_capturing or not has_versions):
-        return _build(mask, shape)  # which never waits for a GPU
+    waits = not _is_made_of_blocks(mask)  # for a GPU, after which any stream may use the result
+    if not waits and (is_capturing or not has_versions):
+        return _build(mask, shape)
 
     layouts = [(x.shape, x.dtype) for x in tensors]
-    settings = shape, tuple(mask.block_size), tuple(integers), tuple(reals), layouts
+    stream = torch.cuda.current_stream(q.device) if q.is_cuda and not waits else None
+    settings = shape, tuple(mask.block_size), tuple(integers), tuple(reals), layouts, stream
     stamps = list(map(_stamp, tensors)) if has_versions else None
     entries = _entries.setdefault(mask.lists[1], {})
     old: _Entry | None = entries.get(program)
@@ -152,7 +154,7 @@ def fields_of(mask: Mask, q: Tensor, k: Tensor) -> Fields:
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
         copies = [] if has_versions else [x.clone() for x in tensors]
         entry = _Entry(settings, stamps, copies, _build(mask, shape), old.captured if old else [])
-    if q.is_cuda:  # any stream may use it from now on
+    if q.is_cuda and waits:
         torch.cuda.current_stream(q.device).synchronize()
     entries[program] = entry
     return entry.fields

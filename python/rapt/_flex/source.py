@@ -125,7 +125,7 @@ _ROUNDED = {
     "log2": "log2f({a})",
     "rsqrt": "1 / sqrtf({a})",
 }
-_MOST_UNROLLED_NODES = 160
+_MOST_UNROLLED_COST = 80
 
 Layouts = tuple[tuple[torch.dtype, int, bool], ...]  # dtype, rank, and whether rows are dense
 
@@ -248,7 +248,7 @@ def source_of(program: str, layouts: Layouts, integers: int, tracked: tuple[bool
         lines.append(f"logit.partials[{number}] = g{i};")
         lines.append(f"logit.sums[{number}] = {writer.address(nodes[i], 'float', True)};")
 
-    is_long = len(nodes) > _MOST_UNROLLED_NODES
+    is_long = analysis.cost(nodes) > _MOST_UNROLLED_COST
     orders = ("ELEMENT" if is_long else writer.courses[i].sum_order() for i in loads)
     defines = {
         "SCORE_FUNCTION": 1,

@@ -69,11 +69,12 @@ def flex_runs(
             return [out]
         return [out.detach(), *torch.autograd.grad(out, (x.q, x.k, x.v, *learnt), x.gradient)[:3]]
 
-    torch.compiler.reset()  # or the cases would use up its recompilations
     contenders: dict[str, Callable[..., Any]] = {
         "rapt": rapt_torch.flex_attention,
-        "torch": torch.compile(flex_attention, dynamic=False),
     }
+    if case.peers is None or "torch" in case.peers:
+        torch.compiler.reset()  # or the cases would use up its recompilations
+        contenders["torch"] = torch.compile(flex_attention, dynamic=False)
     runs: dict[str, list[Callable[[], list[Tensor]]]] = {
         name: [partial(run, attend, x) for x in sets] for name, attend in contenders.items()
     }

@@ -133,7 +133,7 @@ def smooth(s, b, h, i, j):
     terms += positive.log(), positive.log2(), positive.log10(), positive.log1p(), positive.sqrt()
     terms += positive.rsqrt(), unit.asin(), unit.acos(), x.atan(), x.atan2(positive), x.erf()
     terms += x.sigmoid(), positive**1.5, 2**x, positive**x, x**3, d / positive, 1 - x, -x
-    terms += F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.softplus(x), F.logsigmoid(x)
+    terms += F.gelu(x), F.gelu(x, approximate="tanh"), F.silu(x), F.softplus(x)
     terms += F.elu(x), positive.reciprocal(), x.square(), x.detach() * x, torch.add(x, d, alpha=2)
     return s + sum((n % 5 - 2) * term for n, term in enumerate(terms)) / 8
 
@@ -193,7 +193,7 @@ def test_vectors_on_the_cpu():
 
     def score_mod(s, b, h, i, j):
         x, y, z = points[i] - points[j]
-        s = s * (1 + moved[h, i][1:].sum() / 9) + points[j] @ moved[b, i][:3] + x * y - z
+        s = s * (1 + moved[h, i][1:].sum() / 9) + points[j] @ moved[b, i][:3] + x * y - F.logsigmoid(z)
         s = s + (points[i] - points[j]).norm() * F.embedding(j, points).mean()
         return s + (points[i][:, None] * moved[b, j]).amax(0).prod() * (points[j] > 0).any()
 

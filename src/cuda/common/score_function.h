@@ -103,16 +103,17 @@ DEVICE void make_logits(float *scores, float *gradients, float scale, const Scor
 }
 
 /* Straight indices that are inside at a thread's four corners need no clamping between them. Each
- * load is then one instruction, rather than five. */
+ * load is then one instruction, rather than five. The pass for d_k loses more by the branch. */
 DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
                              const Scaling *scaling, const ScoreTile *tile) {
+    enum { CHECKS_CORNERS = HAS_STRAIGHT_INDICES && !TRANSPOSED };
     const Corner corner = corner_of(tile);
     const int32_t corners[] = {0, 2, SCORE_COUNT - 3, SCORE_COUNT - 1};
     bool is_inside = true;
     UNROLL
-    for (int32_t i = 0; HAS_STRAIGHT_INDICES && i < 4; i++)
+    for (int32_t i = 0; CHECKS_CORNERS && i < 4; i++)
         is_inside &= logit_of(0, tile, corner, corners[i]).is_inside;
-    if (HAS_STRAIGHT_INDICES && !warp_any(!is_inside))
+    if (CHECKS_CORNERS && !warp_any(!is_inside))
         make_logits(scores, gradients, scaling->scale, tile, corner, true);
     else
         make_logits(scores, gradients, scaling->scale, tile, corner, false);
@@ -127,15 +128,19 @@ typedef enum SumOrder { BY_ELEMENT, BY_ROW, BY_COLUMN, BY_DIAGONAL } SumOrder;
  * warp's diagonals start two blocks before its columns. */
 enum { COLUMN_BLOCKS = TILE_KEYS / 8, SUM_BLOCKS = (COLUMN_BLOCKS + 2 + 7) / 8 * 8 };
 
-/* Far from the diagonal all of a warp tends to be in one bucket, which then takes one addition. */
+/* Additions to one address queue up, so lanes that share a bucket first add up their shares. */
 DEVICE void add_shares(float *sum, float share) {
     const uint32_t low = (uint32_t)(uintptr_t)sum, high = (uint32_t)((uintptr_t)sum >> 32);
-    const uint32_t differences = (low ^ shuffle(low, 0)) | (high ^ shuffle(high, 0));
-    if (!warp_any(differences != 0)) {
+    for (uint32_t waiting; (waiting = warp_ballot(share != 0));) {
+        const int32_t leader = highest_bit(waiting);
+        const bool joins = !((low ^ shuffle(low, leader)) | (high ^ shuffle(high, leader)));
+        if ((warp_ballot(joins) & waiting) == 1U << leader) break;
+        float total = joins ? share : 0;
         UNROLL
         for (int32_t mask = 1; mask < WARP; mask *= 2)
-            share += shuffle_xor_float(share, mask);
-        if (lane_index() > 0) share = 0;
+            total += shuffle_xor_float(total, mask);
+        if (lane_index() == leader) atomic_add_float(sum, total);
+        if (joins) share = 0;
     }
     if (share != 0) atomic_add_float(sum, share);
 }
@@ -222,6 +227,8 @@ DEVICE void add_load_gradients(const float *products, const float *centred, cons
                 const int32_t block = i / 4 + (orders[load] == BY_DIAGONAL ? 1 - row_of(i) : 0);
                 if (orders[load] != BY_ELEMENT)
                     sums[load][orders[load] == BY_ROW ? row_of(i) : 2 * block + i % 2] += share;
+                else if (!IS_LONG_FUNCTION)
+                    add_shares(logit.sums[load], share * fraction);
                 else if (share != 0)
                     atomic_add_float(logit.sums[load], share * fraction);
             }

@@ -255,13 +255,12 @@ def source_of(program: str, layouts: Layouts, integers: int, tracked: tuple[bool
         "ARGUMENT_WORDS": writer.words + 1,
         "IS_LONG_FUNCTION": int(is_long),
         "HAS_STRAIGHT_INDICES": int(bool(writer.checks) and not is_long),
+        "HAS_SLOPES": int(bool(loads) or not analysis.only_adds(nodes)),
         "TRACKED_LOADS": len(loads),
         "SUM_ORDERS": ", ".join(f"BY_{order}" for order in orders),
     }
-    if loads or not analysis.only_adds(nodes):
-        defines["SCORE_MODS"] = 1
     return Source(
-        "".join(f"#undef {name}\n#define {name} {value}\n" for name, value in defines.items()),
+        "".join(f"#define {name} {value}\n" for name, value in defines.items()),
         "DEVICE Logit score_function(float score, Position at, bool is_inside) {\n"
         + "".join(f"    {line}\n" for line in (*lines, "return logit;"))
         + "}\n",

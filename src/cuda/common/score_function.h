@@ -3,12 +3,10 @@
  *
  *   IS_LONG_FUNCTION      it stays in a loop, as a copy for each score would compile slowly
  *   HAS_STRAIGHT_INDICES  some are a query, a key or their distance, plus a number
+ *   HAS_SLOPES            it does more than add to the score, or has tracked loads
  *   TRACKED_LOADS         how many of its loads need gradients; 0 but in the pass for d_q
  *   SUM_ORDERS            the SumOrder of each of those
  *   HEADS_ARE_ROWS        a thread's two rows may be of different heads
- *
- * A function that only adds to the score leaves a plain backward kernel plain. Any other sets
- * SCORE_MODS, under which apply_score_mods also gets the weights' gradients.
  *
  * The function is also given positions past the ends, whose results are not used. */
 #pragma once

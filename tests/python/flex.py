@@ -96,7 +96,6 @@ def fused(gpu, monkeypatch, tmp_path):
 
     monkeypatch.setattr(formula, "forward", refuse)
     monkeypatch.setattr(formula, "backward", refuse)
-    monkeypatch.setenv("RAPT_CACHE_DIR", str(tmp_path))
     if gpu == "cpu":
         monkeypatch.setattr(
             compiler,

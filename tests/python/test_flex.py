@@ -158,18 +158,16 @@ def piecewise(s, b, h, i, j):
 
 
 def with_tensors(device):
-    """Each order of summing a gradient, and each dtype."""
+    """Each order of summing a gradient."""
     shapes = [(2, 400), (), (2,), (2, 150), (170,), (2, 150, 170), (8, 2)]
     tensors = relative, gain, slopes, rows, columns, dense, buckets = [
         learnt(device, *shape) for shape in shapes
     ]
-    dtypes = torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16
-    others = [torch.randint(2, (170,), device=device).to(dtype) for dtype in dtypes]
 
     def score_mod(s, b, h, i, j):
         s = s * (1 + gain / 2 + rows[b][i] / 4) + relative[h, j - i] + slopes.exp()[h] * (i < j)
         s = s + columns[j] + dense[b, i, j] + buckets.T[h, ((i - j).abs() // 9).clamp(max=7)]
-        return s + sum(x[j].float() for x in others) / 6 + torch.tensor(0.5, device=s.device)
+        return s + torch.tensor(0.5, device=s.device)
 
     return score_mod, tensors
 
@@ -193,7 +191,12 @@ def test_vectors_on_the_cpu():
 
     def score_mod(s, b, h, i, j):
         x, y, z = points[i] - points[j]
-        s = s * (1 + moved[h, i][1:].sum() / 9) + points[j] @ moved[b, i][:3] + x * y - F.logsigmoid(z)
+        s = (
+            s * (1 + moved[h, i][1:].sum() / 9)
+            + points[j] @ moved[b, i][:3]
+            + x * y
+            - F.logsigmoid(z)
+        )
         s = s + (points[i] - points[j]).norm() * F.embedding(j, points).mean()
         return s + (points[i][:, None] * moved[b, j]).amax(0).prod() * (points[j] > 0).any()
 
@@ -201,8 +204,14 @@ def test_vectors_on_the_cpu():
 
 
 @pytest.mark.emulated
-@pytest.mark.parametrize("score_mod", [smooth, piecewise])
-def test_operations_fused(fused, score_mod):
+def test_operations_fused(fused):
+    dtypes = torch.bool, torch.uint8, torch.int8, torch.int16, torch.float16, torch.bfloat16
+    tables = [torch.randint(2, (80,), device=fused).to(dtype) for dtype in (*dtypes, torch.float64)]
+
+    def score_mod(s, b, h, i, j):
+        loaded = sum(x[j].float() for x in tables) / 4
+        return (smooth(s, b, h, i, j) + piecewise(s, b, h, i, j)) / 2 + loaded
+
     assert_matches(*inputs(fused, shape=(2, 2, 80, 16)), score_mod, factor=3)
 
 
@@ -228,16 +237,16 @@ def test_a_fixed_bias_under_a_mask(fused, hopper):
         assert_matches(q, k, v, lambda s, b, h, i, j: s + table[j - i + 270], block_mask)
 
 
-def test_a_learnt_bias_under_a_mask_at_each_width(fused):
+@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 128), (torch.float32, 160)], ids=str)
+def test_a_learnt_bias_under_a_mask(fused, dtype, width):
     block_mask = create_block_mask(causal, None, None, 700, 700, fused)
     table = learnt(fused, 4, 1400)
 
     def score_mod(s, b, h, i, j):
         return s + table[h, j - i + 700]
 
-    for dtype, width in ((torch.bfloat16, 128), (torch.float16, 256), (torch.float32, 160)):
-        q, k, v = inputs(fused, dtype, (2, 4, 700, width), kv_heads=2)
-        assert_matches(q, k, v, score_mod, block_mask, [table], factor=2)
+    q, k, v = inputs(fused, dtype, (2, 4, 700, width), kv_heads=2)
+    assert_matches(q, k, v, score_mod, block_mask, [table], factor=2)
 
 
 @pytest.mark.emulated

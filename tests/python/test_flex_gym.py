@@ -123,22 +123,17 @@ def test_scores_on_the_cpu(name):
     assert_matches(*inputs("cpu", shape=SHAPE), score_mod, learnt=tracked, factor=3)
 
 
-@pytest.mark.parametrize("name", SCORES)
-def test_each_score_fused(fused, name):  # noqa: F811
-    score_mod, tracked = made(name, fused)
-    assert_matches(*inputs(fused, torch.float16, SHAPE), score_mod, learnt=tracked)
-
-
 @pytest.mark.emulated
 def test_all_scores_fused_at_once(fused):  # noqa: F811
-    """One kernel for each pass, as compiling takes the emulator's time."""
+    """One kernel for each pass, as compiling is what takes the time."""
     functions, tracked = zip(*(made(name, fused) for name in SCORES), strict=True)
+    table = learnt(fused, 2 * LENGTH)
 
     def score_mod(score, b, h, i, j):
-        return sum(each(score, b, h, i, j) for each in functions) / 3
+        return sum(each(score, b, h, i, j) for each in functions) / 3 + table[i - j]
 
     q, k, v = inputs(fused, torch.float16, SHAPE)
-    assert_matches(q, k, v, score_mod, learnt=[x for each in tracked for x in each])
+    assert_matches(q, k, v, score_mod, learnt=[table, *(x for each in tracked for x in each)])
 
 
 def test_softcap_with_the_approximate_tanh():

@@ -48,7 +48,10 @@ class Course(NamedTuple):
 def cost(nodes: Sequence[Node]) -> int:
     """Roughly, the instructions that each score takes."""
     varying = (node for node, course in zip(nodes, courses(nodes), strict=True) if course.follows)
-    return sum(20 if x.kind == FLOAT and x.operation in _LENGTHY else 1 for x in varying)
+    return sum(
+        5 if x.operation == "load" else 20 if x.kind == FLOAT and x.operation in _LENGTHY else 1
+        for x in varying
+    )
 
 
 _LEAVES = {

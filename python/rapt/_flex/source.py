@@ -125,7 +125,8 @@ _ROUNDED = {
     "log2": "log2f({a})",
     "rsqrt": "1 / sqrtf({a})",
 }
-_MOST_UNROLLED_COST = 80
+# These bound the time to compile, which follows the number of the function's copies.
+_MOST_UNROLLED_COST, _MOST_DOUBLED_COST, _MOST_SUMMED_LOADS = 64, 40, 16
 
 Layouts = tuple[tuple[torch.dtype, int, bool], ...]  # dtype, rank, and whether rows are dense
 
@@ -248,15 +249,16 @@ def source_of(program: str, layouts: Layouts, integers: int, tracked: tuple[bool
         lines.append(f"logit.partials[{number}] = g{i};")
         lines.append(f"logit.sums[{number}] = {writer.address(nodes[i], 'float', True)};")
 
-    is_long = analysis.cost(nodes) > _MOST_UNROLLED_COST
-    orders = ("ELEMENT" if is_long else writer.courses[i].sum_order() for i in loads)
+    cost, is_summed = analysis.cost(nodes), len(loads) <= _MOST_SUMMED_LOADS
+    orders = (writer.courses[i].sum_order() if is_summed else "ELEMENT" for i in loads)
     defines = {
         "SCORE_FUNCTION": 1,
         "ARGUMENT_WORDS": writer.words + 1,
-        "IS_LONG_FUNCTION": int(is_long),
-        "HAS_STRAIGHT_INDICES": int(bool(writer.checks) and not is_long),
+        "IS_LONG_FUNCTION": int(cost > _MOST_UNROLLED_COST),
+        "HAS_STRAIGHT_INDICES": int(bool(writer.checks) and cost <= _MOST_DOUBLED_COST),
         "HAS_SLOPES": int(bool(loads) or not analysis.only_adds(nodes)),
         "TRACKED_LOADS": len(loads),
+        "SUMMED_LOADS": len(loads) * is_summed,
         "SUM_ORDERS": ", ".join(f"BY_{order}" for order in orders),
     }
     return Source(

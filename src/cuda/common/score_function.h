@@ -2,10 +2,12 @@
  * that python/rapt/_flex compiles at run time have one. It defines score_function, and:
  *
  *   IS_LONG_FUNCTION      it stays in a loop, as a copy for each score would compile slowly
- *   HAS_STRAIGHT_INDICES  some are a query, a key or their distance, plus a number
+ *   HAS_STRAIGHT_INDICES  some are a query, a key or their distance, plus a number, and the
+ *                         function is short enough for a second copy that does not clamp them
  *   HAS_SLOPES            it does more than add to the score, or has tracked loads
  *   TRACKED_LOADS         how many of its loads need gradients; 0 but in the pass for d_q
  *   SUM_ORDERS            the SumOrder of each of those
+ *   SUMMED_LOADS          TRACKED_LOADS, or 0 if they are so many that all go BY_ELEMENT
  *   HEADS_ARE_ROWS        a thread's two rows may be of different heads
  *
  * The function is also given positions past the ends, whose results are not used. */
@@ -211,7 +213,7 @@ DEVICE void add_load_gradients(const float *products, const float *centred, cons
     const SumOrder orders[] = {SUM_ORDERS};
     const Corner corner = corner_of(tile);
     float inputs[SCORE_COUNT], d_logits[SCORE_COUNT];
-    float sums[IS_LONG_FUNCTION ? 1 : TRACKED_LOADS][2 * SUM_BLOCKS] = {{0}};
+    float sums[SUMMED_LOADS + 1][2 * SUM_BLOCKS] = {{0}};
     copy_scores(inputs, products);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
@@ -225,14 +227,12 @@ DEVICE void add_load_gradients(const float *products, const float *centred, cons
                 const int32_t block = i / 4 + (orders[load] == BY_DIAGONAL ? 1 - row_of(i) : 0);
                 if (orders[load] != BY_ELEMENT)
                     sums[load][orders[load] == BY_ROW ? row_of(i) : 2 * block + i % 2] += share;
-                else if (!IS_LONG_FUNCTION)
+                else
                     add_shares(logit.sums[load], share * fraction);
-                else if (share != 0)
-                    atomic_add_float(logit.sums[load], share * fraction);
             }
         }
     UNROLL
-    for (int32_t load = 0; !IS_LONG_FUNCTION && load < TRACKED_LOADS; load++)
+    for (int32_t load = 0; load < SUMMED_LOADS; load++)
         add_sums(sums[load], load, orders[load], fraction, tile);
 }
 #endif

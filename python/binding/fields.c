@@ -48,6 +48,7 @@ FieldTable attention_fields = {(const Field[]){
     FIELD(block_keys, INT32),
     EXTRA(partial_blocks, TENSOR),
     EXTRA(partial_bits, TENSOR),
+    EXTRA(score_function, INT64),
     {"deterministic", UNUSED},
     {0},
 }};

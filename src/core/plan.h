@@ -23,11 +23,20 @@ static inline char *address_in(int32_t buffer, uintptr_t offset) {
     return (char *)((uintptr_t)buffer << BUFFER_SHIFT | offset);
 }
 
+/* Kernels that the caller has compiled with a score function, to run in place of the built-in ones
+ * of the same names. An image must stay at its address for as long as the process runs. */
+enum { MOST_GENERATED_KERNELS = 3 };
+typedef struct ScoreFunction {
+    const void *arguments;
+    const char *names[MOST_GENERATED_KERNELS], *images[MOST_GENERATED_KERNELS];
+} ScoreFunction;
+
 typedef struct Run {
     const Device *device;
     Resources resources;
     uint64_t seed;
-    uintptr_t shifts[BUFFERS]; /* from each buffer's addresses to its memory */
+    const ScoreFunction *score_function; /* or NULL */
+    uintptr_t shifts[BUFFERS];           /* from each buffer's addresses to its memory */
 } Run;
 
 #define BIND(run, pointer) \
@@ -124,7 +133,8 @@ static inline int32_t most_short_queries(const Problem *p) {
  * both. The rows of a single query's tile can then be the heads that share its keys. */
 static inline bool may_pack_heads(const Problem *p) {
     return p->batch_invariant && p->group > 1 && p->q.stride[HEAD] && !p->mask.stride[HEAD] &&
-           !(p->features & (FEATURE_BIAS | FEATURE_ALIBI | FEATURE_DROPOUT | FEATURE_BLOCK_MASK));
+           !(p->features & (FEATURE_BIAS | FEATURE_ALIBI | FEATURE_DROPOUT | FEATURE_BLOCK_MASK |
+                            FEATURE_OWN_SCORES));
 }
 
 static inline bool is_long_part(const Problem *p) { return p->last_skipped && !p->first_skipped; }

@@ -21,6 +21,7 @@ enum { MAX_WIDTH = 1024, UNBOUNDED = INT32_MAX };
     X(BIAS, "a bias")                                           \
     X(ALIBI, "ALiBi")                                           \
     X(SOFTCAP, "a softcap")                                     \
+    X(OWN_SCORES, "a score function")                           \
     X(DROPOUT, "dropout")                                       \
     X(ANY_SCALE, "a scale that is not positive, or is extreme") \
     X(BATCH_INVARIANT, "batch_invariant")                       \
@@ -40,7 +41,7 @@ enum {
     /* Scores that need more than a positive scale, bounds and a mask. A batch-invariant call always
      * counts, so that padding by a bias changes no bits. */
     SCORE_MOD_FEATURES = FEATURE_BIAS | FEATURE_ALIBI | FEATURE_SOFTCAP | FEATURE_DROPOUT |
-                         FEATURE_ANY_SCALE | FEATURE_BATCH_INVARIANT
+                         FEATURE_ANY_SCALE | FEATURE_BATCH_INVARIANT | FEATURE_OWN_SCORES
 };
 
 /* What an FP8 cache's stored numbers are multiplied by. */

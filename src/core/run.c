@@ -42,6 +42,7 @@ const char *rapt_find_mismatch(const rapt_plan *plan, const Arguments *call, boo
     if (call->gradients.size &&
         call->gradients.deterministic != plan->arguments.gradients.deterministic)
         return "deterministic";
+    if (!call->extras.score_function != !plan->arguments.extras.score_function) return "score_mod";
     const bool shares_kv = plan->request.problem.shares_kv;
     if ((shares_kv || exactly) && rapt_shares_kv(a) != shares_kv) return "v";
 #define DIFFERS(name) memcmp(&a->name, &planned->name, sizeof a->name) != 0 ? #name:
@@ -71,7 +72,8 @@ rapt_status rapt_run_plan(const rapt_plan *plan, const Arguments *call, bool che
 
     const uint64_t bytes = with_alignment_room(plan->plan.workspace_bytes);
     TRY(rapt_check_call_memory(call, device, checks_places, bytes, NULL, 0));
-    Run run = {device, rapt_resources_of(&call->args, bytes), call->args.seed};
+    Run run = {device, rapt_resources_of(&call->args, bytes), call->args.seed,
+               call->extras.score_function};
     run.shifts[WORKSPACE_BUFFER] =
         (uintptr_t)run.resources.workspace - (uintptr_t)address_in(WORKSPACE_BUFFER, 0);
     for (int32_t i = 0; i < count_operands(call); i++) {

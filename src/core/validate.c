@@ -292,7 +292,7 @@ static void read_views(const Arguments *call, Request *r) {
     p->group = max_i32(p->heads / max_i32(p->kv_heads, 1), 1);
     r->gradients.deterministic = call->gradients.size && call->gradients.deterministic;
     p->shares_kv = rapt_shares_kv(&call->args);
-    p->features = features_of(p, &r->gradients);
+    p->features = features_of(p, &r->gradients) | IF(call->extras.score_function, OWN_SCORES);
 }
 
 /* Broadcast dimensions let a small tensor claim more rows than any counter holds. */

@@ -8,6 +8,7 @@
 typedef struct Extras {
     rapt_tensor partial_blocks; /* int32, broadcast like block_mask */
     rapt_tensor partial_bits;   /* dense int32 (patterns, 2, block_rows * block_keys / 32) */
+    const ScoreFunction *score_function; /* in place of all other score mods, and only on a GPU */
 } Extras;
 
 /* A caller's structs, at this release's sizes. A forward call's gradients have a size of 0. */

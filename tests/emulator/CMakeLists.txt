@@ -1,6 +1,7 @@
 # Builds libcuda.so.1: the stand-in driver, with every kernel compiled as C.
 add_library(emulator SHARED block.c copies.c driver.c products.c warp.c)
-set_target_properties(emulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+set_target_properties(emulator PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      C_VISIBILITY_PRESET default) # generated kernels link to it
 add_library(emulator_settings INTERFACE)
 target_include_directories(emulator_settings INTERFACE
   . ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

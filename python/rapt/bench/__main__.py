@@ -14,12 +14,13 @@ import torch
 from .. import __version__, _binding
 from . import _real_work
 from ._cases import Case, cpu_cases, gpu_cases
+from ._flex import flex_cases
 from ._inputs import MASKS
 from ._measure import Measurement, measure, refusal_for
 from ._report import HEADER, draw_chart, summary, table
 from ._trained import Layer, capture, trained
 
-_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained")
+_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained", "flex")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,6 +84,8 @@ def _trained_layers(args: argparse.Namespace) -> dict[str, Layer]:
 def _requested_group(group: str, args: argparse.Namespace) -> Iterator[Case]:
     if group == "trained":
         cases = trained(_trained_layers(args), args.device)
+    elif group == "flex":
+        cases = flex_cases()
     elif group == "random":
         cases = _real_work.random_calls(args.seed)
     else:

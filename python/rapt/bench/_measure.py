@@ -14,6 +14,7 @@ from .. import torch as rapt_torch
 from ._append import TASKS, append_runs
 from ._cases import Case
 from ._contenders import WITHOUT_TREE, contenders_for
+from ._flex import flex_runs
 from ._inputs import (
     Inputs,
     count_cache_bytes,
@@ -121,6 +122,8 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
         runs, exact = _layer_runs(case, device)
     elif case.task in TASKS:
         runs, exact_of = append_runs(case, device)
+    elif case.group == "flex":
+        runs, exact, measured.flops = flex_runs(case, _input_sets(case, device), device)
     else:
         sets = _input_sets(case, device)
         contenders = contenders_for(case, device, variants)

@@ -134,11 +134,16 @@ DEVICE void remove_excess(float *x, const GradientStep *g) {
  */
 DEVICE void weigh(float *x, float *y, const GradientStep *g) {
     const TiledParams *tiled = &g->params->tiled;
-    if (SCORE_MODS) {
+#if TRACKED_LOADS
+    float products[SCORE_COUNT], centred[SCORE_COUNT];
+    copy_scores(products, x);
+    copy_scores(centred, y);
+#endif
+    if (SCORE_MODS || SCORE_FUNCTION) {
         ScoreTile tile = score_tile_of(g->work, g->step, g->first_row);
         tile.is_bias_staged = g->is_bias_staged;
         tile.staged_bias = g->staged_bias;
-        apply_score_mods(x, y, &tiled->problem, &tiled->scaling, &tile);
+        apply_score_mods(x, HAS_SLOPES ? y : NULL, &tiled->problem, &tiled->scaling, &tile);
     }
     mask_scores(x, tiled, g->work, g->step, g->first_row);
     if (g->has_excess) remove_excess(x, g);
@@ -147,6 +152,11 @@ DEVICE void weigh(float *x, float *y, const GradientStep *g) {
         x[i] = fast_exp2(fmaf(x[i], tiled->scaling.log2_unit,
                               TRANSPOSED && i < 2 * EARLY_OFFSETS ? -g->offsets[i / 4 * 2 + i % 2]
                                                                   : -STAT(g, offset, i)));
+#if TRACKED_LOADS
+    const ScoreTile own = score_tile_of(g->work, g->step, g->first_row);
+    add_load_gradients(products, centred, x, fast_reciprocal((float)g->params->column_slices),
+                       &tiled->scaling, &own);
+#endif
 }
 
 /* Y becomes d_logits. A hidden key's Y may be NaN. */

@@ -79,7 +79,8 @@ static inline bool has_score_mods(const Variant *variant) {
 
 /* With `scales_scores` the kernel makes logits; without, the softmax takes the scale. */
 static inline Scaling scaling_of(const Problem *p, bool scales_scores) {
-    if (!scales_scores) return (Scaling){(float)p->scale, (float)(p->scale * M_LOG2E)};
+    if (!scales_scores && !(p->features & FEATURE_OWN_SCORES))
+        return (Scaling){(float)p->scale, (float)(p->scale * M_LOG2E)};
     return (Scaling){1, LOG2_E, (float)(p->softcap != 0 ? p->scale / p->softcap : p->scale),
                      (float)p->softcap};
 }

@@ -3,7 +3,7 @@
 #include "cuda/sm90/output.h"
 
 /* Y's sums start from -delta, which takes reading it off the path between the products. */
-enum { STARTS_CENTRED = TRANSPOSED && !SCORE_MODS };
+enum { STARTS_CENTRED = TRANSPOSED && !HAS_SLOPES };
 
 typedef struct Consumer {
     float x[SCORE_COUNT > (int)BLOCK_SUMS ? SCORE_COUNT : (int)BLOCK_SUMS], y[SCORE_COUNT],
@@ -108,14 +108,14 @@ DEVICE void start_logits(Consumer *c, Shared *shared, const GradientStep *g) {
 /* X becomes the weights, and Y d_logits. */
 DEVICE void take_logits(Consumer *c, Shared *shared, GradientStep *g) {
     read_stats(g);
-    wgmma_wait(SCORE_MODS ? 0 : 1);
+    wgmma_wait(HAS_SLOPES ? 0 : 1);
     pin_registers(c->x, SCORE_COUNT);
-    if (SCORE_MODS) {
+    if (HAS_SLOPES) {
         pin_registers(c->y, SCORE_COUNT);
         centre(c->y, g);
     }
     weigh(c->x, c->y, g);
-    if (!SCORE_MODS) {
+    if (!HAS_SLOPES) {
         wgmma_wait(0);
         pin_registers(c->y, SCORE_COUNT);
         if (!STARTS_CENTRED) centre(c->y, g);

@@ -118,9 +118,10 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     const TiledParams *tiled = &params->tiled;
     const WorkTile *work = &shared->work_tiles[c->work_number % RING];
     const bool is_staged = has_staged_bias(params, c->step);
-    if (SCORE_MODS && params->scales_scores) {
+    if (SCORE_FUNCTION || (SCORE_MODS && params->scales_scores)) {
         ScoreTile tile = {&work->sequence};
-        if (tiled->problem.alibi.dtype || (c->step.flags & STEP_BIASED && !is_staged))
+        if (SCORE_FUNCTION || tiled->problem.alibi.dtype ||
+            (c->step.flags & STEP_BIASED && !is_staged))
             tile = score_tile_of(work, c->step, thread_row());
         tile.is_bias_staged = is_staged;
         tile.staged_bias = staged_bias(c, shared);
@@ -149,7 +150,7 @@ DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared
 DEVICE bool is_simple(const Consumer *c, const HopperParams *params) {
     enum { MASKED = STEP_EDGE | STEP_MASK_BITS | (SCORE_MODS ? STEP_BIAS_BITS | STEP_UNSEEN : 0) };
     if (!c->maxima.are_usual || c->step.flags & (STEP_FIRST | STEP_STOP | MASKED)) return false;
-    if (!SCORE_MODS) return true;
+    if (!BUILT_IN_MODS) return true;
     const uint32_t mods =
         params->tiled.problem.features & (FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS);
     return warp_any(!mods || mods == FEATURE_SOFTCAP ||
@@ -158,7 +159,11 @@ DEVICE bool is_simple(const Consumer *c, const HopperParams *params) {
 
 DEVICE void shape_simply(Consumer *c, const HopperParams *params, Shared *shared) {
     const Scaling *scaling = &params->tiled.scaling;
-    if (has_staged_bias(params, c->step)) {
+    if (SCORE_FUNCTION) {
+        const ScoreTile tile =
+            score_tile_of(&shared->work_tiles[c->work_number % RING], c->step, thread_row());
+        apply_score_mods(c->scores, NULL, &params->tiled.problem, scaling, &tile);
+    } else if (has_staged_bias(params, c->step)) {
         add_staged_bias(c->scores, scaling->scale, staged_bias(c, shared));
         sync_warp();
         release(&shared->k, c->step_number, STAGES);
@@ -173,7 +178,7 @@ DEVICE void take_steps(Consumer *c, const HopperParams *params, Shared *shared) 
     const TiledParams *tiled = &params->tiled;
     for (;;) {
         weigh_scores(c->scores, c->values, &c->totals, c->maxima, tiled->scaling.log2_unit);
-        if (SCORE_MODS && tiled->problem.dropout_threshold) {
+        if (BUILT_IN_MODS && tiled->problem.dropout_threshold) {
             const ScoreTile tile =
                 score_tile_of(&shared->work_tiles[c->work_number % RING], c->step, thread_row());
             apply_dropout(c->scores, &tiled->problem, &tile);

@@ -326,7 +326,7 @@ static void read_views(const Arguments *call, Request *r) {
     r->gradients.deterministic = call->gradients.size && call->gradients.deterministic;
     r->gradients.are_tangents = mode_of_call(call) == MODE_TANGENT;
     p->shares_kv = rapt_shares_kv(&call->args);
-    p->features = features_of(p, &r->gradients);
+    p->features = features_of(p, &r->gradients) | IF(call->extras.score_function, OWN_SCORES);
 }
 
 /* Broadcast dimensions let a small tensor claim more rows than any counter holds. */

@@ -14,6 +14,7 @@ import torch
 from .. import __version__, _binding
 from . import _real_work
 from ._cases import Case, cpu_cases, gpu_cases
+from ._flex import flex_cases
 from ._inputs import MASKS
 from ._measure import Measurement, measure, refusal_for
 from ._report import HEADER, draw_chart, summary, table
@@ -25,6 +26,7 @@ _ON_REQUEST = (
     "serving",
     "training",
     "tangent",
+    "flex",
     "peaked",
     "trained",
     "random",
@@ -96,6 +98,8 @@ def _requested_group(group: str, args: argparse.Namespace) -> Iterator[Case]:
         cases = trained(_trained_layers(args), args.device)
     elif group == "tangent":
         cases = tangent_cases()
+    elif group == "flex":
+        cases = flex_cases()
     elif group == "random":
         cases = _real_work.random_calls(args.seed)
     else:

@@ -130,8 +130,9 @@ static rapt_status check_room(const Problem *p, int32_t sequence) {
 static rapt_status check_token(const Append *a, Token t) {
     const Problem *p = &a->cache;
     if (t.key == -1) return RAPT_OK;
-    if (!a->slots.dtype) TRY(rapt_check_page(p, &t.sequence, (int32_t)t.key));
-    if (place_token(a, &t).batch < 0)
+    if (!a->slots.dtype)
+        TRY(rapt_check_page(p, &t.sequence, (int32_t)t.key));
+    else if (t.key < 0 || t.key >= (int64_t)p->k_batch * p->k_rows)
         return INVALID("slots holds %ld for token %d; expected -1 to %ld, the cache's last slot",
                        t.key, t.row, (int64_t)p->k_batch * p->k_rows - 1);
     if (has_position(a, &t)) return RAPT_OK;
@@ -148,14 +149,18 @@ static rapt_status check_indices(const Append *a) {
     TRY(rapt_check_indices(&unpaged));
     for (int32_t i = 0; !a->slots.dtype && i < unpaged.sequences; i++)
         TRY(check_room(&unpaged, i));
-    for (int64_t i = 0; i < token_numbers(&unpaged); i++)
-        TRY(check_token(a, find_token(a, i)));
+    for (int32_t index = 0; index < unpaged.sequences; index++) {
+        const Sequence s = sequence_at(&unpaged, index);
+        for (int32_t i = 0; i < s.q_len; i++)
+            TRY(check_token(a, token_of(a, s, index, s.q_batch, i)));
+    }
     return RAPT_OK;
 }
 
 rapt_status rapt_cache_append(const rapt_cache_args *given) {
     rapt_cache_args a;
     TRY(rapt_read_struct("args", given, &a, sizeof a, END_OF(rapt_cache_args, interleaved)));
+    if (a.threads < 0) return INVALID("threads is %d; expected 0 or more", a.threads);
     Argument arguments[TENSORS];
     TRY(check_tensors(&a, arguments));
     const int64_t sequences = a.offsets.dtype ? a.offsets.shape[0] - 1 : a.k.shape[BATCH];
@@ -170,5 +175,10 @@ rapt_status rapt_cache_append(const rapt_cache_args *given) {
     TRY(rapt_open_device(a.device, a.device_index, &device));
     TRY(rapt_check_memory(&device, arguments, TENSORS));
     if (device.kind == RAPT_CPU) TRY(check_indices(&task.append));
-    return rapt_run_task(&device, a.stream, &task);
+    if (!device.platform->append || has_doubles(&task.append))
+        return rapt_run_task(&device, a.stream, &task);
+    if (a.threads) device.processors = a.threads;
+    device.platform->append(&device, &(Resources){NULL, a.stream, a.parallel_for, a.pool},
+                            &task.append);
+    return RAPT_OK;
 }

@@ -64,6 +64,12 @@ typedef struct ProjectionJob {
     _Atomic int64_t next_item;
 } ProjectionJob;
 
+/* Each worker takes an equal share of the tokens. */
+typedef struct AppendJob {
+    const Append *append;
+    int32_t workers;
+} AppendJob;
+
 /* In a file that is compiled for each instruction set, names one of its tables. */
 #define KERNELS__(set, table) rapt_##set##_##table
 #define KERNELS_(set, table) KERNELS__(set, table)
@@ -76,8 +82,9 @@ typedef struct CpuKernels {
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
     rapt_task attend;                 /* takes items of a Job until none is left */
     rapt_task merge;                  /* likewise takes the rows of its partials */
-    const GradientKernels *gradients; /* NULL if bf16_only, like the next */
+    const GradientKernels *gradients; /* NULL if bf16_only, like the next two */
     rapt_task project;                /* takes items of a ProjectionJob */
+    rapt_task append;                 /* takes its share of an AppendJob */
 } CpuKernels;
 
 extern const CpuKernels rapt_scalar_kernels, rapt_avx2_kernels, rapt_avx512_kernels,

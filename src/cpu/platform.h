@@ -7,6 +7,8 @@ extern const Variant rapt_cpu_variants[];
 extern const Family rapt_cpu_forward, rapt_cpu_backward;
 extern const LayerBackend rapt_cpu_layers;
 
+void rapt_cpu_append(const Device *device, const Resources *resources, const Append *append);
+
 /* How many threads a problem that is cut into `items` is worth. */
 int32_t rapt_cpu_workers(const Problem *problem, const Device *device, int64_t items);
 

@@ -88,15 +88,11 @@ SHARED_INLINE void store_piece(Piece to, const Real *x) {
 /* The rotation of the piece at `column`, which is the same for every head. */
 typedef struct Rotation {
     int32_t column;
-    bool is_found;
     Real cos[PIECE], sin[PIECE]; /* negated for the first of a pair */
 } Rotation;
 
-/* A lone lane passes through all of a head's pieces before the next head's. */
-enum { KEPT_ROTATIONS = TASK_LANES == 1 ? 256 / PIECE : 1 };
-
 SHARED_INLINE void find_rotation(Rotation *r, const Append *a, int64_t position, int32_t column) {
-    r->column = column, r->is_found = true;
+    r->column = column;
     EACH_OF_PIECE (i) {
         const int32_t own = min_i32(column + i, 2 * a->pairs - 1);
         const bool second = a->interleaved ? own % 2 : own >= a->pairs;
@@ -130,40 +126,18 @@ SHARED_INLINE void rotate_piece(Real *x, const Append *a, const Rotation *r, Pie
         if (i < rotated) x[i] = x[i] * r->cos[i] + partners[i] * r->sin[i];
 }
 
-/* Returns false unless the bits can be copied as they are. A lone lane takes the rest of the row.
- */
+/* Returns false unless the bits can be copied as they are. */
 SHARED_INLINE bool copy_piece(Piece to, Piece from) {
     if (to.view->dtype != from.view->dtype) return false;
-    if (TASK_LANES == 1) {
-        const int64_t bytes = dtype_bytes(to.view->dtype);
-        if (to.view->stride[COLUMN] != 1 || from.view->stride[COLUMN] != 1) return false;
-        memcpy((char *)to.view->data + to.index * bytes,
-               (char *)from.view->data + from.index * bytes, to.count * bytes);
-        return true;
-    }
     Halves *destination = (Halves *)packed_piece(to, 2);
     const Halves *source = (const Halves *)packed_piece(from, 2);
     if (destination && source) *destination = *source;
     return destination && source;
 }
 
-/* A lone lane takes the rest of the row. Returns false unless both rows are dense. */
-SHARED_INLINE bool quantise_row(Piece to, Piece from, float scale) {
-    const View source = *from.view; /* which the stores cannot change */
-    if (to.view->stride[COLUMN] != 1 || source.stride[COLUMN] != 1 || source.dtype == RAPT_FLOAT64)
-        return false;
-    uint8_t *bytes = (uint8_t *)to.view->data + to.index;
-    float x[MAX_WIDTH];
-    for (int32_t i = 0; i < to.count; i++)
-        x[i] = load_float(&source, from.index + i);
-    for (int32_t i = 0; i < to.count; i++)
-        bytes[i] = e4m3_from_float(x[i] / scale);
-    return true;
-}
-
 /* The heads of K, V and Q are numbered in that order. */
 SHARED_INLINE void append_head(const Append *a, const Token *t, KeyPlace place, int32_t number,
-                               int32_t first_column, Rotation *rotations) {
+                               int32_t first_column, Rotation *rotation) {
     const Problem *p = &a->cache;
     const bool is_k = number < p->kv_heads, is_q = number >= 2 * p->kv_heads, is_v = !is_k && !is_q;
     const int32_t head = number - (is_q ? 2 : is_v) * p->kv_heads, batch = t->sequence.q_batch;
@@ -178,20 +152,11 @@ SHARED_INLINE void append_head(const Append *a, const Token *t, KeyPlace place, 
         const Piece to = {destination,
                           view_index(destination, place.batch, head, place.row, column),
                           width - column};
-        if (is_known && column >= rotated && copy_piece(to, from)) {
-            if (TASK_LANES == 1) return;
-            continue;
-        }
-        if (TASK_LANES == 1 && column >= rotated && destination->dtype == RAPT_FLOAT8_E4M3 &&
-            quantise_row(to, from,
-                         cache_scale(p, is_k ? &p->k_scale : &p->v_scale, t->sequence_index, head)))
-            return;
+        if (is_known && column >= rotated && copy_piece(to, from)) continue;
         Real x[PIECE] = {0};
         if (is_known) load_piece(x, from);
         if (is_known && column < rotated) {
-            Rotation *rotation = rotations + column / PIECE % KEPT_ROTATIONS;
-            if (!rotation->is_found || rotation->column != column)
-                find_rotation(rotation, a, t->position, column);
+            if (rotation->column != column) find_rotation(rotation, a, t->position, column);
             rotate_piece(x, a, rotation, from);
         }
         if (destination->dtype == RAPT_FLOAT8_E4M3) {
@@ -204,14 +169,6 @@ SHARED_INLINE void append_head(const Append *a, const Token *t, KeyPlace place, 
     }
 }
 
-SHARED_INLINE void store_new_length(const Append *a, int32_t sequence) {
-    const Sequence s = sequence_at(&a->cache, sequence);
-    const int32_t length = clamp_to_i32((int64_t)s.k_len + s.q_len, 0, a->cache.k_len);
-    const int64_t index = sequence * a->new_lengths.stride[0];
-    if (a->new_lengths.dtype == RAPT_INT32) ((int32_t *)a->new_lengths.data)[index] = length;
-    if (a->new_lengths.dtype == RAPT_INT64) ((int64_t *)a->new_lengths.data)[index] = length;
-}
-
 SHARED_INLINE void append_row(const Append *a, int64_t number, int32_t lane) {
     const Problem *p = &a->cache;
     if (number < p->sequences && lane == TASK_LANES - 1) store_new_length(a, (int32_t)number);
@@ -220,8 +177,8 @@ SHARED_INLINE void append_row(const Append *a, int64_t number, int32_t lane) {
     if (token.row < 0) return;
     const KeyPlace place = place_token(a, &token);
     const bool is_stored = place.batch >= 0 && has_position(a, &token);
-    Rotation rotations[KEPT_ROTATIONS] = {{0}};
+    Rotation rotation = {.column = -1};
     for (int32_t head = (is_stored ? 0 : 2 * p->kv_heads) + lane / HEAD_LANES;
          head < 2 * p->kv_heads + p->heads; head += TASK_LANES / HEAD_LANES)
-        append_head(a, &token, place, head, lane % HEAD_LANES * PIECE, rotations);
+        append_head(a, &token, place, head, lane % HEAD_LANES * PIECE, &rotation);
 }

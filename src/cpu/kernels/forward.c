@@ -239,7 +239,8 @@ const CpuKernels KERNELS(kernels) = {KERNELS_NAME,  true,   PANEL, TILE_KEYS,
 #else
 extern const GradientKernels KERNELS(gradients);
 void KERNELS(project)(void *job, int32_t worker);
-const CpuKernels KERNELS(kernels) = {KERNELS_NAME,    false,  PANEL, TILE_KEYS,
-                                     scratch_bytes,   attend, merge, &KERNELS(gradients),
-                                     KERNELS(project)};
+void KERNELS(append)(void *job, int32_t worker);
+const CpuKernels KERNELS(kernels) = {KERNELS_NAME,     false,          PANEL, TILE_KEYS,
+                                     scratch_bytes,    attend,         merge, &KERNELS(gradients),
+                                     KERNELS(project), KERNELS(append)};
 #endif

@@ -15,7 +15,8 @@ static void divide_work(GradientJob *job, const GradientKernels *kernels) {
     job->sequence_run = d_bias->dtype && !own_rows ? sequences : 1;
     job->head_run = d_bias->dtype && !d_bias->stride[HEAD] ? p->kv_heads : 1;
     const int64_t runs = (int64_t)(sequences / job->sequence_run) * (p->kv_heads / job->head_run);
-    const int64_t tile_pairs = ceil_div(p->q_len, 2L * max_i32(kernels->tile_rows / p->group, 1));
+    const int64_t tile_pairs =
+        ceil_div(p->q_len, 2L * (kernels->tile_rows / heads_per_tile(p, kernels->tile_rows)));
     const bool whole =
         job->sequence_run > 1 || job->head_run > 1 || (d_bias->dtype && !d_bias->stride[ROW]);
     const int64_t part_pairs = ceil_div(tile_pairs, max_i64(WANTED_ITEMS / runs, 1));

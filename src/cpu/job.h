@@ -17,6 +17,11 @@ typedef struct Tiling {
     int64_t slots, tiles;
 } Tiling;
 
+/* Heads may keep different blocks, so each has its own tiles once it can fill them. */
+static inline int32_t heads_per_tile(const Problem *p, int32_t tile_rows) {
+    return p->block_mask.dtype && p->q_len >= 64 ? 1 : min_i32(p->group, tile_rows);
+}
+
 static inline int32_t rows_held(const Tiling *tiling, int32_t panel_rows) {
     return tiling->together > 1 ? tiling->together * panel_rows : tiling->positions * tiling->pack;
 }

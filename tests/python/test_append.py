@@ -204,3 +204,28 @@ def test_errors(change, error, words):
     with pytest.raises(error, match=f"^{words}"):
         rapt.append(*caches, **call | change)
     assert not any(x.float().any() for x in caches)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_threads_share_packed_tokens(dtype):
+    """Float64 takes the plain loops, on one thread."""
+    q, k, v = normal(*[(1, 8, 203, 128)] * 3, dtype=dtype)
+    (angles,) = normal((160, 48), dtype=torch.promote_types(dtype, torch.float32))
+    offsets, lengths = torch.tensor([2, 152, 152, 153, 200]), torch.tensor([7, 0, 159, 30])
+    caches = k.new_zeros(2, 4, 8, 160, 128)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(5)
+    try:
+        new_lengths, turned_q = rapt.append(
+            *caches, k, v, lengths, offsets=offsets, cos=angles.cos(), sin=angles.sin(), q=q
+        )
+    finally:
+        torch.set_num_threads(threads)
+    assert new_lengths.tolist() == [157, 0, 160, 77]
+    assert not turned_q[:, :, [0, 1, 200, 201, 202]].any()
+    for i in (0, 2, 3):
+        new, held = slice(*offsets[i : i + 2]), slice(lengths[i], new_lengths[i])
+        for found, x in ((turned_q[0, :, new], q), (caches[0, i, :, held], k)):
+            assert_near(found, rotate(x[0, :, new].double(), angles[held].double(), False))
+        assert torch.equal(caches[1, i, :, held], v[0, :, new])
+    assert caches.any(-1).sum() == 2 * 8 * 198

@@ -172,43 +172,57 @@ static void differentiate_panel(GradientWork *g, int32_t index, Range keys, Over
                             p->qk_width, count, panel->vectors, ones});
 }
 
-static void add_key_sums(GradientWork *g, Line *sums, const float *wide, const Line *strips,
-                         int32_t width, Range rows, const Floats *ones) {
+/* Consecutive panels that keep the same keys. */
+typedef struct Rectangle {
+    Range rows, keys;
+} Rectangle;
+
+static void add_to_strips(GradientWork *g, Line *sums, const float *wide, const Line *strips,
+                          int32_t width, Rectangle r, const Floats *ones) {
     for (int32_t strip = 0; strip < strips_in(width); strip++)
-        multiply(&(Product){sums + strip * g->strip_lines + g->work.first_key,
-                            strips + strip * TILE_ROWS + rows.begin, wide + rows.begin, WIDE_PITCH,
-                            1, g->work.key_count, rows.end - rows.begin,
+        multiply(&(Product){sums + strip * g->strip_lines + g->work.first_key + r.keys.begin,
+                            strips + strip * TILE_ROWS + r.rows.begin,
+                            wide + r.keys.begin * WIDE_PITCH + r.rows.begin, WIDE_PITCH, 1,
+                            r.keys.end - r.keys.begin, r.rows.end - r.rows.begin,
                             (min_i32(width - strip * PANEL, PANEL) + LANES - 1) / LANES, ones});
+}
+
+static void add_key_sums(GradientWork *g, Rectangle r, const Floats *ones) {
+    const Problem *p = g->work.problem;
+    if (g->gradients->d_k.dtype)
+        add_to_strips(g, g->key_sums, g->wide_d_scores, g->q_strips, p->qk_width, r, ones);
+    if (g->gradients->d_v.dtype)
+        add_to_strips(g, g->key_sums + strips_in(p->qk_width) * g->strip_lines, g->wide_weights,
+                      g->d_out_strips, p->v_width, r, ones);
 }
 
 static void differentiate_key_tile(GradientWork *g) {
     Work *w = &g->work;
-    const Problem *p = w->problem;
     Line ones;
     for (int32_t v = 0; v < PANEL_VECTORS; v++)
         ones[v] = splat(1);
-    const int32_t multiplied_keys = w->key_count + MAX_GROUP;
-    Range rows = {0, 0};
+    Rectangle done = {0};
     for (int32_t i = 0; i < panel_count(w); i++) {
         const Panel *panel = &w->panels[i];
         const Range keys = keys_of_panel(w, panel);
         const Overlay overlay = keys.end ? read_overlay(w, panel) : OVERLAY_HIDES_ALL;
         if (overlay == OVERLAY_HIDES_ALL) continue;
-        const Range own = {panel->first_row, panel->first_row + panel->rows};
-        if (rows.end)
-            zero_wide(g, (Range){0, multiplied_keys}, (Range){rows.end, own.begin});
-        else
+        const Rectangle own = {{panel->first_row, panel->first_row + panel->rows},
+                               kept_keys_of_panel(w, panel)};
+        if (!done.rows.end) {
             stage_keys(g);
-        zero_wide(g, (Range){0, keys.begin}, own);
-        zero_wide(g, (Range){keys.end, multiplied_keys}, own);
-        rows = (Range){rows.end ? rows.begin : own.begin, own.end};
+            done = own;
+        } else if (own.rows.begin != done.rows.end || own.keys.begin != done.keys.begin ||
+                   own.keys.end != done.keys.end) {
+            add_key_sums(g, done, ones);
+            done = own;
+        }
+        done.rows.end = own.rows.end;
+        zero_wide(g, (Range){own.keys.begin, keys.begin}, own.rows);
+        zero_wide(g, (Range){keys.end, own.keys.end + MAX_GROUP}, own.rows);
         differentiate_panel(g, i, keys, overlay, ones);
     }
-    if (rows.end && g->gradients->d_k.dtype)
-        add_key_sums(g, g->key_sums, g->wide_d_scores, g->q_strips, p->qk_width, rows, ones);
-    if (rows.end && g->gradients->d_v.dtype)
-        add_key_sums(g, g->key_sums + strips_in(p->qk_width) * g->strip_lines, g->wide_weights,
-                     g->d_out_strips, p->v_width, rows, ones);
+    if (done.rows.end) add_key_sums(g, done, ones);
 }
 
 static void differentiate_tile(GradientWork *g) {
@@ -220,7 +234,7 @@ static void differentiate_tile(GradientWork *g) {
     const Range keys = keys_of_tile(w);
     for (int64_t key = keys.begin / TILE_KEYS * TILE_KEYS; key < keys.end; key += TILE_KEYS) {
         open_key_tile(w, keys, (int32_t)key);
-        differentiate_key_tile(g);
+        if (w->key_count) differentiate_key_tile(g);
     }
     for (int32_t i = 0; d_q->dtype && i < panel_count(w); i++) {
         const Panel *panel = &w->panels[i];
@@ -274,8 +288,7 @@ static void differentiate_head(GradientWork *g, GradientJob *job, int32_t sequen
                                int64_t run, int32_t part) {
     Work *w = &g->work;
     const Problem *p = w->problem;
-    const int32_t parts = job->parts, pack = min_i32(p->group, TILE_ROWS);
-
+    const int32_t parts = job->parts, pack = heads_per_tile(p, TILE_ROWS);
     w->sequence = sequence_at(p, sequence);
     w->sequence_index = sequence;
     w->kv_head = kv_head;

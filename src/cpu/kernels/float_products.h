@@ -6,10 +6,12 @@
 static inline void open_products(void) {}
 static inline void close_products(void) {}
 
-/* Only a whole sequence is narrow, never its last tile. */
+/* Only a whole sequence is narrow, never its last tile. Indices leave every query on its own. */
 static inline bool is_narrow(const Work *w) {
-    return (int64_t)w->sequence.q_len * w->problem->group <= min_i32(MOST_NARROW_ROWS, PANEL) &&
-           !w->problem->batch_invariant;
+    const Problem *p = w->problem;
+    const int32_t most = min_i32(MOST_NARROW_ROWS, PANEL);
+    if (p->indices.dtype) return p->group <= most;
+    return (int64_t)w->sequence.q_len * p->group <= most && !p->batch_invariant;
 }
 
 static inline void pack_queries(Work *w, Panel *panel) {
@@ -33,8 +35,8 @@ static inline void stage_keys(Work *w, Overlay overlay) {
         find_rows(w, &w->v_rows, w->v_tile, w->v_pitch, &p->v, p->v_width,
                   overlay == OVERLAY_MIXED);
     } else {
-        stage_rows(w, w->k_tile, w->k_pitch, &p->k, p->qk_width, false);
-        stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, true);
+        stage_rows(w, w->k_tile, w->k_pitch, &p->k, p->qk_width, p->shares_kv);
+        if (!p->shares_kv) stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, true);
     }
 }
 
@@ -55,10 +57,13 @@ SIMD void keep_weights(Line *scores, Line *packed, int32_t key, int32_t v, Float
 }
 
 static inline void add_values(Work *w, Panel *panel, Range keys, const Floats *decay) {
+    const Problem *p = w->problem;
+    const float *tile = p->shares_kv ? w->k_tile : w->v_tile;
+    const int32_t pitch = p->shares_kv ? w->k_pitch : w->v_pitch;
     if (is_narrow(w))
         add_values_narrow(w, panel, keys, decay);
     else
-        multiply(&(Product){panel->values, w->scores + keys.begin,
-                            w->v_tile + keys.begin * w->v_pitch, 1, w->v_pitch, w->problem->v_width,
-                            keys.end - keys.begin, panel->vectors, decay, &w->next_v});
+        multiply(&(Product){panel->values, w->scores + keys.begin, tile + keys.begin * pitch, 1,
+                            pitch, p->v_width, keys.end - keys.begin, panel->vectors, decay,
+                            &w->next_v});
 }

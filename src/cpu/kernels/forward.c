@@ -39,17 +39,32 @@ SIMD void weigh_scores(Work *w, Panel *panel, Range keys, bool drops, Floats *de
     }
 }
 
-/* Lists the cache lines of `count` rows of the next key tile. */
-static Lookahead plan_lookahead(const Work *w, const View *view, int32_t width, int32_t count,
-                                const char **lines) {
-    Lookahead ahead = {lines, lines};
-    const int32_t size = dtype_bytes(view->dtype), first = w->first_key + TILE_KEYS;
-    for (int64_t i = 0, index = 0; i < count && view->stride[COLUMN] == 1; i++) {
-        index = i ? next_key_index(w, view, first + (int32_t)i, index) : key_index(w, view, first);
-        for (int32_t byte = 0; byte < size * width; byte += CACHE_LINE)
-            *ahead.end++ = (const char *)view->data + size * index + byte;
+static Range find_next_keys(const Work *w, Range keys) {
+    for (int64_t first = (int64_t)w->first_key + TILE_KEYS; first < keys.end; first += TILE_KEYS) {
+        const Range kept = kept_keys(w, keys, (int32_t)first);
+        if (kept.end) return (Range){(int32_t)first + kept.begin, (int32_t)first + kept.end};
     }
-    return ahead;
+    return (Range){0, 0};
+}
+
+/* Lists the cache lines of the next keys' rows, and returns the list's end. */
+static const char **list_lines(const Work *w, const View *view, int32_t width, const char **lines) {
+    if (view->stride[COLUMN] != 1) return lines;
+    const int32_t bytes = dtype_bytes(view->dtype) * width;
+    const void *rows[TILE_KEYS], **end = list_rows(w, view, w->next_keys, rows);
+    for (const void **row = rows; row < end; row++)
+        for (int32_t byte = 0; byte < bytes; byte += CACHE_LINE)
+            *lines++ = (const char *)*row + byte;
+    return lines;
+}
+
+/* Each product fetches half of the next key tile. */
+static void plan_lookahead(Work *w) {
+    const Problem *p = w->problem;
+    const char **end = list_lines(w, &p->k, p->qk_width, w->next_lines);
+    if (!p->shares_kv) end = list_lines(w, &p->v, p->v_width, end);
+    w->next_k = (Lookahead){w->next_lines, w->next_lines + (end - w->next_lines) / 2};
+    w->next_v = (Lookahead){w->next_k.end, end};
 }
 
 /* What the numbers that are read from an FP8 cache stand for. */
@@ -59,9 +74,10 @@ static float unit_of(const Work *w, const CacheScale *scale) {
 
 static void apply_k_scale(Work *w, const Panel *panel, Range keys) {
     const float unit = unit_of(w, &w->problem->k_scale);
-    EACH_SCORE (panel, keys) {
-        w->scores[key][v] *= unit;
-    }
+    Line *scores = w->scores;
+    for (int32_t v = 0; v < panel->vectors; v++)
+        for (int32_t key = keys.begin; key < keys.end; key++)
+            scores[key][v] *= unit;
 }
 
 static void attend_key_tile(Work *w) {
@@ -73,10 +89,8 @@ static void attend_key_tile(Work *w) {
         const Overlay overlay = read_overlay(w, panel);
         if (overlay == OVERLAY_HIDES_ALL) continue;
         if (!staged) {
-            const int32_t next = is_narrow(w) ? 0 : min_i32(w->keys_after, TILE_KEYS);
+            if (!is_narrow(w)) plan_lookahead(w);
             stage_keys(w, overlay);
-            w->next_k = plan_lookahead(w, &p->k, p->qk_width, next, w->next_lines);
-            w->next_v = plan_lookahead(w, &p->v, p->v_width, next, w->next_k.end);
             staged = true;
         }
         Line decay;
@@ -181,10 +195,13 @@ static void attend_item(Work *works, Job *job, int64_t item) {
     const int64_t first = keys.begin / TILE_KEYS, count = ceil_div(keys.end, TILE_KEYS) - first;
     const int64_t end =
         min_i64(keys.end, (first + count * (split + 1) / tiling->splits) * TILE_KEYS);
+    const Range own = {keys.begin, (int32_t)end};
     for (int64_t key = (first + count * split / tiling->splits) * TILE_KEYS; key < end;
          key += TILE_KEYS)
         for (Work *w = works; w < works + tiling->together; w++) {
-            open_key_tile(w, (Range){keys.begin, (int32_t)end}, (int32_t)key);
+            open_key_tile(w, own, (int32_t)key);
+            if (!w->key_count) continue;
+            w->next_keys = find_next_keys(w, own);
             attend_key_tile(w);
         }
     for (int32_t i = 0; i < tiling->together; i++)
@@ -221,7 +238,7 @@ static void merge(void *argument, int32_t worker) {
                  &(Arena){job->scratch + worker * job->scratch_bytes, 0});
     const uint32_t mode = flush_subnormals();
     for (int64_t item; (item = job->next_item++) < tiling->tiles * tile_rows;)
-        if (open_tile(&w, tiling, item / tile_rows) && item % tile_rows < w.rows)
+        if (find_tile(&w, tiling, item / tile_rows) && item % tile_rows < w.rows)
             merge_row(&w, job, item / tile_rows * tiling->splits, (int32_t)(item % tile_rows));
     restore_float_mode(mode);
 }

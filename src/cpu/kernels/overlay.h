@@ -1,6 +1,7 @@
 /* The masks and the bias of a panel, as one overlay: what to add to each score, or -inf. */
 #pragma once
 
+#include "cpu/kernels/blocks.h"
 #include "cpu/kernels/hidden_keys.h"
 
 typedef enum Overlay { OVERLAY_NONE, OVERLAY_HIDES_ALL, OVERLAY_MIXED } Overlay;
@@ -31,25 +32,57 @@ static inline void read_overlay_row(const Work *w, int32_t row, float *to) {
                     view_index(tree, w->sequence_index, position_of(w, row), first - root, 0),
                     tree->stride[2], count - first);
     }
-    for (int32_t i = count; i % LANES; i++) /* so that whole vectors classify alike */
-        to[i] = to[0];
+    if (w->problem->block_mask.dtype) hide_blocks(w, row, to);
 }
+
+/* The same for listed keys. */
+static inline void gather_overlay_row(const Work *w, int32_t row, float *to) {
+    const Problem *p = w->problem;
+    const Sequence *s = &w->sequence;
+    const int32_t query = w->first_position, head = head_of(w, row);
+    const int64_t in_mask = row_index(w, &p->mask, row, 0),
+                  in_bias = row_index(w, &p->bias, row, 0);
+    for (int32_t i = 0; i < w->key_count; i++) {
+        const int32_t key = w->listed[w->first_key + i], column = s->k_start + key;
+        if (tree_hides(p, s, w->sequence_index, query, key) ||
+            block_hides(p, s->q_batch, head, s->q_start + query, column) ||
+            (p->mask.dtype && !load_bool(&p->mask, in_mask + column * p->mask.stride[COLUMN])))
+            to[i] = -INFINITY;
+        else
+            to[i] =
+                p->bias.dtype ? load_float(&p->bias, in_bias + column * p->bias.stride[COLUMN]) : 0;
+    }
+}
+
+static inline bool has_one_query(const Work *w) { return w->first_position == w->last_position; }
 
 static inline bool is_same_for_all_rows(const Work *w, const View *view) {
-    return !view->stride[ROW] && (!view->stride[HEAD] || w->heads == 1);
+    return (!view->stride[ROW] || has_one_query(w)) && (!view->stride[HEAD] || w->heads == 1);
 }
 
-/* Fills w->overlay if the result is OVERLAY_MIXED. */
+static inline bool rows_share_overlay(const Work *w, Stretches blocks) {
+    return is_same_for_all_rows(w, &w->problem->mask) &&
+           is_same_for_all_rows(w, &w->problem->bias) && (!reaches_tree(w) || has_one_query(w)) &&
+           (blocks.some == blocks.all || (has_one_query(w) && !blocks_differ_by_head(w)));
+}
+
+/* For the keys of keys_of_panel. Fills w->overlay if the result is OVERLAY_MIXED. */
 static inline Overlay read_overlay(Work *w, const Panel *panel) {
-    const Problem *p = w->problem;
     if (!has_overlay(w)) return OVERLAY_NONE;
-    const bool shared =
-        is_same_for_all_rows(w, &p->mask) && is_same_for_all_rows(w, &p->bias) && !reaches_tree(w);
+    const Stretches blocks = stretches_of_panel(w, panel);
+    if (!has_dense_overlay(w) && blocks.all == stretches_in(keys_in(blocks.some, w->key_count)))
+        return OVERLAY_NONE;
+    const bool shared = rows_share_overlay(w, blocks);
     const int32_t rows = shared ? 1 : panel->rows;
     Ints visible = {0}, nonzero = {0};
     for (int32_t i = 0; i < rows; i++) {
         float *row = w->dense_rows + i * w->dense_pitch;
-        read_overlay_row(w, panel->first_row + i, row);
+        if (w->problem->indices.dtype)
+            gather_overlay_row(w, panel->first_row + i, row);
+        else
+            read_overlay_row(w, panel->first_row + i, row);
+        for (int32_t key = w->key_count; key % LANES; key++)
+            row[key] = row[0]; /* so that whole vectors classify alike */
         for (int32_t key = 0; key < w->key_count; key += LANES) {
             visible |= load(row + key) != -INFINITY;
             nonzero |= load(row + key) != 0;

@@ -26,8 +26,10 @@ static inline void add_alibi(Work *w, const Panel *panel, Range keys) {
             (float)((int64_t)position_of(w, row) + w->sequence.shift - w->first_key);
     }
     EACH_SCORE (panel, keys) {
+        const int32_t offset =
+            w->problem->indices.dtype ? w->listed[w->first_key + key] - w->first_key : key;
         w->scores[key][v] =
-            multiply_add(slopes[v], magnitude(distances[v] - (float)key), w->scores[key][v]);
+            multiply_add(slopes[v], magnitude(distances[v] - (float)offset), w->scores[key][v]);
     }
 }
 
@@ -60,6 +62,7 @@ static inline void shape_scores(Work *w, const Panel *panel, Range keys, Overlay
 SIMD Floats drop_weights(const Work *w, const Panel *panel, int32_t key, int32_t v,
                          Floats weights) {
     Words x;
-    DRAW(x, panel->streams[v], (uint32_t)w->sequence.k_start + w->first_key + key);
+    DRAW(x, panel->streams[v],
+         (uint32_t)w->sequence.k_start + key_in_sequence(w, w->first_key + key));
     return choose(x < w->problem->dropout_threshold, splat(0), weights);
 }

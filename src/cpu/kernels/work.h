@@ -23,7 +23,7 @@ typedef struct Panel {
     Line *queries, *values;
 } Panel;
 
-/* For narrow_products.h: where the key tile's rows of K or V lie, and the next KEYS_AHEAD. */
+/* Where the key tile's rows of K or V lie, and the next KEYS_AHEAD. */
 enum { KEYS_AHEAD = 24 };
 typedef struct KeyRows {
     const void *at[TILE_KEYS + KEYS_AHEAD];
@@ -38,9 +38,13 @@ typedef struct Work {
     int32_t sequence_index, kv_head, first_head, heads, first_position, last_position, rows;
     bool general; /* else scores stay unscaled, and log2_unit holds the scale */
     float log2_unit;
-    int32_t first_key, key_count, keys_after; /* of the key tile */
-    /* The key tile's first keys, before every row's window. Their pages may not exist. */
+    /* With indices a tile has one query. These are the keys that it lists within its bounds, and
+     * a `key` is then a place in this list. */
+    int32_t *listed, listed_count;
+    int32_t first_key, key_count; /* of the key tile */
+    /* The key tile's first keys, before every row's window or blocks. Their pages may not exist. */
     int32_t unreached;
+    Range next_keys; /* what is read of the next key tile */
 
     Panel *panels;
     Line *scores, *overlay, *packed_weights;
@@ -64,15 +68,39 @@ static inline int64_t row_index(const Work *w, const View *view, int32_t row, in
                       w->sequence.q_start + position_of(w, row), column);
 }
 
+static inline int32_t key_in_sequence(const Work *w, int32_t key) {
+    return w->problem->indices.dtype ? w->listed[key] : key;
+}
+
 /* For k and v. */
 static inline int64_t key_index(const Work *w, const View *view, int32_t key) {
-    const KeyPlace place = locate_key(w->problem, &w->sequence, key);
+    const KeyPlace place = locate_key(w->problem, &w->sequence, key_in_sequence(w, key));
     return view_index(view, place.batch, w->kv_head, place.row, 0);
 }
 
 /* The same for the key after one whose index is known. */
 static inline int64_t next_key_index(const Work *w, const View *view, int32_t key, int64_t index) {
-    return w->problem->pages.dtype ? key_index(w, view, key) : index + view->stride[ROW];
+    const Problem *p = w->problem;
+    return p->pages.dtype || p->indices.dtype ? key_index(w, view, key) : index + view->stride[ROW];
+}
+
+/* Lists where the keys' rows of k or v start, and returns the list's end. */
+static inline const void **list_rows(const Work *w, const View *view, Range keys, const void **at) {
+    const Problem *p = w->problem;
+    const int64_t bytes = dtype_bytes(view->dtype), step = bytes * view->stride[ROW];
+    for (int32_t key = keys.begin, run; key < keys.end; key += run) {
+        const KeyPlace place = locate_key(p, &w->sequence, key_in_sequence(w, key));
+        const char *first = (const char *)view->data +
+                            bytes * view_index(view, place.batch, w->kv_head, place.row, 0);
+        run = p->indices.dtype ? 1 : min_i32(p->k_rows - place.row, keys.end - key);
+        for (int32_t i = 0; i < run; i++)
+            *at++ = first + i * step;
+    }
+    return at;
+}
+
+static inline Range reached_keys(const Work *w) {
+    return (Range){w->first_key + w->unreached, w->first_key + w->key_count};
 }
 
 static inline Line *take_lines(Arena *arena, int32_t count) {
@@ -104,6 +132,7 @@ static inline void lay_out_work(Work *w, const Problem *p, int32_t tile_rows, Ar
     w->next_lines =
         arena_take(arena, TILE_KEYS * (int64_t)sizeof(char *) * (w->k_pitch + w->v_pitch) / 16);
     w->dense_rows = take_rows(arena, PANEL, w->dense_pitch);
+    w->listed = arena_take(arena, round_up(p->listed_keys, KEY_STEP) * (int64_t)sizeof(int32_t));
 }
 
 /* Reads a panel's rows of a tensor into dense_rows, with zeros for the rest of its vectors. */

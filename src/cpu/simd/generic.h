@@ -15,8 +15,11 @@ SIMD TwiceHalves widen_signed_bytes(const uint8_t *x) {
 SIMD Words widen_halves(const uint16_t *x) { return (Words){x[0], x[1], x[2], x[3]}; }
 
 SIMD Floats load_f16(const uint16_t *x) {
-    return (Floats){float_from_f16(x[0]), float_from_f16(x[1]), float_from_f16(x[2]),
-                    float_from_f16(x[3])};
+    const Words bits = widen_halves(x);
+    const Ints size = (Ints)(bits & 0x7fff), normal = (size << 13) + (112 << 23);
+    const Floats value = choose(size < 0x0400, __builtin_convertvector(size, Floats) * 0x1p-24F,
+                                (Floats)(normal | ((size >= 0x7c00) & 0x7f800000)));
+    return (Floats)((Words)value | (bits & 0x8000) << 16);
 }
 
 SIMD void store_f16(uint16_t *to, Floats x) {

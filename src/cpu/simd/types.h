@@ -20,7 +20,7 @@ typedef float Floats __attribute__((vector_size(4 * LANES), may_alias));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES), may_alias));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-typedef uint16_t TwiceHalves __attribute__((vector_size(4 * LANES)));
+typedef uint16_t TwiceHalves __attribute__((vector_size(4 * LANES), may_alias));
 
 SIMD Floats choose(Ints condition, Floats yes, Floats no) {
     return (Floats)((condition & (Ints)yes) | (~condition & (Ints)no));

@@ -5,13 +5,20 @@
 
 SIMD Floats splat(float x) { return x - (Floats){0}; }
 
-SIMD Floats load(const float *from) {
+SIMD Floats load(const void *from) {
     Floats x;
     memcpy(&x, from, sizeof x);
     return x;
 }
 
 SIMD void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
+
+SIMD Ints lane_numbers(void) {
+    Ints numbers;
+    for (int32_t i = 0; i < LANES; i++)
+        numbers[i] = i;
+    return numbers;
+}
 
 SIMD Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
@@ -20,10 +27,14 @@ SIMD Floats load_bf16(const uint16_t *from) { return (Floats)(widen_halves(from)
 /* FP8 is read in units of this, as its bits then make an fp16 number, subnormals included. */
 enum { E4M3_UNIT = 256 };
 
-SIMD void load_e4m3(Floats *two, const uint8_t *from) {
+SIMD TwiceHalves f16_from_e4m3(const uint8_t *from) {
     const TwiceHalves shifted = widen_signed_bytes(from) << 7;
     /* The exponent's top bit holds a copy of the sign. Only NaN carries into it, and so sets it. */
-    const TwiceHalves halves = shifted ^ ((shifted + 0x80) & 0x4000);
+    return shifted ^ ((shifted + 0x80) & 0x4000);
+}
+
+SIMD void load_e4m3(Floats *two, const uint8_t *from) {
+    const TwiceHalves halves = f16_from_e4m3(from);
     uint16_t bits[2 * LANES];
     memcpy(bits, &halves, sizeof bits);
     two[0] = load_f16(bits);

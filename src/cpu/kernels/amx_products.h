@@ -6,6 +6,8 @@
 
 enum { SIDE = 16, V_TILE_PITCH = TILE_KEYS / 2 | 16 };
 
+enum { MAXIMUM_LAG = 0 }; /* so that a row's largest weight is 1, and is not rounded */
+
 /* Eight tile registers of 16 x 16 words. The intrinsics do not tell the compiler what they read. */
 static inline void open_products(void) {
     static const struct {
@@ -210,9 +212,14 @@ SIMD void keep_weights(Line *scores, Line *packed, int32_t key, int32_t v, Float
 
 static inline void add_values(Work *w, Panel *panel, Range keys, const Floats *decay) {
     const int32_t width = w->problem->v_width;
-    for (int32_t v = 0; v < panel->vectors; v++)
-        for (int32_t i = any_lane(decay[v] != 1) ? 0 : width; i < width; i++)
-            panel->values[i][v] *= decay[v];
+    Line *values = panel->values;
+    for (int32_t v = 0; v < panel->vectors; v++) {
+        const Floats factor = decay[v];
+        if (!any_lane(factor != 1)) continue;
+        UNROLL_TWICE
+        for (int32_t i = 0; i < width; i++)
+            values[i][v] *= factor;
+    }
     for (int32_t column = 0; column < width; column += 32) {
         float *strip = is_lone(w) ? w->dense_rows : w->v_tile + column * V_TILE_PITCH;
         for (int32_t key = keys.begin; is_lone(w) && key < keys.end; key += KEY_STEP) {
@@ -222,7 +229,7 @@ static inline void add_values(Work *w, Panel *panel, Range keys, const Floats *d
         const float *first = strip + keys.begin / 2;
         const TileRows rows = {(const char *)first, (const char *)(first + SIDE * V_TILE_PITCH),
                                V_TILE_PITCH * sizeof *first};
-        multiply_tiles(panel->values + column, rows, w->packed_weights + keys.begin / 2,
+        multiply_tiles(values + column, rows, w->packed_weights + keys.begin / 2,
                        (keys.end - keys.begin) / 2, true, panel->vectors > 1, &w->next_v,
                        is_lone(w) ? 0 : fetch_pace(w));
     }

@@ -3,6 +3,8 @@
 
 #include "cpu/kernels/narrow_products.h"
 
+enum { MAXIMUM_LAG = 8 }; /* so that most tiles rescale nothing */
+
 static inline void open_products(void) {}
 static inline void close_products(void) {}
 

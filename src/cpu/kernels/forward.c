@@ -9,7 +9,7 @@
 #include "cpu/kernels/float_products.h"
 #endif
 
-/* A row keeps its maximum until a score beats it by 2^8, so that most tiles rescale nothing. */
+/* A row keeps its maximum until a score beats it by 2^MAXIMUM_LAG. */
 SIMD void weigh_scores(Work *w, Panel *panel, Range keys, bool drops, Floats *decay) {
     Line *scores = w->scores, *packed = w->packed_weights;
     const float unit = w->log2_unit;
@@ -21,7 +21,7 @@ SIMD void weigh_scores(Work *w, Panel *panel, Range keys, bool drops, Floats *de
             odd_peak = larger(scores[key + 1][v], odd_peak);
         }
         const Floats peak = larger(even_peak, odd_peak);
-        const Ints grows = (peak - old) * unit > 8;
+        const Ints grows = (peak - old) * unit > (float)MAXIMUM_LAG;
         const Floats maximum = panel->maximum[v] = choose(grows, peak, old);
         const Floats base = choose(maximum == -INFINITY, splat(0), maximum);
         decay[v] = choose(grows, power_of_two((old - peak) * unit), splat(1));

@@ -220,6 +220,11 @@ typedef struct rapt_cache_args {
     /* As in rapt_attention_args. An FP8 cache gets the quotient, rounded and clamped to +-448. */
     rapt_tensor k_scale, v_scale;
     double k_scale_value, v_scale_value;
+
+    /* As in rapt_attention_args. */
+    int32_t threads;
+    rapt_parallel_for parallel_for;
+    void *pool;
 } rapt_cache_args;
 
 /* A multi-head attention layer: out = linear(attention(linear(query), linear(key), linear(value))),

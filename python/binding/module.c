@@ -201,6 +201,8 @@ static PyObject *cache_append(PyObject *self, PyObject *const *arguments, Py_ssi
         !fill_fields(&cache_fields, arguments[0], arguments[1] == Py_True, &place, &args))
         return NULL;
     SET_PLACE(&args, place);
+    if (args.device == RAPT_CPU && place.of_torch)
+        borrow_torch_threads(&args.threads, &args.parallel_for);
     rapt_status status;
     WITHOUT_GIL(status = rapt_cache_append(&args));
     return finish(status, &(Workspace){0});

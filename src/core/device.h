@@ -56,6 +56,8 @@ typedef struct Platform {
     void (*leave)(bool state);
     /* Optional. Fails if memory that `name` points to is known not to be on the device. */
     rapt_status (*check_pointer)(const Device *, const char *name, const void *);
+    /* Optional. A faster way than `run_task`, for an append without doubles. */
+    void (*append)(const Device *, const Resources *, const Append *);
 } Platform;
 
 extern const Platform rapt_cpu_platform, rapt_cuda_platform;

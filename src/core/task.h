@@ -39,23 +39,29 @@ typedef struct Token {
 
 SHARED_INLINE int64_t token_numbers(const Problem *p) { return p->batch * query_slots(p, 1); }
 
-SHARED_INLINE Token find_token(const Append *a, int64_t number) {
+/* Token `i` of a sequence, whose number is `index`. */
+SHARED_INLINE Token token_of(const Append *a, Sequence s, int32_t index, int64_t batch, int32_t i) {
     const Problem *p = &a->cache;
-    const int64_t slots = query_slots(p, 1), batch = p->batch > 1 ? number / slots : 0;
-    const QueryTile tile = query_tile_at(p, (int32_t)batch, number - batch * slots, 1);
-    Token t = {sequence_at(p, tile.sequence), tile.sequence, -1, -1, -1};
-    if (tile.first_row >= t.sequence.q_len) return t;
-    t.row = t.sequence.q_start + tile.first_row;
-    if (tile.sequence < 0 || tile.sequence >= p->sequences) return t;
+    Token t = {s, index, -1, -1, -1};
+    if (i >= s.q_len) return t;
+    t.row = s.q_start + i;
+    if (index < 0 || index >= p->sequences) return t;
     if (a->slots.dtype) {
         t.key = load_integer(&a->slots, view_index(&a->slots, batch, t.row, 0, 0));
     } else {
-        const int64_t held = load_integer(&p->k_lengths, tile.sequence * p->k_lengths.stride[0]);
-        if (held >= 0 && held <= p->k_len) t.position = t.key = held + tile.first_row;
+        const int64_t held = load_integer(&p->k_lengths, index * p->k_lengths.stride[0]);
+        if (held >= 0 && held <= p->k_len) t.position = t.key = held + i;
     }
     if (a->positions.dtype)
         t.position = load_integer(&a->positions, view_index(&a->positions, batch, t.row, 0, 0));
     return t;
+}
+
+SHARED_INLINE Token find_token(const Append *a, int64_t number) {
+    const Problem *p = &a->cache;
+    const int64_t slots = query_slots(p, 1), batch = p->batch > 1 ? number / slots : 0;
+    const QueryTile tile = query_tile_at(p, (int32_t)batch, number - batch * slots, 1);
+    return token_of(a, sequence_at(p, tile.sequence), tile.sequence, batch, tile.first_row);
 }
 
 SHARED_INLINE bool has_position(const Append *a, const Token *t) {
@@ -73,6 +79,22 @@ SHARED_INLINE KeyPlace place_token(const Append *a, const Token *t) {
     place.batch = (int32_t)(t->key / p->k_rows);
     place.row = (int32_t)(t->key - (int64_t)place.batch * p->k_rows);
     return place;
+}
+
+SHARED_INLINE void store_new_length(const Append *a, int32_t sequence) {
+    const Sequence s = sequence_at(&a->cache, sequence);
+    const int32_t length = clamp_to_i32((int64_t)s.k_len + s.q_len, 0, a->cache.k_len);
+    const int64_t index = sequence * a->new_lengths.stride[0];
+    if (a->new_lengths.dtype == RAPT_INT32) ((int32_t *)a->new_lengths.data)[index] = length;
+    if (a->new_lengths.dtype == RAPT_INT64) ((int64_t *)a->new_lengths.data)[index] = length;
+}
+
+static inline bool has_doubles(const Append *a) {
+    const View *views[] = {&a->k,       &a->v,       &a->cos,       &a->sin, &a->cache.q,
+                           &a->cache.k, &a->cache.v, &a->cache.out, NULL};
+    for (const View **view = views; *view; view++)
+        if ((*view)->dtype == RAPT_FLOAT64) return true;
+    return false;
 }
 
 typedef struct Reference {

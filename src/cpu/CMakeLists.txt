@@ -1,10 +1,11 @@
-target_sources(rapt_objects PRIVATE backend.c backward.c layer.c platform.c pool.c processors.c)
+target_sources(rapt_objects PRIVATE
+  append.c backend.c backward.c layer.c platform.c pool.c processors.c)
 
 # Compiles the kernels for one instruction set. Products are fused only where the code says so.
 function(add_instruction_set name header)
   add_library(rapt_${name} OBJECT kernels/forward.c)
   if(NOT name STREQUAL amx)
-    target_sources(rapt_${name} PRIVATE kernels/backward.c kernels/projection.c)
+    target_sources(rapt_${name} PRIVATE kernels/append.c kernels/backward.c kernels/projection.c)
   endif()
   target_include_directories(rapt_${name} PRIVATE
     ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)

@@ -102,5 +102,5 @@ static rapt_status run_task(const Device *device, void *stream, const Task *task
 static const Family *const families[] = {&rapt_cpu_forward, &rapt_reference_forward,
                                          &rapt_cpu_backward, &rapt_reference_backward, NULL};
 
-const Platform rapt_cpu_platform = {families, &rapt_cpu_layers, run_task,
-                                    open_cpu, prepare,          describe};
+const Platform rapt_cpu_platform = {families, &rapt_cpu_layers,         run_task, open_cpu, prepare,
+                                    describe, .append = rapt_cpu_append};

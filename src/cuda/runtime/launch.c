@@ -68,14 +68,6 @@ rapt_status rapt_launch(const Device *device, void *stream, const Launch *launch
     return DRIVER_CALL(cuLaunchKernelEx, &config, (CUfunction)kernel->handle, arguments, NULL);
 }
 
-static bool has_doubles(const Append *a) {
-    const View *views[] = {&a->k,       &a->v,       &a->cos,       &a->sin, &a->cache.q,
-                           &a->cache.k, &a->cache.v, &a->cache.out, NULL};
-    for (const View **view = views; *view; view++)
-        if ((*view)->dtype == RAPT_FLOAT64) return true;
-    return false;
-}
-
 rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task) {
     if (task->kind == TASK_APPEND && task->rows <= INT32_MAX && !has_doubles(&task->append))
         return rapt_launch(device, stream, &LAUNCH(append, NULL, task->rows, WARPGROUP),

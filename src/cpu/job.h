@@ -17,6 +17,11 @@ typedef struct Tiling {
     int64_t slots, tiles;
 } Tiling;
 
+/* Heads may keep different blocks, so each has its own tiles once it can fill them. */
+static inline int32_t heads_per_tile(const Problem *p, int32_t tile_rows) {
+    return p->block_mask.dtype && p->q_len >= 64 ? 1 : min_i32(p->group, tile_rows);
+}
+
 static inline int32_t rows_held(const Tiling *tiling, int32_t panel_rows) {
     return tiling->together > 1 ? tiling->together * panel_rows : tiling->positions * tiling->pack;
 }
@@ -78,6 +83,12 @@ typedef struct ProjectionJob {
     _Atomic int64_t next_item;
 } ProjectionJob;
 
+/* Each worker takes an equal share of the tokens. */
+typedef struct AppendJob {
+    const Append *append;
+    int32_t workers;
+} AppendJob;
+
 /* In a file that is compiled for each instruction set, names one of its tables. */
 #define KERNELS__(set, table) rapt_##set##_##table
 #define KERNELS_(set, table) KERNELS__(set, table)
@@ -90,8 +101,9 @@ typedef struct CpuKernels {
     int64_t (*scratch_bytes)(const Problem *, int32_t tile_rows);
     rapt_task attend;                 /* takes items of a Job until none is left */
     rapt_task merge;                  /* likewise takes the rows of its partials */
-    const GradientKernels *gradients; /* NULL if bf16_only, like the next two */
+    const GradientKernels *gradients; /* NULL if bf16_only, like the rest */
     rapt_task project;                /* takes items of a ProjectionJob */
+    rapt_task append;                 /* takes its share of an AppendJob */
     const TangentKernels *tangents;
 } CpuKernels;
 

@@ -107,5 +107,5 @@ static const Family *const families[] = {&rapt_cpu_forward,
                                          &rapt_reference_tangent,
                                          NULL};
 
-const Platform rapt_cpu_platform = {families, &rapt_cpu_layers, run_task,
-                                    open_cpu, prepare,          describe};
+const Platform rapt_cpu_platform = {families, &rapt_cpu_layers,         run_task, open_cpu, prepare,
+                                    describe, .append = rapt_cpu_append};

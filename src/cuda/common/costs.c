@@ -23,20 +23,36 @@ Sequence rapt_typical_sequence(const Problem *p, int32_t *count) {
     return s;
 }
 
+/* The host cannot read a block mask, so each block is taken to be kept by this chance. */
+#define TYPICAL_DENSITY 0.25
+
+static double mean_overlapped_blocks(int32_t tile, int32_t block) {
+    return 1 + (double)(tile - greatest_common_divisor(tile, block)) / block;
+}
+
+/* The share of tiles that overlap a kept block. */
+static double live_share(const Problem *p, int32_t tile_rows, int32_t tile_keys) {
+    if (!p->block_mask.dtype) return 1;
+    return 1 - pow(1 - TYPICAL_DENSITY, mean_overlapped_blocks(tile_rows, p->block_rows) *
+                                            mean_overlapped_blocks(tile_keys, p->block_keys));
+}
+
 /* Samples a few of a typical sequence's tiles. */
 Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) {
     int32_t sequences;
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t tiles = (int32_t)ceil_div(s.q_len, tile_rows);
     const int32_t samples = p->features & FEATURE_BOUNDS ? min_i32(tiles, 5) : 1;
+    const double share = live_share(p, min_i32(tile_rows, s.q_len), tile_keys);
     Load load = {(double)sequences * p->heads * tiles, 0, 0};
     for (int32_t i = 0; i < samples; i++) {
         const int32_t first = (int32_t)((tiles - 1L) * i / max_i32(samples - 1, 1)) * tile_rows;
         const Range keys =
             visible_keys(p, &s, first, first + min_i32(tile_rows, s.q_len - first) - 1);
-        const int64_t steps = max_i64(ceil_div(keys.end, tile_keys) - keys.begin / tile_keys, 1);
-        load.most = fmax(load.most, (double)steps);
-        load.mean += (double)steps;
+        const int64_t in_reach = ceil_div(keys.end, tile_keys) - keys.begin / tile_keys;
+        const double steps = fmax((double)in_reach * share, 1);
+        load.most = fmax(load.most, steps);
+        load.mean += steps;
     }
     /* A guess at the chunks says nothing of whole rounds. */
     load.mean /= is_long_part(p) && s.q_len <= TYPICAL_CHUNK ? 1.25 * samples : samples;

@@ -33,25 +33,58 @@ typedef struct Schedule {
      * keys. */
     int32_t first_split, splits;
     int32_t *counter; /* hands out work tiles if not NULL; else blocks take them in turns */
+    int32_t *order;   /* if not NULL, the work tiles to take from `first_reordered` on */
+    int32_t first_reordered;
 } Schedule;
+
+typedef struct Slot {
+    int32_t batch, head, number;
+} Slot;
+
+/* `slots` is the schedule's, unless the device has `counted` them. */
+SHARED_INLINE Slot slot_at(const Schedule *schedule, uint32_t slots, bool counted, bool transposed,
+                           int32_t number) {
+    const uint32_t missing = schedule->l2_group_pairs.value - schedule->first_pairs.value;
+    const uint32_t padded = number + missing * slots;
+    const uint32_t l2_group = counted ? quotient(padded / slots, schedule->l2_group_pairs)
+                                      : quotient(padded, schedule->l2_group_tiles);
+    const uint32_t first_pair = l2_group ? l2_group * schedule->l2_group_pairs.value - missing : 0;
+    const Divisor pairs = l2_group ? schedule->l2_group_pairs : schedule->first_pairs;
+    const uint32_t rank = number - first_pair * slots, turn = quotient(rank, pairs);
+    const uint32_t pair = first_pair + rank - turn * pairs.value;
+    const int32_t major = (int32_t)quotient(pair, schedule->minors),
+                  minor = (int32_t)(pair - major * schedule->minors.value);
+    const Slot slot = {schedule->batch_minor ? minor : major, schedule->batch_minor ? major : minor,
+                       (int32_t)(transposed ? turn : slots - 1 - turn)};
+    return slot;
+}
 
 /* What a cell, the part of a mask or bias that one tile covers, may hold. */
 enum { CELL_VISIBLE = 1, CELL_HIDDEN = 2, CELL_BIASED = 4 };
 
 /* A mask or a bias, as flags for each cell and a bit for each element. Dimensions that the source
  * broadcasts have extent 1, or 32 for keys. Indices are clamped to the extents. */
-typedef struct BlockMask {
+typedef struct CellMask {
     uint8_t *cells; /* (batch, head, row_cells, key_cells); NULL if there is no source */
     uint32_t *bits; /* (batch, head, row, words), set if visible; only for CELL_HIDDEN cells */
     int32_t extent[4];
     int32_t row_cells, key_cells, words;
-} BlockMask;
+} CellMask;
 
-/* A bit for each key of each K/V head, clear if the mask, the bias and the bounds together hide it
+/* The block mask, as a bit for each block. A strip is a row of blocks. */
+typedef struct KeptBlocks {
+    uint32_t *bits;     /* (batch, head, strip, words); NULL without a block mask */
+    uint32_t stride[3]; /* in words; 0 where the block mask broadcasts */
+    uint32_t words;     /* in all */
+    Divisor rows, keys; /* of a block */
+    Divisor tiles;      /* the most key tiles that one overlaps */
+} KeptBlocks;
+
+/* A bit for each key of each K/V head, clear if the masks, the bias and the bounds together hide it
  * from every query. Such a key is padding: its rows of K and V may hold NaN. Each sequence starts
  * on a word of its own. Strides count words, and are 0 where the bits would repeat. */
 typedef struct SeenKeys {
-    uint32_t *bits; /* NULL without a mask or bias */
+    uint32_t *bits; /* NULL if no step can meet such a key */
     uint32_t words, head_stride, sequence_stride;
 } SeenKeys;
 
@@ -67,7 +100,8 @@ typedef struct TiledParams {
     Problem problem;
     Scaling scaling;
     Schedule schedule;
-    BlockMask mask, bias;
+    CellMask mask, bias;
+    KeptBlocks kept;
     SeenKeys seen;
     bool gathers_cache; /* element by element, as its rows are not aligned vectors of q's dtype */
     /* If not 0, each of the problem's heads stands for so many of the call's, which are the rows of

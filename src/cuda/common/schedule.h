@@ -13,44 +13,31 @@ typedef struct WorkTile {
 enum {
     STEP_LIVE = 1,      /* some query may see some key */
     STEP_EDGE = 2,      /* a length, the diagonal or the window crosses the tile */
-    STEP_MASK_BITS = 4, /* the mask hides part of it */
+    STEP_MASK_BITS = 4, /* a mask hides part of it, as the STEP_BY flags tell */
     STEP_BIAS_BITS = 8, /* so does the bias */
     STEP_BIASED = 16,   /* the bias must be added */
     STEP_PADDING = 32,  /* V has rows that no query sees, and that may hold NaN */
     STEP_FIRST = 64,
     STEP_LAST = 128,
-    STEP_STOP = 256,   /* not a tile: the block has no more work */
-    STEP_UNSEEN = 512, /* SeenKeys tells which rows are padding */
+    STEP_STOP = 256,           /* not a tile: the block has no more work */
+    STEP_UNSEEN = 512,         /* SeenKeys tells which rows are padding */
+    STEP_BY_CELLS = 1 << 10,   /* the mask's bits */
+    STEP_BY_PATTERN = 1 << 11, /* one partial block's bits, from word `detail` of partial_bits on */
+    STEP_BY_QUARTERS = 1 << 12, /* up to four whole blocks; see kept_blocks.h */
+    STEP_BY_BLOCKS = 1 << 13,   /* any other blocks, which each thread looks up */
 };
 
 typedef struct Step {
-    alignas(8) int32_t first_key;
-    uint32_t flags;
+    alignas(16) int32_t first_key;
+    uint32_t flags, detail;
 } Step;
 
-typedef struct Slot {
-    int32_t batch, number;
-} Slot;
-
-/* Lane 0 sets the work tile's heads. `slots` is the schedule's, unless the device has counted them.
- */
+/* Lane 0 sets the work tile's heads. */
 DEVICE Slot find_slot(const Schedule *schedule, uint32_t slots, bool counted, int32_t number,
                       WorkTile *work) {
-    const uint32_t missing = schedule->l2_group_pairs.value - schedule->first_pairs.value;
-    const uint32_t padded = number + missing * slots;
-    const uint32_t l2_group = counted ? quotient(padded / slots, schedule->l2_group_pairs)
-                                      : quotient(padded, schedule->l2_group_tiles);
-    const uint32_t first_pair = l2_group ? l2_group * schedule->l2_group_pairs.value - missing : 0;
-    const Divisor pairs = l2_group ? schedule->l2_group_pairs : schedule->first_pairs;
-    const uint32_t rank = number - first_pair * slots, turn = quotient(rank, pairs);
-    const uint32_t pair = first_pair + rank - turn * pairs.value;
-    const int32_t major = (int32_t)quotient(pair, schedule->minors),
-                  minor = (int32_t)(pair - major * schedule->minors.value);
-    const int32_t head = schedule->batch_minor ? major : minor;
+    const Slot slot = slot_at(schedule, slots, counted, TRANSPOSED, number);
     if (lane_index() == 0)
-        work->head = head, work->kv_head = (int32_t)quotient(head, schedule->group);
-    const Slot slot = {schedule->batch_minor ? minor : major,
-                       (int32_t)(TRANSPOSED ? turn : slots - 1 - turn)};
+        work->head = slot.head, work->kv_head = (int32_t)quotient(slot.head, schedule->group);
     return slot;
 }
 
@@ -61,10 +48,15 @@ DEVICE bool set_query_tile(const Problem *p, QueryTile tile, WorkTile *work) {
     return tile.first_row < work->sequence.q_len;
 }
 
+enum { TAKES_BLOCKS = BLOCKS || SCORE_MODS };
+
 /* Returns false for an unused slot. */
 DEVICE bool find_work(const TiledParams *params, int32_t number, WorkTile *work) {
     const Problem *p = &params->problem;
-    const Slot slot = find_slot(&params->schedule, params->schedule.slots, false, number, work);
+    const Schedule *schedule = &params->schedule;
+    if (TAKES_BLOCKS && schedule->order && number >= schedule->first_reordered)
+        number = schedule->order[number - schedule->first_reordered];
+    const Slot slot = find_slot(schedule, schedule->slots, false, number, work);
     if (is_ragged(p))
         return set_query_tile(p, query_tile_at(p, slot.batch, slot.number, TILE_ROWS), work);
     /* The same, without the jumps that delay a block's start. */

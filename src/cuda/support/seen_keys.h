@@ -1,8 +1,9 @@
 /* Fills SeenKeys. A warp first tries a word's 32 keys on queries at the diagonal, where most masks
- * show them all. Only a word that may hold padding has its other queries read, by the whole block.
- */
+ * show them all. Next it goes down a block mask's column. Only a word that may still hold padding
+ * has its other queries read, by the whole thread block. */
 #pragma once
 
+#include "cuda/common/block_words.h"
 #include "cuda/support/mask_runs.h"
 #include "cuda/support/params.h"
 
@@ -52,6 +53,64 @@ DEVICE uint32_t keys_seen_at_diagonal(const Problem *p, const Word *w) {
     return seen;
 }
 
+/* Whether, by the bounds and the block mask, a query in this strip sees the sequence's key. */
+DEVICE bool is_seen_in_strip(const Problem *p, const Sequence *s, int32_t head, int32_t strip,
+                             int32_t key) {
+    const uint32_t column = (uint32_t)(s->k_start + key) / p->block_keys;
+    const int64_t facing = (int64_t)key - s->shift, first = (int64_t)strip * p->block_rows;
+    const int32_t begin = clamp_to_i32(s->q_start + max_i64(facing - p->right, 0) - first, 0,
+                                       p->block_rows),
+                  end = clamp_to_i32(s->q_start + min_i64(facing + p->left + 1, s->q_len) - first,
+                                     0, p->block_rows);
+    if (begin >= end || !keeps_block(p, s->q_batch, head, strip, column)) return false;
+    const int32_t number = pattern_number(p, s->q_batch, head, strip, column);
+    if (number < 0) return true;
+    const uint32_t *rows =
+        pattern_words(p) + pattern_start(p, number, true) +
+        (uint64_t)(s->k_start + key - column * p->block_keys) * (p->block_rows / 32);
+    uint32_t bits = 0;
+    UNROLL_BY(4)
+    for (int32_t i = begin / 32; i <= (end - 1) / 32; i++)
+        bits |= rows[i] & low_bits(end - 32 * i) & ~low_bits(max_i32(begin - 32 * i, 0));
+    return bits;
+}
+
+DEVICE bool do_overlays_show(const Problem *p, const Word *w, int32_t head, int32_t key) {
+    const View *mask = &p->mask, *bias = &p->bias;
+    const Sequence *s = &w->sequence;
+    const int64_t row = s->q_start + w->queries.begin, column = s->k_start + key;
+    return (!mask->dtype || load_bool(mask, view_index(mask, s->q_batch, head, row, column))) &&
+           (!bias->dtype ||
+            load_float(bias, view_index(bias, s->q_batch, head, row, column)) != -INFINITY);
+}
+
+/* Adds to `seen` until it is full, reading only the blocks that are kept. One row of the mask and
+ * the bias must stand for all. */
+DEVICE uint32_t keys_seen_in_blocks(const Problem *p, const Word *w, uint32_t seen) {
+    const Sequence *s = &w->sequence;
+    const uint32_t first_key = s->k_start + w->first_key;
+    const int32_t key = w->first_key + lane_index(),
+                  last_strip = (s->q_start + w->queries.end - 1) / p->block_rows;
+    for (int32_t head = w->first_head; head < w->first_head + (int32_t)w->heads; head++) {
+        uint32_t sought =
+            warp_ballot(!(seen >> lane_index() & 1) && do_overlays_show(p, w, head, key));
+        for (int32_t base = (s->q_start + w->queries.begin) / p->block_rows;
+             sought && base <= last_strip; base += WARP) {
+            const int32_t own = base + lane_index();
+            uint32_t strips = warp_ballot(
+                own <= last_strip &&
+                (keeps_block(p, s->q_batch, head, own, first_key / p->block_keys) ||
+                 keeps_block(p, s->q_batch, head, own, (first_key + w->keys - 1) / p->block_keys)));
+            for (; strips && sought; strips ^= 1U << highest_bit(strips)) {
+                seen |= warp_ballot(sought >> lane_index() & 1 &&
+                                    is_seen_in_strip(p, s, head, base + highest_bit(strips), key));
+                sought &= ~seen;
+            }
+        }
+    }
+    return seen;
+}
+
 DEVICE uint32_t keys_seen_by(const Problem *p, const Word *w, uint32_t head, uint32_t row) {
     const Sequence *s = &w->sequence;
     if (row >= w->rows) return 0;
@@ -59,14 +118,17 @@ DEVICE uint32_t keys_seen_by(const Problem *p, const Word *w, uint32_t head, uin
     const Range reach = visible_keys(p, s, position, w->rows > 1 ? position : w->queries.end - 1);
     uint32_t seen = low_bits(max_i32(reach.end - w->first_key, 0)) &
                     ~low_bits(max_i32(reach.begin - w->first_key, 0));
+    if (p->block_mask.dtype)
+        seen &= visible_in_blocks(p, s->q_batch, w->first_head + (int32_t)head,
+                                  s->q_start + position, s->k_start + w->first_key, false);
     NO_UNROLL
-    for (int32_t i = 0; i < 2; i++) {
+    for (int32_t i = 0; i < 2 && seen; i++) {
         const View *source = i ? &p->bias : &p->mask;
         if (!source->dtype) continue;
         const int64_t index = view_index(source, s->q_batch, w->first_head + head,
                                          s->q_start + position, (int64_t)s->k_start + w->first_key);
-        if (row + 2 * BLOCK_MASK_THREADS < w->rows)
-            prefetch_line(address_of(source, index + source->stride[ROW] * 2 * BLOCK_MASK_THREADS));
+        if (row + 2 * MASK_THREADS < w->rows)
+            prefetch_line(address_of(source, index + source->stride[ROW] * 2 * MASK_THREADS));
         uint32_t bits = 0;
         NO_UNROLL
         for (int32_t key = 0; key < w->keys; key += RUN)
@@ -81,15 +143,17 @@ DEVICE uint32_t keys_seen_by(const Problem *p, const Word *w, uint32_t head, uin
 
 DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, uint32_t blocks,
                            uint32_t *scratch) {
-    enum { WARPS = BLOCK_MASK_THREADS / WARP };
+    enum { WARPS = MASK_THREADS / WARP };
     for (uint32_t first = block_index(); first < seen->words; first += WARPS * blocks) {
         const uint32_t own = first + warp_index() * blocks;
         bool is_open = false;
         if (own < seen->words) {
             const Word w = word_at(p, seen, own);
-            const uint32_t bits = keys_seen_at_diagonal(p, &w);
+            const bool by_blocks = p->block_mask.dtype && w.rows == 1;
+            uint32_t bits = keys_seen_at_diagonal(p, &w);
+            if (by_blocks && bits != ~0U) bits = keys_seen_in_blocks(p, &w, bits);
             if (lane_index() == 0) seen->bits[own] = bits;
-            is_open = bits != ~0U && (w.rows > 1 || w.heads > 1);
+            is_open = bits != ~0U && !by_blocks && (w.rows > 1 || w.heads > 1);
         }
         for (uint32_t open = block_or((uint32_t)is_open << warp_index(), scratch); open;
              open ^= 1U << highest_bit(open)) {
@@ -97,7 +161,7 @@ DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, uint32_t bloc
             const Word w = word_at(p, seen, number);
             uint32_t bits = ~low_bits(w.keys);
             for (uint32_t head = 0; head < w.heads; head++)
-                for (uint32_t row = 0; row < w.rows && bits != ~0U; row += BLOCK_MASK_THREADS)
+                for (uint32_t row = 0; row < w.rows && bits != ~0U; row += MASK_THREADS)
                     bits |= block_or(keys_seen_by(p, &w, head, row + thread_index()), scratch);
             if (thread_index() == 0) seen->bits[number] = bits;
         }

@@ -1,4 +1,4 @@
-/* Host work that the families with query tiles share: schedules and block masks. */
+/* Host work that the families with query tiles share: schedules and masks. */
 #pragma once
 
 #include "cuda/common/variants.h"
@@ -22,8 +22,8 @@ void rapt_schedule_forward(TiledParams *params, const Request *request, const Va
 /* Replaces the size of an L2 group that rapt_schedule chose. */
 void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs);
 
-/* Lays out the block masks, and the seen keys unless `params` has them, and adds the launch that
- * fills them. That also clears the schedule's counter, if there is one yet. */
+/* Lays out the CellMasks, the KeptBlocks, and the SeenKeys unless `params` has them, and adds the
+ * launch that fills them. That also clears the schedule's counter, if there is one yet. */
 void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *request,
                           const Variant *variant);
 

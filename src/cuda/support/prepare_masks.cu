@@ -1,11 +1,12 @@
-/* Prepares a call's BlockMasks and SeenKeys, and clears its counter. A block takes a cell at a
- * time, and a thread a run of 16 keys. */
+/* Prepares a call's CellMasks, KeptBlocks and SeenKeys, and its schedule's counter and order. A
+ * thread block takes a cell at a time, and a thread a run of 16 keys. */
 #include "cuda/support/seen_keys.h"
+#include "cuda/support/tile_order.h"
 
 /* One mask or bias. */
 typedef struct Overlay {
     const View *source;
-    const BlockMask *result;
+    const CellMask *result;
     int32_t tile_rows, tile_keys;
     bool all_bits; /* for packed sequences, whose tiles straddle cells */
 } Overlay;
@@ -15,7 +16,7 @@ typedef struct Cell {
 } Cell;
 
 DEVICE Cell cell_at(const Overlay *overlay, int64_t number) {
-    const BlockMask *s = overlay->result;
+    const CellMask *s = overlay->result;
     const int64_t strip = number / s->key_cells, matrix = strip / s->row_cells;
     Cell cell;
     cell.batch = (int32_t)(matrix / s->extent[HEAD]);
@@ -44,7 +45,7 @@ DEVICE Run run_at(const View *source, Cell cell, int32_t number) {
 
 /* The loops stay rolled: the launch is short, and its code comes from a cold cache. */
 DEVICE void classify_cell(const Overlay *overlay, int64_t number, uint32_t *scratch) {
-    const BlockMask *s = overlay->result;
+    const CellMask *s = overlay->result;
     const Cell cell = cell_at(overlay, number);
     const View *source = overlay->source;
     const int64_t corner =
@@ -53,12 +54,12 @@ DEVICE void classify_cell(const Overlay *overlay, int64_t number, uint32_t *scra
     uint16_t *run_bits = (uint16_t *)(scratch + 1);
     uint32_t flags = 0;
     NO_UNROLL
-    for (int32_t i = BLOCK_MASK_THREADS + thread_index(); i < runs; i += BLOCK_MASK_THREADS) {
+    for (int32_t i = MASK_THREADS + thread_index(); i < runs; i += MASK_THREADS) {
         const Run run = run_at(source, cell, i);
         prefetch_line(address_of(source, corner + view_index(source, 0, 0, run.row, run.key)));
     }
     NO_UNROLL
-    for (int32_t i = thread_index(); i < runs; i += BLOCK_MASK_THREADS) {
+    for (int32_t i = thread_index(); i < runs; i += MASK_THREADS) {
         const Run run = run_at(source, cell, i);
         const int32_t count = min_i32(RUN, cell.keys - run.key);
         const uint32_t bits =
@@ -75,7 +76,7 @@ DEVICE void classify_cell(const Overlay *overlay, int64_t number, uint32_t *scra
     const int64_t first_row =
         ((int64_t)cell.batch * s->extent[HEAD] + cell.head) * s->extent[ROW] + cell.first_row;
     NO_UNROLL
-    for (int32_t i = thread_index(); i < runs; i += BLOCK_MASK_THREADS) {
+    for (int32_t i = thread_index(); i < runs; i += MASK_THREADS) {
         const Run run = run_at(source, cell, i);
         uint16_t *row_bits = (uint16_t *)(s->bits + (first_row + run.row) * s->words);
         row_bits[(cell.first_key + run.key) / RUN] = run_bits[i];
@@ -107,21 +108,51 @@ DEVICE void classify_cells(const Overlay *overlay, int64_t block, int64_t blocks
     }
 }
 
-KERNEL(KERNEL_NAME, BlockMaskParams, BLOCK_MASK_THREADS, 4) {
+/* A thread packs a word at a time. Neighbours take blocks that are neighbours in memory. */
+DEVICE void pack_kept_blocks(const TiledParams *tiled, uint32_t block, uint32_t blocks) {
+    const KeptBlocks *kept = &tiled->kept;
+    const Problem *p = &tiled->problem;
+    const View *source = &p->block_mask;
+    const uint32_t columns = quotient(p->k_len - 1, kept->keys) + 1, words = (columns + 31) / 32;
+    const uint32_t strips = kept->stride[ROW] ? quotient(p->q_len - 1, kept->rows) + 1 : 1;
+    const bool by_column = source->stride[ROW] == 1;
+    for (uint32_t i = block * MASK_THREADS + thread_index(); i < kept->words;
+         i += blocks * MASK_THREADS) {
+        const uint32_t own = i % (strips * words), first = i - own;
+        const uint32_t strip = by_column ? own % strips : own / words,
+                       word = by_column ? own / strips : own % words;
+        const uint32_t batch = kept->stride[BATCH] ? first / kept->stride[BATCH] : 0,
+                       head = (first - batch * kept->stride[BATCH]) / (strips * words);
+        uint32_t bits = 0;
+        NO_UNROLL
+        for (uint32_t column = 32 * word; column < columns && column / 32 == word; column += RUN)
+            bits |= classify_run(source, view_index(source, batch, head, strip, column),
+                                 min_i32(RUN, (int32_t)(columns - column)))
+                    << column % 32;
+        kept->bits[first + strip * words + word] = bits;
+    }
+}
+
+KERNEL(KERNEL_NAME, MaskParams, MASK_THREADS, 4) {
     const TiledParams *tiled = &params.tiled;
     uint32_t *scratch = (uint32_t *)shared_memory();
     begin_launch(params.runs_beside);
     if (tiled->schedule.counter && block_index() == 0 && thread_index() == 0)
         *tiled->schedule.counter = 0;
+    const int32_t first_packer = params.seen_blocks + params.order_blocks;
+    const int32_t packer = block_index() - first_packer, packers = block_count() - first_packer;
     if (block_index() < params.seen_blocks)
         find_seen_keys(&params.forward, &tiled->seen, params.seen_blocks, scratch);
+    else if (packer < 0)
+        order_work_tiles(&params, block_index() - params.seen_blocks);
+    else if (tiled->kept.bits)
+        pack_kept_blocks(tiled, packer, packers);
     NO_UNROLL
-    for (int32_t i = 0; i < 2 && block_index() >= params.seen_blocks; i++) {
+    for (int32_t i = 0; i < 2 && packer >= 0; i++) {
         const Overlay overlay = {
             i ? &tiled->problem.bias : &tiled->problem.mask, i ? &tiled->bias : &tiled->mask,
             params.tile_rows, params.tile_keys, (tiled->problem.features & FEATURE_OFFSETS) != 0};
-        classify_cells(&overlay, block_index() - params.seen_blocks,
-                       block_count() - params.seen_blocks, scratch);
+        classify_cells(&overlay, packer, packers, scratch);
     }
     end_launch(params.runs_beside);
 }

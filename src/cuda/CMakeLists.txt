@@ -71,6 +71,7 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
   string(COMPARE EQUAL ${input} bf16x3 in_parts)
   string(COMPARE EQUAL ${input} e4m3 fp8_kv)
   string(COMPARE EQUAL ${scores} score_mods score_mods)
+  string(COMPARE EQUAL ${scores} blocks blocks)
   string(COMPARE EQUAL ${weights} precise precise)
   string(REGEX REPLACE ".*_dq?" "" pass ${kernel})
   string(COMPARE EQUAL "${pass}" kv transposed)
@@ -83,11 +84,11 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
                ${family}/kernel ${targets} ELEMENT=${element} BF16X3=${in_parts} FP8_KV=${fp8_kv}
                QK_WIDTH=${qk_width} V_WIDTH=${v_width} TILE_ROWS=${rows} TILE_KEYS=${keys}
                KEY_WARPS=${key_warps} SCORE_MODS=${score_mods} PRECISE=${precise}
-               TRANSPOSED=${transposed} FUSED=${fused})
+               TRANSPOSED=${transposed} FUSED=${fused} BLOCKS=${blocks})
   endforeach()
 endmacro()
 
-foreach(name append backward_postprocess backward_preprocess block_mask combine repack
+foreach(name append backward_postprocess backward_preprocess combine prepare_masks repack
              sink_gradient small_layer task)
   add_kernel(${name} support/${name} sm80)
 endforeach()

@@ -84,6 +84,10 @@ static Case random_case(uint32_t seed, int32_t longest) {
     c.v_layout = any_layout();
     c.out_layout = any_layout();
     choose_sequences(&c);
+    if (seed % 5 == 4) {
+        c.block_rows = 64 * (1 + below(3)), c.block_keys = 64 * (1 + below(3));
+        c.block_broadcast = below(one_in(4) ? 16 : 4);
+    }
     c.backward = !c.page_size && one_in(2);
     c.batch_invariant = one_in(5);
     c.d_bias = one_in(2);

@@ -61,6 +61,8 @@ static Case case_for(const Variant *v) {
                   .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT},
                   .bias = {mods ? SMOOTH : ABSENT},
                   .tree_size = v->features & FEATURE_TREE_MASK ? rows : 0,
+                  .block_rows = v->needs & FEATURE_BLOCK_MASK ? 64 : 0,
+                  .block_keys = v->needs & FEATURE_BLOCK_MASK ? 64 : 0,
                   .backward = !forward,
                   .seed = (uint32_t)v->kernel};
 }

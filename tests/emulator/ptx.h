@@ -74,6 +74,7 @@ DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) 
     return (uint32_t)(((uint64_t)high << 32 | low) >> count % 32);
 }
 DEVICE uint32_t low_bits(uint32_t count) { return count < 32 ? (1U << count) - 1 : ~0U; }
+DEVICE int32_t count_bits(uint32_t x) { return __builtin_popcount(x); }
 DEVICE int32_t highest_bit(uint32_t x) { return 31 - __builtin_clz(x); }
 
 DEVICE float widen(int32_t dtype, uint16_t x) {

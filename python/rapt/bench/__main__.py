@@ -17,9 +17,10 @@ from ._cases import Case, cpu_cases, gpu_cases
 from ._inputs import MASKS
 from ._measure import Measurement, measure, refusal_for
 from ._report import HEADER, draw_chart, summary, table
+from ._sparse import sparse
 from ._trained import Layer, capture, trained
 
-_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained")
+_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained", "sparse")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -85,6 +86,8 @@ def _requested_group(group: str, args: argparse.Namespace) -> Iterator[Case]:
         cases = trained(_trained_layers(args), args.device)
     elif group == "random":
         cases = _real_work.random_calls(args.seed)
+    elif group == "sparse":
+        cases = sparse()
     else:
         cases = getattr(_real_work, group)()
     if args.device == "cuda":

@@ -24,6 +24,7 @@ from ._inputs import (
 )
 from ._libraries import Contender
 from ._limits import PRODUCT_SIDE, plain_product, plain_read
+from ._sparse import SparseCall
 from ._timing import COLD_CLOCKS, Call, make_sampler, median_seconds
 
 
@@ -121,6 +122,10 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
         runs, exact = _layer_runs(case, device)
     elif case.task in TASKS:
         runs, exact_of = append_runs(case, device)
+    elif case.group == "sparse":
+        x, call = make_inputs(case, device), SparseCall(case, device)
+        runs = {n: [partial(_run_attention, c, case, x)] for n, c in call.contenders().items()}
+        exact, measured.flops = call.exact_results(x), call.flops
     else:
         sets = _input_sets(case, device)
         contenders = contenders_for(case, device, variants)

@@ -10,9 +10,10 @@ from statistics import geometric_mean
 
 from ._contenders import SERVING_BASELINES
 from ._measure import Measurement, Result
+from ._sparse import FLEX
 
 HEADER = f"  {'':18}{'time, us':>12}{'rate':>16}{'extra MB':>10}{'error':>10}{'speed-up':>10}"
-_BASELINES = ("torch", *SERVING_BASELINES)
+_BASELINES = ("torch", FLEX, *SERVING_BASELINES)
 _LOSS = 0.97  # a speed-up below it is more than noise
 
 

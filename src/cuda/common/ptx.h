@@ -182,6 +182,7 @@ DEVICE uint32_t funnel_shift_right(uint32_t low, uint32_t high, uint32_t count) 
 }
 /* The lowest `count` bits; all 32 if count is larger. */
 DEVICE uint32_t low_bits(uint32_t count) { return __funnelshift_lc(~0U, 0, count); }
+DEVICE int32_t count_bits(uint32_t x) { return __popc(x); }
 /* The position of the highest set bit; x is not 0. */
 DEVICE int32_t highest_bit(uint32_t x) { return 31 - __clz((int32_t)x); }
 

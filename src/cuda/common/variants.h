@@ -7,7 +7,8 @@
  *              products, and `bf16x3` takes each float as the sum of three bfloat16 numbers.
  *              `e4m3` reads an FP8 cache, and multiplies in fp16 for queries of either 16-bit type.
  *   key warps  share the keys of the same rows.
- *   scores     `plain` applies bounds and masks. `score_mods` also takes SCORE_MOD_FEATURES.
+ *   scores     `plain` applies bounds and masks. `blocks` is the same for calls with a block
+ *              mask. `score_mods` takes that or not, and also SCORE_MOD_FEATURES.
  *   weights    `rounded` to the input's type, or `precise`, which can add what that left out.
  *
  * Lines go from the narrowest and the plainest. The family defines SERVED(scores) as its
@@ -20,6 +21,7 @@
 enum {
     COMMON_FEATURES = FEATURE_BOUNDS | FEATURE_SINKS | FEATURE_OFFSETS,
     FEATURES_OF_plain = 0,
+    FEATURES_OF_blocks = 0,
     FEATURES_OF_score_mods = SCORE_MOD_FEATURES & ~FEATURE_BATCH_INVARIANT,
     FEATURES_OF_rounded = 0,
     FEATURES_OF_precise = FEATURE_PRECISE,
@@ -30,6 +32,13 @@ enum {
     FEATURES_OF_bf16 = FEATURES_OF_f16,
     FEATURES_OF_e4m3 = FEATURES_OF_f16 | FEATURE_FP8_KV,
     FEATURES_OF_f32 = FEATURES_OF_f16 | FEATURE_NARROW_KV,
+};
+
+/* The mere code for a block mask would cost a plain kernel 2 to 5%. */
+enum {
+    BLOCKS_OF_plain,
+    BLOCKS_OF_blocks = FEATURE_BLOCK_MASK,
+    BLOCKS_OF_score_mods = FEATURE_BLOCK_MASK
 };
 
 enum {
@@ -70,7 +79,7 @@ enum {
      rows,                                                                                       \
      keys,                                                                                       \
      key_warps,                                                                                  \
-     FEATURES_OF_##element & FEATURE_FP8_KV},
+     (FEATURES_OF_##element & FEATURE_FP8_KV) | (FEATURES_OF_##scores ? 0 : BLOCKS_OF_##scores)},
 #define NAME_AND_ID(name) #name, KERNEL_##name
 
 static inline bool has_score_mods(const Variant *variant) {

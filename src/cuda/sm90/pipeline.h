@@ -8,10 +8,11 @@
 enum { CONSUMERS = TILE_ROWS / 64 * KEY_WARPS, CONSUMER_WARPS = CONSUMERS * 4, RING = 8 };
 static_assert(KEY_WARPS == 1 || (KEY_WARPS == 2 && TILE_ROWS == 64), "");
 enum {
-    PRODUCER_REGISTERS = CONSUMERS >= 3 ? 32 : 40,
+    LENT_REGISTERS = BLOCKS && TRANSPOSED && !FUSED ? 8 : 0, /* or that producer would spill */
+    PRODUCER_REGISTERS = CONSUMERS >= 3 ? 32 : 40 + 2 * LENT_REGISTERS,
     CONSUMER_REGISTERS = CONSUMERS == 4   ? 112
                          : CONSUMERS == 3 ? 160
-                                          : 232
+                                          : 232 - LENT_REGISTERS
 };
 
 /* The first of a consumer warp's rows in the tile, and the first of a thread's two. */

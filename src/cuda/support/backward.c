@@ -14,6 +14,9 @@ static Problem transposed(const Problem *p) {
     Problem t = *p;
     t.q = p->k, t.out = p->v, t.k = p->q, t.v = p->out;
     t.mask = transposed_view(p->mask), t.bias = transposed_view(p->bias);
+    t.block_mask = transposed_view(p->block_mask);
+    t.partial_blocks = transposed_view(p->partial_blocks);
+    t.block_rows = p->block_keys, t.block_keys = p->block_rows;
     t.q_offsets = p->k_offsets, t.k_offsets = p->q_offsets, t.k_lengths = (View){0};
     t.batch = p->k_batch, t.k_batch = p->batch;
     t.heads = p->kv_heads, t.group = 1;
@@ -70,7 +73,10 @@ typedef struct Estimate {
 static Estimate estimate_pass(const BackwardFamily *family, const Request *r, const Variant *v,
                               bool may_split) {
     const Problem *p = &r->problem, own = v->pass == PASS_DQ ? *p : transposed(p);
-    const Load whole = rapt_estimate_load(&own, v->rows, v->keys);
+    /* Such a variant's consumers sit out the steps that are hidden from their half. */
+    const int32_t halves = v->needs & FEATURE_BLOCK_MASK && v->pass != PASS_DQKV ? 2 : 1;
+    Load whole = rapt_estimate_load(&own, v->rows / halves, v->keys);
+    whole.tiles = ceil(whole.tiles / halves);
     const double slices = count_column_slices(p, v);
     const double bytes = (double)own.batch * own.heads * own.q_len * sizeof(float) *
                          (p->qk_width + (v->pass == PASS_DQ ? 0 : p->v_width));

@@ -3,7 +3,7 @@
 
 #include "cuda/common/params.h"
 
-enum { REPACK_THREADS = 256, BLOCK_MASK_THREADS = 256 };
+enum { REPACK_THREADS = 256, MASK_THREADS = 256 };
 
 typedef enum CopyFormat { AS_HALVES, AS_FLOATS, AS_PARTS } CopyFormat;
 
@@ -42,14 +42,17 @@ typedef struct SmallLayerParams {
     float scale;
 } SmallLayerParams;
 
-typedef struct BlockMaskParams {
+typedef struct MaskParams {
     TiledParams tiled;
     Problem forward; /* as tiled.problem may be transposed */
     int32_t tile_rows, tile_keys;
-    int32_t seen_blocks; /* the first so many find the seen keys, and the rest classify cells */
-    bool runs_beside;    /* in a backward pass, which starts with backward_preprocess */
-} BlockMaskParams;
+    /* The first thread blocks do these two jobs, and the rest classify cells and pack blocks. */
+    int32_t seen_blocks, order_blocks;
+    int32_t reordered, queues; /* see tile_order.h */
+    bool transposed;
+    bool runs_beside; /* in a backward pass, which starts with backward_preprocess */
+} MaskParams;
 
-SHARED_INLINE int64_t count_cells(const BlockMask *s) {
+SHARED_INLINE int64_t count_cells(const CellMask *s) {
     return (int64_t)s->extent[BATCH] * s->extent[HEAD] * s->row_cells * s->key_cells;
 }

@@ -7,13 +7,13 @@
 #include "cuda/common/softmax.h"
 
 enum { THREADS = WARP * KEY_WARPS * TILE_ROWS / 16, WIDENS_E4M3 = false };
+#include "cuda/sm80/decode/kept_stages.h"
 #include "cuda/sm80/decode/queries.h"
 #include "cuda/sm80/tile_copies.h"
 
 enum {
     PITCH = V_WIDTH / VECTOR_ELEMENTS,
     ROW_THREADS = THREADS / TILE_ROWS,
-    STAGE_KEYS = KEY_WARPS * TILE_KEYS,
     RESULT_PITCH = V_WIDTH / 4 + 2, /* in quads; spreads a warp's rows over the banks */
 };
 
@@ -61,8 +61,8 @@ typedef struct PageEntry {
     uint32_t low, high, row;
 } PageEntry;
 
-DEVICE PageEntry fetch_page(const Problem *p, const DecodeTile *work, uint32_t step) {
-    const uint32_t key = work->keys.begin + step * STAGE_KEYS + placed_row(STAGE_KEYS);
+DEVICE PageEntry fetch_page(const Problem *p, const DecodeTile *work, KeptStage kept) {
+    const uint32_t key = work->keys.begin + kept.number * STAGE_KEYS + placed_row(STAGE_KEYS);
     PageEntry entry = {0, 0, 0};
     if (!p->pages.dtype || key >= (uint32_t)work->keys.end) return entry;
     const uint32_t number = key / p->k_rows;
@@ -91,16 +91,16 @@ DEVICE int32_t first_even_key(const DecodeParams *params, const DecodeTile *work
 }
 
 DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Shared *shared,
-                       uint32_t step, PageEntry page, int32_t first_even) {
+                       uint32_t step, KeptStage kept, PageEntry page, int32_t first_even) {
     const Problem *p = &params->problem;
-    if (step * STAGE_KEYS >= (uint32_t)(work->keys.end - work->keys.begin)) return;
-    const int32_t first_key = work->keys.begin + (int32_t)step * STAGE_KEYS;
+    if (kept.number * STAGE_KEYS >= (uint32_t)(work->keys.end - work->keys.begin)) return;
+    const int32_t first_key = work->keys.begin + (int32_t)kept.number * STAGE_KEYS;
     Stage *stage = &shared->stages[step % DECODE_STAGES];
     const Sequence *s = &work->sequence;
     const TileCopy k = {stage->k, STAGE_KEYS, PITCH, &p->k, work->kv_head, 0, p->qk_width, true};
     const TileCopy v = {stage->v, STAGE_KEYS, PITCH, &p->v, work->kv_head, 0, p->v_width, true};
     const int32_t present = work->keys.end - first_key;
-    if (first_key >= first_even && !reaches_tree(p, s, first_key, STAGE_KEYS)) {
+    if (first_key >= first_even && !kept.is_cut && !reaches_tree(p, s, first_key, STAGE_KEYS)) {
         copy_even_rows(k, s->k_batch, s->k_start + first_key, present);
         copy_even_rows(v, s->k_batch, s->k_start + first_key, present);
         return;
@@ -112,7 +112,7 @@ DEVICE void copy_stage(const DecodeParams *params, const DecodeTile *work, Share
         place.row = (int32_t)page.row;
     }
     if (row >= present || first_key + row < visible_keys(p, s, 0, 0).begin ||
-        ((is_masked(p) || reaches_tree(p, s, first_key + row, 1)) &&
+        ((is_masked(p) || kept.is_cut || reaches_tree(p, s, first_key + row, 1)) &&
          is_padding(p, work, first_key + row)))
         place.batch = -1;
     copy_placed_rows(k, place, params->gathers_cache);
@@ -165,7 +165,8 @@ DEVICE void restrict_to_tree(uint32_t *words, const Problem *p, const ScoreTile 
         words[i] &= ~(uint32_t)(hidden >> 32 * i);
 }
 
-DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreTile *tile) {
+DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreTile *tile,
+                         bool is_cut) {
     const Problem *p = &params->problem;
     const Sequence *s = tile->sequence;
     const Row *rows = tile->rows;
@@ -176,13 +177,15 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreT
         apply_mask(scores, row, p, s, rows[row], first_key);
     const bool in_tree = reaches_tree(p, s, first_key, TILE_KEYS);
     const Range common = visible_keys(p, s, s->q_len - 1, 0);
-    if (first_key >= common.begin && common.end - first_key >= TILE_KEYS && !in_tree) return;
+    if (first_key >= common.begin && common.end - first_key >= TILE_KEYS && !in_tree && !is_cut)
+        return;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         uint32_t words[VISIBILITY_WORDS];
         const Range keys = visible_keys(p, s, rows[row].position, rows[row].position);
         set_visibility(words, max_i32(keys.begin - first_key, 0), max_i32(keys.end - first_key, 0));
         if (in_tree) restrict_to_tree(words, p, tile, rows[row]);
+        if (is_cut) restrict_to_blocks(words, p, s, rows[row], first_key);
         hide_scores(scores, row, words);
     }
 }
@@ -274,14 +277,18 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
     pdl_launch_dependents();
 
     static_assert(DECODE_STAGES == 3, "two stages are filled before the loop");
-    PageEntry early_page = fetch_page(p, &work, 0);
-    const PageEntry second_page = fetch_page(p, &work, 1);
-    PageEntry page = fetch_page(p, &work, 2);
+    StageQueue queue = {0, 0};
+    NO_UNROLL
+    for (uint32_t step = 0; has_block_mask(p) && step < DECODE_STAGES; step++)
+        enqueue(&queue, p, &work, step);
+    PageEntry early_page = fetch_page(p, &work, stage_at(&queue, p, 0));
+    const PageEntry second_page = fetch_page(p, &work, stage_at(&queue, p, 1));
+    PageEntry page = fetch_page(p, &work, stage_at(&queue, p, 2));
     Queries queries;
     load_queries(&queries, query_rows, p->qk_width);
     NO_UNROLL
     for (uint32_t step = 0; step < DECODE_STAGES - 1; step++, early_page = second_page) {
-        copy_stage(params, &work, shared, step, early_page, first_even);
+        copy_stage(params, &work, shared, step, stage_at(&queue, p, step), early_page, first_even);
         copy_async_commit();
     }
     const Fp8Factors factors = prepare_for_fp8(&queries, p, &work);
@@ -290,14 +297,17 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
     float values[VALUE_COUNT] = {0};
     Totals totals = no_totals();
     NO_UNROLL
-    for (uint32_t step = 0; step * STAGE_KEYS < (uint32_t)keys; step++) {
-        const uint32_t ahead = step + DECODE_STAGES - 1,
-                       offset = step * STAGE_KEYS + key_warp() * TILE_KEYS;
+    for (uint32_t step = 0; stage_at(&queue, p, step).number * STAGE_KEYS < (uint32_t)keys;
+         step++) {
+        const uint32_t ahead = step + DECODE_STAGES - 1;
         copy_async_wait(DECODE_STAGES - 2);
         sync_block();
-        copy_stage(params, &work, shared, ahead, page, first_even);
+        copy_stage(params, &work, shared, ahead, stage_at(&queue, p, ahead), page, first_even);
         copy_async_commit();
-        page = fetch_page(p, &work, ahead + 1);
+        enqueue(&queue, p, &work, ahead + 1);
+        page = fetch_page(p, &work, stage_at(&queue, p, ahead + 1));
+        const KeptStage kept = stage_at(&queue, p, step);
+        const uint32_t offset = kept.number * STAGE_KEYS + key_warp() * TILE_KEYS;
         if (offset >= (uint32_t)keys) continue;
 
         const Stage *stage = &shared->stages[step % DECODE_STAGES];
@@ -311,7 +321,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         UNROLL
         for (int32_t i = 0; FP8_KV && i < SCORE_COUNT; i++)
             scores[i] *= factors.scores[row_of(i)];
-        shape_scores(scores, params, &tile);
+        shape_scores(scores, params, &tile, kept.is_cut);
         weigh_scores(scores, values, &totals,
                      settle_maxima(&totals, scores, params->scaling.log2_unit),
                      params->scaling.log2_unit);

@@ -4,8 +4,9 @@
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
-#define SERVED(scores) \
-    (FEATURE_EMPTY_QK | (FEATURES_OF_##scores ? FEATURE_MASK | FEATURE_TREE_MASK : 0))
+#define SERVED(scores)  \
+    (FEATURE_EMPTY_QK | \
+     (FEATURES_OF_##scores ? FEATURE_MASK | FEATURE_BLOCK_MASK | FEATURE_TREE_MASK : 0))
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
 #include "cuda/sm80/decode/variants.h"
@@ -109,7 +110,7 @@ static bool takes_prefills(const Problem *p) { return p->features & FEATURE_FP8_
 /* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. Ragged
  * calls with no heads to pack would seldom gain, but would all have to reserve for large ones. */
 static bool suits_large_tiles(const Problem *p, int64_t queries) {
-    if (dtype_bytes(p->q.dtype) != 2) return false;
+    if (dtype_bytes(p->q.dtype) != 2 || p->block_mask.dtype) return false;
     return p->batch_invariant || (queries * p->group > 2L * WARP_ROWS &&
                                   (p->group > 2 || !is_ragged(p) || takes_prefills(p)));
 }

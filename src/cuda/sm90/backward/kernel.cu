@@ -152,6 +152,16 @@ DEVICE void add_staged_block(const Shared *shared, uint32_t n) {
     add_dq_accum(shared->dq_accum[n % RING], shared->dq_staging);
 }
 
+/* For a step that hides all of the consumer's rows. */
+DEVICE void sit_out(Consumer *c, Shared *shared, Step step) {
+    end_turn(c);
+    wgmma_wait(0);
+    pin_sums(c);
+    release(&shared->stage, c->step_number - 1, STAGES);
+    if (step.flags & STEP_LAST) release(&shared->resident, c->work_number, RESIDENTS);
+    take_turn(c->index);
+}
+
 DEVICE const WorkTile *work_of(const Shared *shared, Step step) {
     return &shared->work_tiles[step.flags >> STEP_ENTRY_SHIFT & (RING - 1)];
 }
@@ -207,10 +217,15 @@ DEVICE void take_work(Consumer *c, const GradientParams *params, Shared *shared,
     start_work(c, params, shared, work_of(shared, step));
     take_turn(c->index);
     for (;; step = await_stage(shared, ++c->step_number)) {
+        if (sits_out(step, c->index)) {
+            sit_out(c, shared, step);
+            if (step.flags & STEP_LAST) break;
+            continue;
+        }
         const ColumnStats *columns = shared->columns + (TRANSPOSED ? c->step_number % STAGES : 0);
         GradientStep g = {params,
                           work_of(shared, step),
-                          step,
+                          step_of_half(step, c->index),
                           thread_row(),
                           false,
                           columns,

@@ -2,7 +2,7 @@
 #include "cuda/runtime/tensor_map.h"
 #include "cuda/support/backward.h"
 
-#define SERVED(scores) BACKWARD_FEATURES
+#define SERVED(scores) (BACKWARD_FEATURES | BLOCKS_OF_##scores)
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, qk_width
 static const Variant variants[] = {
 #include "cuda/sm90/backward/variants.h"

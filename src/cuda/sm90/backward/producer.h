@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/sm90/backward/dq_accum.h"
+#include "cuda/sm90/backward/halves.h"
 
 enum {
     SLABS = QK_WIDTH / SLAB_COLUMNS,
@@ -36,7 +37,7 @@ enum {
 };
 
 /* Further flags of a step. Each head of a group has its own entry in the ring. */
-enum { STEP_ENTRY_SHIFT = 16, STEP_SLICE_SHIFT = 24 };
+enum { STEP_ENTRY_SHIFT = 20, STEP_SLICE_SHIFT = 24 };
 
 typedef struct Shared {
     Vector residents[RESIDENTS][2][RESIDENT_BYTES / 2 / sizeof(Vector)];
@@ -163,10 +164,11 @@ DEVICE void issue_work(const GradientParams *params, Shared *shared, Progress *p
         const uint32_t entry = progress->entries++ % RING;
         const WorkTile *work = &shared->work_tiles[entry];
         Walk walk = start_split_walk(&params->tiled.problem, work, params->step_splits);
-        Step step = next_step(&walk, &params->tiled, work);
-        do {
-            const Step next = next_step(&walk, &params->tiled, work);
-            if (!heads && !(next.flags & STEP_LIVE)) step.flags |= STEP_LAST;
+        /* A step waits a round, to learn if it is the last. */
+        for (Step step = {0, 0, 0};; step = take_next_step(&walk, work)) {
+            if (!has_next_halves(&walk, &params->tiled, work) && !heads && step.flags)
+                step.flags |= STEP_LAST;
+            if (!step.flags) continue;
             step.flags |= first | entry << STEP_ENTRY_SHIFT | column_slice << STEP_SLICE_SHIFT;
             if (first && RESIDENTS > 1)
                 load_residents(params, shared, work, progress->work_tiles++);
@@ -174,8 +176,8 @@ DEVICE void issue_work(const GradientParams *params, Shared *shared, Progress *p
             if (first && RESIDENTS == 1)
                 load_residents(params, shared, work, progress->work_tiles++);
             first = 0;
-            step = next;
-        } while (step.flags & STEP_LIVE);
+            if (!walk.unvisited) break;
+        }
         if (heads && lane_index() == 0) {
             shared->work_tiles[progress->entries % RING] = *work;
             shared->work_tiles[progress->entries % RING].head++;

@@ -8,7 +8,7 @@
  *   P = exp(S - maximum), after score mods and masks; rounded to 16 bits, in registers
  *   O += P V      (TILE_ROWS x TILE_KEYS) (TILE_KEYS x V_WIDTH), in fp32
  *
- * Three warps of the first warpgroup load by TMA (producer.h). Each other warpgroup, a consumer,
+ * The first warpgroup finds steps and loads by TMA (producer.h). Each other warpgroup, a consumer,
  * has 64 rows, and runs one loop over the steps of all its work tiles:
  *
  *   mask S[j]; find its rows' maxima                                  common/softmax.h
@@ -224,5 +224,5 @@ KERNEL(KERNEL_NAME, HopperParams, (CONSUMERS + 1) * WARPGROUP, 1) {
     if (warp == 0) produce_steps(&params, shared);
     if (warp == 1) produce_values(&params, shared);
     if (warp == 2) produce_queries(&params, shared);
-    if (warp == 3) await_barriers();
+    if (warp == 3) produce_keys(&params, shared);
 }

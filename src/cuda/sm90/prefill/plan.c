@@ -6,7 +6,7 @@
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
-#define SERVED(scores) FEATURE_MASK
+#define SERVED(scores) (FEATURE_MASK | BLOCKS_OF_##scores)
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
 #include "cuda/sm90/prefill/variants.h"
@@ -39,6 +39,13 @@ static Pace pace_of(const PipelineCosts *c, const Problem *p, const Variant *v) 
     return (Pace){fmax(fmax(products, softmax), fmax(loads, latency)) *
                       (1 + extras * c->score_mods),
                   c->tile + v->rows * (c->row + c->value * v->v_width) + masking + dead_step};
+}
+
+/* Under a block mask, key warps take kept tiles in turns, wherever those lie. */
+static Load load_of(const Problem *p, const Variant *v) {
+    if (!p->block_mask.dtype) return rapt_estimate_load(p, v->rows, v->keys * v->key_warps);
+    const Load load = rapt_estimate_load(p, v->rows, v->keys);
+    return (Load){load.tiles, ceil(load.most / v->key_warps), ceil(load.mean / v->key_warps)};
 }
 
 /* Where all work tiles may be alike and long, those of the last round can be split to fill the GPU.
@@ -95,7 +102,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const int32_t processors = r->device.processors, most = most_splits(r, v),
                   last = count_split_tiles(r, v);
     const Pace pace = pace_of(costs, &r->problem, v);
-    const Load load = rapt_estimate_load(&r->problem, v->rows, v->keys * v->key_warps);
+    const Load load = load_of(&r->problem, v);
     const double unsplit = makespan(load, pace.step, pace.tile, costs->tail, processors);
     double best = INFINITY;
     for (int32_t splits = 2; last && splits <= most && last * splits <= room_for_splits(r, v);
@@ -150,9 +157,10 @@ static rapt_status attend(void *argument, const Launch *launch, const Run *run) 
 static bool wants_counter(const Request *r, const Candidate *chosen) {
     const Problem *p = &r->problem;
     const Variant *v = chosen->variant;
-    const Load load = rapt_estimate_load(p, v->rows, v->keys * v->key_warps);
+    const Load load = load_of(p, v);
     const double rounds = load.tiles / r->device.processors;
     const bool launches_anyway = p->mask.dtype || p->bias.dtype;
+    if (p->block_mask.dtype) return rounds > 1;
     /* Key warps swap their keys in a block's first tile, so timing must not choose that tile. */
     if (v->key_warps > 1) return false;
     if (r->has_workspace && p->batch_invariant && is_ragged(p)) /* no split evens out the lengths */

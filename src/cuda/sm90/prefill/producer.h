@@ -1,6 +1,6 @@
-/* The three warps of the Hopper kernel that load tiles. Each gets as far as its first load before
- * it waits for the previous kernel. All blocks then start at once and share the bandwidth, so V
- * and later keys hold back for each consumer's first keys. */
+/* The Hopper kernel's first warpgroup: one warp finds the steps, and three load their tiles. Each
+ * gets as far as its first load before it waits for the previous kernel. All blocks then start at
+ * once and share the bandwidth, so V and later keys hold back for each consumer's first keys. */
 #pragma once
 
 #include "cuda/sm90/prefill/packed.h"
@@ -51,12 +51,14 @@ DEVICE bool opens_work(Step step, uint32_t n) {
     return step.flags & STEP_FIRST && n % KEY_WARPS == 0;
 }
 
+/* Running ahead of the loads hides the time that finding a masked work tile's steps takes. */
 DEVICE void announce_step(Shared *shared, uint32_t n, Step step) {
+    enum { LEAD = RING - STAGES - 3 };
+    if (n >= LEAD) barrier_wait(&shared->step_issued[(n - LEAD) % RING], (n - LEAD) / RING % 2);
     if (lane_index() == 0) {
         shared->steps[n % RING] = step;
         barrier_arrive(&shared->step_ready[n % RING]);
     }
-    await_empty(&shared->k, n, STAGES);
 }
 
 /* The work tile after the last has this head. */
@@ -65,23 +67,6 @@ enum { NO_HEAD = -1 };
 DEVICE void announce_work(Shared *shared, uint32_t n) {
     if (n == 0) await_barriers();
     if (lane_index() == 0) barrier_arrive(&shared->work_ready[n % RING]);
-}
-
-DEVICE void issue_step(const HopperParams *params, Shared *shared, Progress *progress, Step step) {
-    const Problem *p = &params->tiled.problem;
-    const WorkTile *work = &shared->work_tiles[progress->work_tiles % RING];
-    const uint32_t n = progress->steps++;
-    Vector *tile = shared->k_tiles[n % STAGES];
-    Barrier *full = &shared->k.full[n % STAGES];
-    const bool biased = BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
-    announce_step(shared, n, step);
-    if (n == KEY_WARPS && !(step.flags & STEP_FIRST)) await_full(&shared->k, 0, STAGES);
-    load_keys(params, work, step, tile, QK_SLABS, &params->k_map, &p->k, full,
-              K_BYTES + (biased ? BIAS_BYTES : 0), n == 0);
-    if (biased && is_elected())
-        load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
-                   &p->bias, full, step.first_key, work->sequence.q_start + work->first_row,
-                   work->head, work->sequence.q_batch, false);
 }
 
 /* `through` is the lane's count of packed tiles. */
@@ -116,20 +101,21 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
             progress->ticket = atomic_add(params->tiled.schedule.counter, 1);
         twin.flags |= step.flags & (STEP_FIRST | STEP_LAST);
         /* At a block's start, the first turn should not wait for a diagonal tile's masking. */
-        const bool swaps = KEY_WARPS > 1 && !progress->steps;
+        const bool swaps = KEY_WARPS > 1 && !progress->steps && !has_block_mask(&params->tiled);
         NO_UNROLL
         for (int32_t i = 0; i < KEY_WARPS; i++)
-            issue_step(params, shared, progress, i == swaps ? step : twin);
+            announce_step(shared, progress->steps++, i == swaps ? step : twin);
         step = next;
     } while (step.flags & STEP_LIVE);
     progress->work_tiles++;
 }
 
-/* Without lengths, block masks or a counter, finding the first step reads no memory. */
+/* Without lengths, masks or a counter, finding the first step reads no memory. */
 DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     const Problem *p = &tiled->problem;
-    if (is_ragged(p) || tiled->mask.cells || tiled->bias.cells || tiled->schedule.counter)
+    if (is_ragged(p) || tiled->mask.cells || tiled->bias.cells || has_block_mask(tiled) ||
+        tiled->schedule.counter)
         pdl_wait();
     Progress progress = {0, 0, 0};
     const uint32_t through = p->q_offsets.dtype ? count_packed_tiles(p) : 0;
@@ -148,8 +134,39 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     for (uint32_t n = progress.steps; n < progress.steps + KEY_WARPS; n++) {
         const Step stop = {0, STEP_STOP};
         announce_step(shared, n, stop);
+    }
+}
+
+DEVICE void issue_step(const HopperParams *params, Shared *shared, const WorkTile *work, uint32_t n,
+                       Step step) {
+    const Problem *p = &params->tiled.problem;
+    Vector *tile = shared->k_tiles[n % STAGES];
+    Barrier *full = &shared->k.full[n % STAGES];
+    const bool biased = BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
+    if (n == KEY_WARPS && !(step.flags & STEP_FIRST)) await_full(&shared->k, 0, STAGES);
+    load_keys(params, work, step, tile, QK_SLABS, &params->k_map, &p->k, full,
+              K_BYTES + (biased ? BIAS_BYTES : 0), n == 0);
+    if (biased && is_elected())
+        load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
+                   &p->bias, full, step.first_key, work->sequence.q_start + work->first_row,
+                   work->head, work->sequence.q_batch, false);
+}
+
+DEVICE void produce_keys(const HopperParams *params, Shared *shared) {
+    uint32_t work_number = UINT32_MAX;
+    await_barriers();
+    for (uint32_t n = 0, stops = 0; stops < KEY_WARPS; n++) {
+        barrier_wait(&shared->step_ready[n % RING], n / RING % 2);
+        const Step step = shared->steps[n % RING];
+        if (opens_work(step, n)) work_number++;
+        await_empty(&shared->k, n, STAGES);
+        if (step.flags & STEP_STOP)
+            stops++;
+        else
+            issue_step(params, shared, &shared->work_tiles[work_number % RING], n, step);
         sync_warp();
-        if (lane_index() == 0) barrier_arrive(&shared->k.full[n % STAGES]);
+        if (lane_index() == 0 && stops) barrier_arrive(&shared->k.full[n % STAGES]);
+        if (lane_index() == 0) barrier_arrive(&shared->step_issued[n % RING]);
     }
 }
 
@@ -191,7 +208,7 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
         Vector *tile = shared->v_tiles[n % STAGES];
         Barrier *full = &shared->v.full[n % STAGES];
         Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_v_landed : full;
-        if (n == 0) barrier_wait(&shared->step_ready[KEY_WARPS], 0);
+        if (n == 0) barrier_wait(&shared->step_issued[KEY_WARPS - 1], 0);
         await_empty(&shared->v, n, STAGES);
         load_keys(params, work, step, tile, V_SLABS, &params->v_map, &params->tiled.problem.v,
                   landed, V_BYTES, n == 0);

@@ -2,15 +2,16 @@
  *
  *   barrier          filled by                           read by
  *   work_ready       warp 0, with a WorkTile             warp 2
- *   step_ready       warp 0, with a Step                 warp 1
+ *   step_ready       warp 0, with a Step                 warps 1 and 3
+ *   step_issued      warp 3, once it has asked for K     warp 0
  *   q                warp 2, for each work tile          consumers, until they hold or have used it
- *   k                warp 0, with K and the bias         consumers, who then read the Step
+ *   k                warp 3, with K and the bias         consumers, who then read the Step
  *   v                warp 1                              consumers
  *   padded_v_landed  TMA, for a V with padding to zero   warp 1, which then fills v
  *   halves           the first of two that share keys    the second
  *
- * The rings of steps and work tiles need no guard: warp 0 is never more than STAGES + 3 steps ahead
- * of their slowest reader. */
+ * The rings of steps and work tiles need no other guard: warp 3 is never more than STAGES + 2
+ * steps ahead of their slowest reader. */
 #pragma once
 
 #include "cuda/sm90/pipeline.h"
@@ -48,7 +49,7 @@ typedef struct Shared {
     Vector staging[OUT_SLABS ? OUT_SLABS * SLAB_BYTES / sizeof(Vector) : 1];
     FloatPair half[HALF_PAIRS];
     Pipe q, k, v, halves;
-    Barrier work_ready[RING], step_ready[RING];
+    Barrier work_ready[RING], step_ready[RING], step_issued[RING];
     Barrier padded_v_landed;
     Step steps[RING];
     WorkTile work_tiles[RING];
@@ -65,6 +66,7 @@ DEVICE void init_barriers(Shared *shared) {
     for (int32_t i = 0; i < RING; i++) {
         barrier_init(&shared->work_ready[i], 1);
         barrier_init(&shared->step_ready[i], 1);
+        barrier_init(&shared->step_issued[i], 1);
     }
     barrier_init(&shared->padded_v_landed, 1);
     fence_async_proxy();

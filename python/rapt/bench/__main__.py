@@ -18,6 +18,7 @@ from ._flex import flex_cases
 from ._inputs import MASKS
 from ._measure import Measurement, measure, refusal_for
 from ._report import HEADER, draw_chart, summary, table
+from ._sparse import sparse
 from ._tangent import tangent_cases
 from ._trained import Layer, capture, trained
 
@@ -26,6 +27,7 @@ _ON_REQUEST = (
     "serving",
     "training",
     "tangent",
+    "sparse",
     "flex",
     "peaked",
     "trained",
@@ -102,6 +104,8 @@ def _requested_group(group: str, args: argparse.Namespace) -> Iterator[Case]:
         cases = flex_cases()
     elif group == "random":
         cases = _real_work.random_calls(args.seed)
+    elif group == "sparse":
+        cases = sparse()
     else:
         cases = getattr(_real_work, group)()
     if args.device == "cuda":

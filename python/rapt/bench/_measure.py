@@ -25,6 +25,7 @@ from ._inputs import (
 )
 from ._libraries import Contender
 from ._limits import PRODUCT_SIDE, plain_product, plain_read
+from ._sparse import SparseCall
 from ._tangent import TANGENT, tangent_runs
 from ._timing import COLD_CLOCKS, Call, make_sampler, median_seconds
 
@@ -128,6 +129,10 @@ def measure(case: Case, device: str, variants: list[str]) -> Measurement:
         runs, exact_of = tangent_runs(case, _input_sets(case, device))
     elif case.group == "flex":
         runs, exact, measured.flops = flex_runs(case, _input_sets(case, device), device)
+    elif case.group == "sparse":
+        x, call = make_inputs(case, device), SparseCall(case, device)
+        runs = {n: [partial(_run_attention, c, case, x)] for n, c in call.contenders().items()}
+        exact, measured.flops = call.exact_results(x), call.flops
     else:
         sets = _input_sets(case, device)
         contenders = contenders_for(case, device, variants)

@@ -3,7 +3,7 @@
 #include "cuda/sm80/tangent/params.h"
 #include "cuda/support/tangent.h"
 
-#define SERVED(scores) (TANGENT_FEATURES | FEATURE_EMPTY_QK | FEATURE_EMPTY_V)
+#define SERVED(scores) (TANGENT_FEATURES(scores) | FEATURE_EMPTY_QK | FEATURE_EMPTY_V)
 #define MOST_WIDTH(element, width) \
     (BYTES_OF_##element * (width) == SLICED_ROW_BYTES ? MAX_WIDTH : (width))
 #define MOST_WIDTHS(element, qk_width, v_width) \

@@ -4,7 +4,7 @@
 #include "cuda/sm90/tangent/params.h"
 #include "cuda/support/tangent.h"
 
-#define SERVED(scores) TANGENT_FEATURES
+#define SERVED(scores) TANGENT_FEATURES(scores)
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
 #include "cuda/sm90/tangent/variants.h"

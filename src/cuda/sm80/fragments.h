@@ -15,6 +15,13 @@ typedef Element Stored;
 
 enum { VECTOR_ELEMENTS = 16 / sizeof(Stored), BLOCK_VECTORS = 16 / VECTOR_ELEMENTS };
 
+/* Four warps share values wider than 256, and each takes every fourth block. */
+#define IS_WIDE (V_WIDTH > 256)
+enum { COLUMN_WARPS = IS_WIDE ? 4 : 1 };
+
+DEVICE int32_t column_warp(void) { return (int32_t)((uint32_t)warp_index() % COLUMN_WARPS); }
+DEVICE int32_t own_block(int32_t i) { return i * COLUMN_WARPS | column_warp(); }
+
 /* The part of the index that a constant `vector` leaves constant stands apart. */
 DEVICE uint32_t swizzled(uint32_t pitch, uint32_t row, uint32_t vector) {
     return row * pitch + ((vector % 8) ^ (row % 8)) + vector / 8 * 8;
@@ -217,7 +224,7 @@ DEVICE void add_weighted_rows(float *values, int32_t count, const float *weights
             }
             UNROLL
             for (int32_t block = 0; block < count / 8; block++) {
-                const Fragment b = load_right_columns(tile, pitch, key, block);
+                const Fragment b = load_right_columns(tile, pitch, key, own_block(block));
                 UNROLL
                 for (int32_t r = 0; r < row_blocks; r++)
                     multiply(values + r * count + 8 * block, &a[r], &b);

@@ -4,10 +4,13 @@
 #include "cuda/common/decode_tiles.h"
 #include "cuda/sm80/fragments.h"
 
-enum { BLOCK_WORDS = 2 * ELEMENT_BYTES /* of both rows, in turn */ };
+enum {
+    QUERY_BLOCKS = QK_WIDTH / 16 / COLUMN_WARPS,
+    BLOCK_WORDS = 2 * ELEMENT_BYTES /* of both rows, in turn */
+};
 
 typedef struct Queries {
-    uint32_t words[V_WIDTH / 16][BLOCK_WORDS];
+    uint32_t words[QUERY_BLOCKS][BLOCK_WORDS];
 } Queries;
 
 /* A lane has a word of each vector or, to match FP8 keys, two neighbours from each block. */
@@ -20,12 +23,13 @@ DEVICE const uint32_t *query_words(const Problem *p, const DecodeTile *work, Row
 
 DEVICE void load_queries(Queries *queries, const uint32_t *const *rows, int32_t width) {
     UNROLL
-    for (int32_t i = 0; i < V_WIDTH / 16 * BLOCK_WORDS; i++) {
-        const int32_t vector = FP8_KV ? i / 4 * 2 + lane_index() % 4 / 2 : i / 2;
+    for (int32_t i = 0; i < QUERY_BLOCKS * BLOCK_WORDS; i++) {
+        const int32_t first = own_block(i / BLOCK_WORDS) * ELEMENT_BYTES,
+                      pair = i % BLOCK_WORDS / 2;
+        const int32_t vector = first + (FP8_KV ? lane_index() % 4 / 2 : pair);
         queries->words[i / BLOCK_WORDS][i % BLOCK_WORDS] =
-            vector * (16 / ELEMENT_BYTES) < width
-                ? rows[i % 2][FP8_KV ? i / 4 * 8 + i / 2 % 2 : i / 2 * 4]
-                : 0;
+            vector * (16 / ELEMENT_BYTES) < width ? rows[i % 2][4 * first + (FP8_KV ? 1 : 4) * pair]
+                                                  : 0;
     }
 }
 
@@ -43,13 +47,13 @@ typedef struct Fp8Factors {
 DEVICE float narrow_range(Queries *queries, int32_t row) {
     float largest = 0x1p-112F;
     UNROLL
-    for (int32_t i = row; i < V_WIDTH / 4; i += 2)
+    for (int32_t i = row; i < 4 * QUERY_BLOCKS; i += 2)
         largest = fmaxf(fmaxf(largest, fabsf(float_from_bits(queries->words[i / 4][i % 4] << 16))),
                         fabsf(float_from_bits(queries->words[i / 4][i % 4] & ~0xffffU)));
     const uint32_t divisor = (bits_of_float(quad_maximum(largest)) & 0x7f800000) - (14U << 23);
     const float factor = float_from_bits((254U << 23) - divisor);
     UNROLL
-    for (int32_t i = row; i < V_WIDTH / 4; i += 2) {
+    for (int32_t i = row; i < 4 * QUERY_BLOCKS; i += 2) {
         uint32_t *word = &queries->words[i / 4][i % 4];
         *word = pack_elements(float_from_bits(*word << 16) * factor,
                               float_from_bits(*word & ~0xffffU) * factor);

@@ -2,7 +2,8 @@
 
 Keyword-only arguments are those that vLLM and SGLang add. A row that sees no key has an LSE of
 -inf. Arguments that only tune its kernels are ignored. So are the descales of 16-bit tensors, as
-they are there. K and V may be float8_e4m3fn, but queries have 16 bits.
+they are there. K and V may be float8_e4m3fn, but queries have 16 bits. With `qv`, the cache is
+read in place if each row of K lies beside that of V in one buffer, and is otherwise copied.
 """
 
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .flash_attn import flash_attn_interface as _version_2
+from .flash_attn._latent import check_qv as _check_qv
 
 __version__ = "3.0.0"  # of the interface that this module follows
 __all__ = [
@@ -32,11 +34,15 @@ def _refuse(attention_chunk: int, **tensors: Tensor | None) -> None:
 
 
 def _scales(
-    q: Tensor, k: Tensor, k_descale: Tensor | None, v_descale: Tensor | None
+    q: Tensor, k: Tensor, k_descale: Tensor | None, v_descale: Tensor | None, qv: Tensor | None
 ) -> dict[str, Any]:
     if q.dtype.itemsize == 1:
         raise ValueError(f"q has dtype {q.dtype}; expected 16 bits, also over an FP8 cache")
-    return {"k_scale": k_descale, "v_scale": v_descale} if k.dtype.itemsize == 1 else {}
+    if k.dtype.itemsize > 1:
+        return {}
+    if qv is not None and k_descale is not v_descale:  # V is then a part of the keys
+        raise ValueError("k_descale is not v_descale; expected one tensor for both, with qv")
+    return {"k_scale": k_descale, "v_scale": v_descale}
 
 
 def _result(out: Tensor, lse: Tensor | None) -> Any:
@@ -62,10 +68,12 @@ def flash_attn_func(
     sm_margin: int = 0,
     return_attn_probs: bool = False,
 ) -> Any:
-    _refuse(attention_chunk, qv=qv)
-    scales = _scales(q, k, k_descale, v_descale)
+    _refuse(attention_chunk)
+    scales = _scales(q, k, k_descale, v_descale, qv)
+    if qv is not None:
+        _check_qv(qv, q, k, v)
     options = (0.0, softmax_scale, causal, window_size, softcap, None, deterministic)
-    return _result(*_version_2._attend(q, k, v, *options, return_attn_probs, **scales))
+    return _result(*_version_2._attend(q, k, v, *options, return_attn_probs, qv, **scales))
 
 
 def flash_attn_qkvpacked_func(
@@ -127,12 +135,19 @@ def flash_attn_varlen_func(
     return_softmax_lse: bool = False,
     scheduler_metadata: Tensor | None = None,
     fa_version: int = 3,
+    q_v: Tensor | None = None,
 ) -> Any:
-    _refuse(attention_chunk, qv=qv, seqused_q=seqused_q)
+    _refuse(attention_chunk, seqused_q=seqused_q)
+    if qv is not None and q_v is not None:
+        raise ValueError("qv and q_v are both given; expected one")
+    qv = q_v if qv is None else qv
     if cu_seqlens_k is None and (block_table is None or seqused_k is None):
         raise ValueError("cu_seqlens_k is None; expected it, or block_table and seqused_k")
     more: dict[str, Any] = {"q_offsets": cu_seqlens_q, "k_lengths": seqused_k, "sinks": s_aux}
-    more |= _scales(q, k, k_descale, v_descale)
+    more |= _scales(q, k, k_descale, v_descale, qv)
+    if qv is not None:
+        _check_qv(qv, q, k, v)
+        more["qv"] = qv[None]
     if block_table is None:
         k, v, more["k_offsets"] = k[None], v[None], cu_seqlens_k
     else:
@@ -184,7 +199,7 @@ def flash_attn_with_kvcache(
     sinks: Tensor | None = None,
     ver: int = 3,
 ) -> Any:
-    _refuse(attention_chunk, qv=qv, rotary_seqlens=rotary_seqlens)
+    _refuse(attention_chunk, rotary_seqlens=rotary_seqlens)
     if k is not None:  # without new keys, their offsets say nothing
         _refuse(0, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k_new=cu_seqlens_k_new)
     if cu_seqlens_q is not None:
@@ -194,7 +209,10 @@ def flash_attn_with_kvcache(
     options = (softmax_scale, causal, window_size, softcap, rotary_interleaved, None)
     queries = q if cu_seqlens_q is None else q[None]
     arguments: Any = (queries, k_cache, v_cache, *new, *places, *options, return_softmax_lse)
-    more = _scales(q, k_cache, k_descale, v_descale)
+    more = _scales(q, k_cache, k_descale, v_descale, qv)
+    if qv is not None:
+        _check_qv(qv, q, k_cache, v_cache)
+        more["qv"] = qv if cu_seqlens_q is None else qv[None]
     more |= {"q_offsets": cu_seqlens_q, "sinks": sinks, "batch_invariant": num_splits == 1 or None}
     out, lse = _version_2._attend_to_cache(*arguments, **more)
     if cu_seqlens_q is None:

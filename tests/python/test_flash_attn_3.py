@@ -8,10 +8,11 @@ import torch
 
 from plain import assert_near, assert_same_gradients, normal, plain_attention
 from rapt import flash_attn_3
+from rapt.flash_attn import flash_attn_interface as version_2
 
 NO_DESCALES = (None, None, None)
 OPTIONS = {"scale": 0.4, "causal": "bottom_right", "window": (5, None), "softcap": 2.0}
-UNSERVED = ["qv", "attention_chunk", "seqused_q", "rotary_seqlens"]
+UNSERVED = ["attention_chunk", "seqused_q", "rotary_seqlens"]
 
 
 def plain(*inputs, **more):
@@ -142,6 +143,71 @@ def test_descales_of_an_fp8_cache(device):
 
     halves = [x.half() for x in caches]  # for which FlashAttention-3 ignores them
     assert_near(flash_attn_3.flash_attn_func(q, *halves, **keywords), plain(q, *halves)[0])
+
+
+def plain_with_qv(q, k, v, qv, **more):
+    """By the definition: the second product is a bias on the scores of the first."""
+    q, k, v, qv = (x.transpose(1, 2).double() for x in (q, k, v, qv))
+    scale = (q.shape[-1] + v.shape[-1]) ** -0.5
+    return plain_attention(q, k, v, bias=qv @ v.mT * scale, scale=scale, **more).transpose(1, 2)
+
+
+@pytest.mark.parametrize("arrangement", ["v first", "k first", "apart"])
+def test_qv_reads_one_buffer_in_place(device, arrangement, monkeypatch):
+    shapes = (2, 2, 4, 64), (2, 2, 4, 512), (2, 40, 1, 576)
+    q, qv, cache = normal(*shapes, dtype=torch.bfloat16, device=device)
+    v, k = cache.split([512, 64], -1)
+    if arrangement != "v first":
+        k, v = cache.split([64, 512], -1) if arrangement == "k first" else (k.clone(), v.clone())
+    keys, attention = [], version_2.attention
+    monkeypatch.setattr(
+        version_2, "attention", lambda *x, **more: keys.append(x[1]) or attention(*x, **more)
+    )
+    expected = plain_with_qv(q, k, v, qv, causal="bottom_right")
+    assert_near(flash_attn_3.flash_attn_func(q, k, v, None, True, qv), expected)
+
+    rows, used, pages = (torch.tensor(x, device=device) for x in ([0, 2, 4], [40, 40], [[0], [1]]))
+    packed = {"cu_seqlens_q": rows, "causal": True}
+    q, qv, expected = (x.flatten(0, 1) for x in (q, qv, expected))
+    as_vllm = {"q_v": qv, "seqused_k": used, "block_table": pages}
+    assert_near(flash_attn_3.flash_attn_varlen_func(q, k, v, **as_vllm, **packed), expected)
+    as_sglang = {"qv": qv, "cache_seqlens": used, "page_table": pages}
+    assert_near(flash_attn_3.flash_attn_with_kvcache(q, k, v, **as_sglang, **packed), expected)
+    assert [x.data_ptr() == cache.data_ptr() for x in keys] == [arrangement != "apart"] * 3
+
+
+def test_qv_has_gradients(device):
+    q, qv, cache = normal((1, 5, 2, 8), (1, 5, 2, 16), (1, 9, 1, 24), device=device, grad=True)
+    v, k = cache.split([16, 8], -1)
+    out = flash_attn_3.flash_attn_func(q, k, v, qv=qv)
+    v, k = cache.split([16, 8], -1)
+    assert_same_gradients(out, plain_with_qv(q, k, v, qv), (q, qv, cache))
+
+
+def test_qv_with_new_keys_in_an_fp8_cache(device):
+    shapes = (1, 1, 2, 16), (1, 1, 2, 32), (1, 1, 1, 16), (1, 1, 1, 32)
+    q, qv, *new = normal(*shapes, dtype=torch.float16, device=device)
+    (cache,) = normal((1, 9, 1, 48), dtype=torch.float8_e4m3fn, device=device)
+    v, k = cache.split([32, 16], -1)
+    scale = torch.full((1, 1), 0.5, device=device)
+    call = partial(flash_attn_3.flash_attn_with_kvcache, q, k, v, *new, qv, cache_seqlens=8)
+    before = cache.float()
+    with pytest.raises(ValueError, match="k_descale is not v_descale"):
+        call(k_descale=scale, v_descale=2 * scale)
+    assert torch.equal(cache.float(), before)
+    out = call(k_descale=scale, v_descale=scale)
+    assert torch.equal(v[:, 8:].float(), (new[1] * 2).to(v.dtype).float())
+    assert_near(out, plain_with_qv(q, k.double() / 2, v.double() / 2, qv))
+
+
+def test_a_wrong_qv_is_refused_before_the_cache_is_written():
+    q, cache, new = normal((1, 1, 2, 8), (2, 1, 4, 1, 8), (2, 1, 1, 1, 8))
+    before = cache.clone()
+    with pytest.raises(ValueError, match=r"^qv is"):
+        flash_attn_3.flash_attn_with_kvcache(q, *cache, *new, q[..., :4], cache_seqlens=0)
+    assert torch.equal(cache, before)
+    with pytest.raises(ValueError, match="qv and q_v"):
+        flash_attn_3.flash_attn_varlen_func(q, q, q, None, qv=q, q_v=q)
 
 
 def test_fp8_is_refused_rather_than_left_unscaled():

@@ -1,5 +1,7 @@
 """The two functions that transformers calls: one makes masks, and the other attends."""
 
+import copy
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -159,6 +161,48 @@ def test_indices_select_among_the_keys_that_the_mask_shows(device):
     shown = torch.tensor([[1, 0, 0, 0], [0, 0, 1, 0], [0, 1, 0, 1]], device=device).bool()
     out = attend(q, k, v, masks(device)[0], indices=indices)
     assert_near(out, plain_attention(q, k, v, mask=shown))
+
+
+@pytest.fixture
+def listed_calls(monkeypatch):
+    """For each call that the adapter makes, whether it has indices."""
+    adapter, calls = import_module("rapt.transformers._attention"), []
+    monkeypatch.setattr(
+        adapter,
+        "attention",
+        lambda *x, **more: calls.append("indices" in more) or rapt.attention(*x, **more),
+    )
+    return calls
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_short_lists_are_passed_on_unless_gradients_are_needed(device, trains, listed_calls):
+    q, k, v = tensors(device, queries=1, keys=40, dtype=torch.float16, grad=trains)
+    indices = torch.tensor([[[7, 3, 7, -5, 40, 31]], [[0, 1, 2, 29, -1, -1]]], device=device)
+    shown = torch.zeros(2, 1, 1, 40, dtype=torch.bool, device=device)
+    shown[0, ..., [3, 7]] = shown[1, ..., [0, 1, 2, 29]] = True  # a static cache holds 30 keys
+    mask = masks(device, queries=1, keys=40, q_offset=29, allow_is_causal_skip=False)[0]
+    assert_near(attend(q, k, v, mask, indices=indices), plain_attention(q, k, v, mask=shown))
+    assert listed_calls == [not trains]
+
+
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa"])
+def test_a_sparse_model_decodes_from_its_lists(device, name, listed_calls):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {name}")
+    config = import_module("tiny_models").shrunk(transformers.AutoConfig.for_model(name))
+    prompts = {n: x.to(device) for n, x in import_module("tiny_models").left_padded().items()}
+    options = {"max_new_tokens": 3, "do_sample": False, "eos_token_id": None, "output_logits": True}
+    logits = []
+    for implementation in ("rapt", "eager"):
+        torch.manual_seed(0)
+        load = transformers.AutoModelForCausalLM.from_config
+        model = load(copy.deepcopy(config), attn_implementation=implementation).to(device).eval()
+        result = model.generate(**prompts, **options, return_dict_in_generate=True)
+        logits.append(torch.stack(result.logits))
+    assert_near(*logits, factor=10)
+    layers = config.num_hidden_layers
+    assert listed_calls == [False] * layers + [True] * 2 * layers
 
 
 def test_offsets_count_through_the_rows_of_a_batch(device):

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._attention import attention
+from .._duals import is_differentiated
 from .._tensors import autocast, is_autocasting
 from ._continuous import Step
 from ._lazy_mask import Keywords, LazyMask, visible
@@ -44,10 +46,39 @@ def _with_mask(keywords: Keywords, mask: Tensor) -> Keywords:
 
 def _selected(indices: Tensor, keys: int) -> Tensor:
     """The mask of the keys that each query lists. Numbers out of range fill up short lists."""
-    indices = indices[:, None] if indices.ndim == 3 else indices
     columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
     mask = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
     return mask.scatter(-1, columns, True)[..., :keys]
+
+
+def _listed(indices: Tensor, keys: int | Tensor) -> Tensor:
+    """The same for `attention`, which would count a repeated key again."""
+    ordered = indices.sort().values
+    is_new = ordered != pad(ordered[..., :-1], (1, 0), value=-1)
+    return torch.where(is_new & (ordered >= 0) & (ordered < keys), ordered, -1)
+
+
+def _lists_save_work(indices: Tensor, query: Tensor, key: Tensor) -> bool:
+    """A list's keys are read for 16 heads of one query, and all keys for 128 rows of any."""
+    (_, heads, queries, width), (_, kv_heads, keys, _) = query.shape, key.shape
+    lacks_kernel = query.is_cuda and query.dtype.itemsize > 2 and width > 128
+    if indices.shape[1] not in (1, kv_heads) or lacks_kernel:
+        return False
+    group = heads // kv_heads
+    return 2 * indices.shape[-1] * queries * -(-group // 16) <= keys * -(-group * queries // 128)
+
+
+def _with_indices(keywords: Keywords, indices: Tensor, *qkv: Tensor) -> Keywords:
+    """Lists have no derivatives, and count within a packed sequence; a mask serves those calls."""
+    query, key, _ = qkv
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    floats = [*qkv, *(x for name in ("bias", "sinks") if (x := keywords.get(name)) is not None)]
+    is_packed = any(keywords.get(name) is not None for name in ("q_offsets", "k_offsets"))
+    if is_packed or is_differentiated(*floats) or not _lists_save_work(indices, query, key):
+        return _with_mask(keywords, _selected(indices, key.shape[2]))
+    lengths = keywords.get("k_lengths")
+    keys = key.shape[2] if lengths is None else lengths.view(-1, 1, 1, 1)
+    return {**keywords, "indices": _listed(indices, keys)}
 
 
 def _from_lazy_mask(
@@ -128,8 +159,6 @@ def attend(
         keywords["window"] = None if sliding_window is None else (sliding_window - 1, None)
     if position_bias is not None:
         keywords = _with_mask(keywords, position_bias)
-    if indices is not None:
-        keywords = _with_mask(keywords, _selected(indices, keys))
     if has_offsets:
         keywords = {**keywords, "q_offsets": cu_seq_lens_q, "k_offsets": cu_seq_lens_k}
 
@@ -138,6 +167,9 @@ def attend(
         query, key, value, bias = autocast(query, key, value, bias)
     if bias is not None:
         keywords = {**keywords, "bias": bias if bias.dtype == query.dtype else bias.float()}
+    keywords = {**keywords, "sinks": s_aux}
+    if indices is not None:
+        keywords = _with_indices(keywords, indices, query, key, value)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if batch > 1 and "q_offsets" in keywords:
         q, k, v, keywords = _as_one_row(q, k, v, keywords)
@@ -151,7 +183,6 @@ def attend(
         layout="blhd",
         scale=scaling,
         softcap=softcap,
-        sinks=s_aux,
         dropout=dropout,
         deterministic=deterministic or None,
         return_lse=sinks is not None,

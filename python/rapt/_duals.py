@@ -26,3 +26,12 @@ def is_in_forward_mode(*tensors: Any) -> bool:
         for x in tensors
         if type(x) in _ASKED_TYPES and not (x.is_nested or x.is_inference())
     )
+
+
+def is_differentiated(*tensors: torch.Tensor) -> bool:
+    """In either mode, or perhaps by a transform of `torch.func`."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return True
+    if torch.compiler.is_compiling():
+        return forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or is_in_forward_mode(*tensors)

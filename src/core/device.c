@@ -40,7 +40,8 @@ rapt_status rapt_describe_device(int32_t device, int32_t device_index, char *tex
     opened.platform->describe(&opened, &line);
     const char *separator = "; backends: ";
     for (const Family *const *family = opened.platform->families; *family; family++) {
-        if ((*family)->is_backward || !runs_on(*family, &opened)) continue;
+        if ((*family)->is_backward || (*family)->is_shortcut || !runs_on(*family, &opened))
+            continue;
         rapt_append(&line, "%s%s", separator, rapt_backend_name((*family)->backend));
         separator = ", ";
     }

@@ -65,12 +65,17 @@ int32_t rapt_find_candidates(const Request *r, Candidate *candidates) {
         const Family *family = *each;
         if (!is_eligible(family, r) || (family->refusal && family->refusal(r))) continue;
         const Variant *first = first_variant(family, p);
+        const int32_t earlier = count;
         for (const Variant *v = first; v; v = next_variant(v, first, p)) {
             assert(count + 2 <= MOST_CANDIDATES);
             candidates[count] = candidates[count + 1] = (Candidate){family, v, 1, 0};
             count += family->offer ? family->offer(r, v, &candidates[count]) : 1;
             /* Costs depend on the batch, so an invariant call takes the first that serves. */
             if (count && p->batch_invariant && !family->is_backward) return 1;
+        }
+        if (family->is_shortcut && count > earlier) {
+            memmove(candidates, candidates + earlier, (count - earlier) * sizeof *candidates);
+            return count - earlier;
         }
     }
     return count;
@@ -120,7 +125,7 @@ static rapt_status refuse(const Request *r) {
     char reason[128];
     Text text = {reason, sizeof reason, 0};
     for (const Family *const *family = r->device.platform->families; *family; family++)
-        if ((*family)->backend == r->backend &&
+        if ((*family)->backend == r->backend && !(*family)->is_shortcut &&
             (*family)->is_backward == (r->gradients.d_out.dtype != 0))
             rapt_explain_refusal(*family, r, &text);
     if (!text.length)
@@ -157,7 +162,7 @@ static rapt_status choose_part(Plan *plan, const Request *r) {
  * in all, or sequences with hardly more keys than queries, are not worth a second kernel. */
 static bool may_mix_decodes_and_prefills(const Request *r) {
     const Problem *p = &r->problem;
-    if (!p->q_offsets.dtype || p->q_len <= most_short_queries(p)) return false;
+    if (!p->q_offsets.dtype || p->indices.dtype || p->q_len <= most_short_queries(p)) return false;
     if (p->sequences < 2 || (p->k_offsets.dtype && p->k_len <= 2L * p->q_len)) return false;
     if (p->batch_invariant) return may_pack_heads(p);
     return !r->backend && (int64_t)p->q_len * p->group > MOST_UNPARTITIONED_ROWS;
@@ -173,7 +178,7 @@ static rapt_status choose_forward(Plan *plan, const Request *r) {
     prefills.problem.last_skipped = most_short;
     prefills.problem.features &= ~FEATURE_TREE_MASK;
     Candidate candidates[MOST_CANDIDATES];
-    if (!rapt_find_candidates(&decodes, candidates) ||
+    if (!rapt_find_candidates(&decodes, candidates) || candidates->family->is_shortcut ||
         (r->problem.batch_invariant && !candidates->family->packs_heads))
         return choose_part(plan, r);
     TRY(choose_part(plan, &prefills));

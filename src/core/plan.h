@@ -100,6 +100,9 @@ typedef struct Family {
     /* Optional, where a smaller problem may need more than this one's `unsplit_bytes`. */
     uint64_t (*workspace_bound)(const Request *, const Variant *, uint64_t unsplit_bytes);
     bool packs_heads; /* see may_pack_heads */
+    /* It serves some of the calls of another family of its backend, which speaks for both. Where it
+     * offers to, it takes a call whatever the costs, with decodes and prefills in one launch. */
+    bool is_shortcut;
 } Family;
 
 static inline bool runs_on(const Family *family, const Device *device) {

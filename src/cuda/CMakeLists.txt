@@ -70,7 +70,8 @@ set(e4m3 e4m3)
 macro(add_variant family _ kernel input qk_width v_width rows keys key_warps scores weights)
   string(COMPARE EQUAL ${input} bf16x3 in_parts)
   string(COMPARE EQUAL ${input} e4m3 fp8_kv)
-  string(COMPARE EQUAL ${scores} score_mods score_mods)
+  string(COMPARE NOTEQUAL ${scores} plain score_mods)
+  string(COMPARE EQUAL ${scores} listed listed)
   string(COMPARE EQUAL ${weights} precise precise)
   string(REGEX REPLACE ".*_dq?" "" pass ${kernel})
   string(COMPARE EQUAL "${pass}" kv transposed)
@@ -83,7 +84,7 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
                ${family}/kernel ${targets} ELEMENT=${element} BF16X3=${in_parts} FP8_KV=${fp8_kv}
                QK_WIDTH=${qk_width} V_WIDTH=${v_width} TILE_ROWS=${rows} TILE_KEYS=${keys}
                KEY_WARPS=${key_warps} SCORE_MODS=${score_mods} PRECISE=${precise}
-               TRANSPOSED=${transposed} FUSED=${fused})
+               TRANSPOSED=${transposed} FUSED=${fused} LISTED=${listed})
   endforeach()
 endmacro()
 
@@ -91,7 +92,7 @@ foreach(name append backward_postprocess backward_preprocess block_mask combine 
              sink_gradient small_layer task)
   add_kernel(${name} support/${name} sm80)
 endforeach()
-foreach(family sm80/backward sm80/decode sm80/prefill sm90/backward sm90/prefill)
+foreach(family sm80/backward sm80/decode sm80/prefill sm90/backward sm90/latent sm90/prefill)
   target_sources(rapt_objects PRIVATE ${family}/plan.c)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${family}/variants.h)
   file(STRINGS ${family}/variants.h lines REGEX "^VARIANT")

@@ -44,15 +44,15 @@ static rapt_status check_pointer(const Device *device, const char *name, const v
     return RAPT_OK;
 }
 
-extern const Family rapt_sm80_decode, rapt_sm90_prefill, rapt_sm80_prefill;
+extern const Family rapt_sm80_decode, rapt_sm90_latent, rapt_sm90_prefill, rapt_sm80_prefill;
 extern const BackwardFamily rapt_sm90_backward, rapt_sm80_backward;
 extern const LayerBackend rapt_gpu_layers;
 
 /* A batch-invariant call takes the first that serves it. */
-static const Family *const families[] = {&rapt_sm80_decode,          &rapt_sm90_prefill,
-                                         &rapt_sm80_prefill,         &rapt_reference_forward,
-                                         &rapt_sm90_backward.family, &rapt_sm80_backward.family,
-                                         &rapt_reference_backward,   NULL};
+static const Family *const families[] = {
+    &rapt_sm80_decode,          &rapt_sm90_latent,        &rapt_sm90_prefill,
+    &rapt_sm80_prefill,         &rapt_reference_forward,  &rapt_sm90_backward.family,
+    &rapt_sm80_backward.family, &rapt_reference_backward, NULL};
 
 const Platform rapt_cuda_platform = {families,       &rapt_gpu_layers,  rapt_launch_task,
                                      open_gpu,       rapt_load_kernels, describe,

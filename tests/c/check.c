@@ -29,8 +29,8 @@ static bool is_refused(const Case *c, bool backward) {
         return false;
     if (c->dtype == RAPT_FLOAT64) return true;
     if (target.backend == RAPT_BACKEND_DECODE)
-        return !backward && (widest > (fp32 ? 128 : 256) || !v_width);
-    if (c->tree_size && target.device == RAPT_CUDA) return true;
+        return !backward && ((fp32 ? widest > 128 : c->width > 576 || v_width > 512) || !v_width);
+    if ((c->tree_size || c->listed_keys) && target.device == RAPT_CUDA) return true;
     if (target.backend == RAPT_BACKEND_MMA)
         return backward && d_bias && c->deterministic && c->bias.broadcast >> COLUMN & 1 &&
                c->k_len > 1;

@@ -9,7 +9,7 @@ enum { CAUSAL = RAPT_CAUSAL_BOTTOM_RIGHT };
 typedef struct Shape {
     int64_t batch, heads, kv_heads, queries, keys, width;
     int32_t dtype, causal;
-    bool lengths, packed, invariant, masked, fp8, tree;
+    bool lengths, packed, invariant, masked, fp8, tree, listed;
 } Shape;
 
 static rapt_attention_args args_of(Shape s) {
@@ -32,6 +32,8 @@ static rapt_attention_args args_of(Shape s) {
                              q,
                              .causal = s.causal,
                              .batch_invariant = s.invariant};
+    if (s.width == 576) a.v.shape[COLUMN] = a.out.shape[COLUMN] = 512; /* a view of K */
+    if (s.listed) a.indices = (rapt_tensor){NULL, RAPT_INT32, 4, {1, 1, 1, s.keys}, {0, 0, 0, 1}};
     if (s.lengths) a.k_lengths = (rapt_tensor){NULL, RAPT_INT32, 1, {s.batch}, {1}};
     if (s.packed) a.q_offsets = (rapt_tensor){NULL, RAPT_INT32, 1, {s.batch + 1}, {1}};
     if (s.masked) a.mask = (rapt_tensor){NULL, RAPT_BOOL, 2, {rows, s.keys}, {s.keys, 1}};
@@ -81,6 +83,11 @@ static void check_bounds(bool is_full_size) {
     for (uint32_t i = 0; i < 24; i++)
         check_bound((Shape){64, 32, i % 2 ? 8 : 32, i % 3 ? 16 : 512, 8192, 128, RAPT_BFLOAT16,
                             CAUSAL, true, i / 6 % 2, .fp8 = i < 12, .tree = i >= 12},
+                    false);
+    for (uint32_t i = 0; i < 24; i++)
+        check_bound((Shape){i % 5 ? 64 : 2, i % 7 % 2 ? 16 : 128, 1, i % 3 ? 4 : 512, 2048,
+                            i < 16 ? 576 : 128, RAPT_BFLOAT16, CAUSAL, i % 2, i / 2 % 2,
+                            .listed = i >= 8},
                     false);
 }
 

@@ -54,6 +54,18 @@ static void choose_sequences(Case *c) {
     }
 }
 
+/* Mostly without what the latent kernel lacks. */
+static void widen(Case *c) {
+    c->width = one_in(2) ? 576 : 260 + 4 * below(80);
+    c->v_width = min_i32(c->width, 512) - (one_in(3) ? below(200) : 0);
+    c->latent = !one_in(4);
+    if (one_in(4)) return;
+    c->heads *= c->q_len <= 4 ? 1 + below(9) : 1;
+    c->has_scale = c->alibi = c->precise = c->batch_invariant = false;
+    c->softcap = c->dropout = 0;
+    c->mask.pattern = c->bias.pattern = ABSENT;
+}
+
 static Case random_case(uint32_t seed, int32_t longest) {
     state = seed;
     Case c = {.seed = seed};
@@ -92,6 +104,8 @@ static Case random_case(uint32_t seed, int32_t longest) {
     if (c.dtype != RAPT_FLOAT32 && one_in(3)) c.cache_dtype = RAPT_FLOAT8_E4M3;
     if (c.sequences ? one_in(2) : c.q_len <= 64 && one_in(3))
         c.tree_size = c.sequences ? 1 + below(64) : c.q_len;
+    if (c.q_len <= 40 && one_in(4)) c.listed_keys = any_length(longest);
+    if (c.q_len <= 40 && one_in(6)) widen(&c);
     return c;
 }
 

@@ -61,6 +61,8 @@ static Case case_for(const Variant *v) {
                   .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT},
                   .bias = {mods ? SMOOTH : ABSENT},
                   .tree_size = v->features & FEATURE_TREE_MASK ? rows : 0,
+                  .listed_keys = v->needs & FEATURE_INDICES ? keys : 0,
+                  .latent = strstr(v->name, "latent"),
                   .backward = !forward,
                   .seed = (uint32_t)v->kernel};
 }

@@ -14,7 +14,7 @@ typedef struct Deferred {
     const void *source;
     uint64_t a, b;
     int32_t n, dtype, group;
-    bool accumulate, transposed;
+    bool accumulate, transposes_b, transposes_a;
 } Deferred;
 
 enum { QUEUE_CAPACITY = 256, MAX_STORES = 4 };

@@ -95,8 +95,8 @@ static Eight described_vector(uint64_t descriptor, int32_t dtype, uint32_t line,
 
 /* Reads `count` rows or columns from `first` on, each SIDE deep, into to[i * step + k * k_step]. */
 static inline void read_operand(float *to, int32_t step, int32_t k_step, uint64_t descriptor,
-                                const Deferred *product, int32_t first, int32_t count) {
-    const bool transposed = product->transposed;
+                                const Deferred *product, bool transposed, int32_t first,
+                                int32_t count) {
     for (int32_t i = 0; i < count; i += transposed ? 8 : 1) {
         for (int32_t k = 0; k < SIDE; k += transposed ? 1 : 8) {
             const Eight x = transposed ? described_vector(descriptor, product->dtype, k, first + i)
@@ -119,8 +119,10 @@ static void run_wgmma(Thread *lanes, int32_t entry) {
     }
     const int32_t first_row = lanes->index % WARPGROUP / WARP * SIDE;
     if (!first->source)
-        read_operand((float *)operands.a, SIDE, 1, first->a, first, first_row, SIDE);
-    read_operand((float *)operands.b, 1, MAX_COLUMNS, first->b, first, 0, first->n);
+        read_operand((float *)operands.a, SIDE, 1, first->a, first, first->transposes_a, first_row,
+                     SIDE);
+    read_operand((float *)operands.b, 1, MAX_COLUMNS, first->b, first, first->transposes_b, 0,
+                 first->n);
     multiply(&operands, first->n, first->accumulate);
 }
 

@@ -97,7 +97,15 @@ DEVICE void barrier_arrive(Barrier *barrier) { barrier_arrive_expecting(barrier,
 DEVICE void copy_word_async(void *destination, const void *source, bool present) {
     memcpy(destination, present ? source : &(uint32_t){0}, sizeof(uint32_t));
 }
-#define barrier_arrive_after_copies barrier_arrive
+DEVICE void barrier_arrive_after_copies(Barrier *barrier) {
+    copy_async_commit();
+    copy_async_wait(0);
+    barrier_arrive(barrier);
+}
+DEVICE uint32_t convert_e4m3(uint16_t bytes) {
+    return f16_from_float(float_from_e4m3(bytes & 0xff)) |
+           (uint32_t)f16_from_float(float_from_e4m3(bytes >> 8)) << 16;
+}
 void barrier_wait(Barrier *barrier, uint32_t parity);
 DEVICE void fence_async_proxy(void) {}
 void store_matrices(void *row, const uint32_t *pairs);
@@ -120,6 +128,8 @@ DEVICE void pin_registers(const float *values, int32_t count) {}
 #define wgmma_shared(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate})
 #define wgmma_transposed(n, sums, a, b, accumulate) \
+    start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate, true, true})
+#define wgmma_mixed(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, NULL, a, b, n, ELEMENT_DTYPE, 0, accumulate, true})
 #define wgmma_held(n, sums, a, b, accumulate) \
     start_wgmma((Deferred){sums, a, 0, b, n, ELEMENT_DTYPE, 0, accumulate})

@@ -15,11 +15,12 @@ from .. import __version__, _binding
 from . import _real_work
 from ._cases import Case, cpu_cases, gpu_cases
 from ._inputs import MASKS
+from ._latent import LatentCase, latent, measure_latent
 from ._measure import Measurement, measure, refusal_for
 from ._report import HEADER, draw_chart, summary, table
 from ._trained import Layer, capture, trained
 
-_ON_REQUEST = ("mixed", "serving", "peaked", "trained", "random", "shared", "sustained")
+_ON_REQUEST = ("mixed", "serving", "latent", "peaked", "trained", "random", "shared", "sustained")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -85,6 +86,8 @@ def _requested_group(group: str, args: argparse.Namespace) -> Iterator[Case]:
         cases = trained(_trained_layers(args), args.device)
     elif group == "random":
         cases = _real_work.random_calls(args.seed)
+    elif group == "latent":
+        cases = latent()
     else:
         cases = getattr(_real_work, group)()
     if args.device == "cuda":
@@ -142,6 +145,8 @@ def _measure_or_fail(case: Case, args: argparse.Namespace) -> Measurement:
     try:
         if args.device == "cuda":
             torch.cuda.empty_cache()
+        if isinstance(case, LatentCase):
+            return measure_latent(case, args.device, args.also)
         return measure(case, args.device, args.also)
     except Exception as error:  # the other cases are still worth their time
         return Measurement(case.group, case.name, results={"rapt": refusal_for(error)})

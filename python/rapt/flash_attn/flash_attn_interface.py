@@ -12,6 +12,7 @@ from torch import Tensor
 from .._attention import attention
 from .._cache import append
 from .._frameworks import SCALES
+from ._latent import joined
 
 __all__ = [
     "flash_attn_func",
@@ -38,8 +39,11 @@ def _attend(
     alibi: Tensor | None,
     deterministic: bool,
     with_lse: bool,
+    qv: Tensor | None = None,
     **more: Any,
 ) -> tuple[Tensor, Any]:
+    if qv is not None:
+        q, k, v = joined(qv, q, k, v)
     left, right = (side if side >= 0 else None for side in window)
     result = attention(
         q,

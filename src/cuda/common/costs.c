@@ -47,7 +47,8 @@ double rapt_estimate_bytes(const Problem *p) {
     int32_t sequences;
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const Range keys = visible_keys(p, &s, 0, s.q_len - 1);
-    const double rows = (double)p->heads * s.q_len + (double)p->kv_heads * (keys.end - keys.begin);
+    const double read = p->indices.dtype ? (double)s.q_len * p->listed_keys : keys.end - keys.begin;
+    const double rows = (double)p->heads * s.q_len + p->kv_heads * read;
     return rows * sequences * (p->qk_width + p->v_width) * dtype_bytes(p->q.dtype);
 }
 

@@ -2,7 +2,8 @@
  *
  * The rows of a K/V head are its (position, head in the group) pairs, heads innermost. A DecodeTile
  * is one KV split of one tile of those rows, and is one block's work. A sequence's are in the order
- * (split, K/V head, tile of rows). */
+ * (split, K/V head, tile of rows). With indices a tile has one position, and its keys are slots of
+ * that one's list. */
 #pragma once
 
 #include "cuda/common/params.h"
@@ -38,6 +39,7 @@ typedef struct DecodeParams {
     bool out_takes_quads, gathers_cache;
     int32_t split_blocks; /* the most key blocks in a split; 0 if the device must work it out */
     Partials partials;
+    int32_t combine_shift; /* the combine kernel has 2^this blocks for each stored tile */
 } DecodeParams;
 
 typedef struct Demand {
@@ -46,10 +48,33 @@ typedef struct Demand {
     int32_t end;
 } Demand;
 
+/* A kernel that is never given indices says so, and starts sooner. */
+#ifndef TAKES_INDICES
+#define TAKES_INDICES 1
+#endif
+
+SHARED_INLINE bool walks_lists(const Problem *p) { return TAKES_INDICES && p->indices.dtype; }
+
+/* Of one K/V head. */
+SHARED_INLINE int32_t count_row_tiles(const Problem *p, uint32_t queries, uint32_t tile_rows) {
+    const uint32_t lists = walks_lists(p) ? queries : 1, each = walks_lists(p) ? 1 : queries;
+    return (int32_t)(lists * ((each * p->group + tile_rows - 1) / tile_rows));
+}
+
+SHARED_INLINE int32_t most_keys_to_walk(const Problem *p) {
+    return walks_lists(p) ? p->listed_keys : p->k_len;
+}
+
+/* For the queries in [first, last]. */
+SHARED_INLINE Range keys_to_walk(const Problem *p, const Sequence *s, int32_t first, int32_t last) {
+    const Range slots = {0, (s->k_len > 0) * p->listed_keys};
+    return walks_lists(p) ? slots : visible_keys(p, s, first, last);
+}
+
 SHARED_INLINE Demand demand_of(const Problem *p, const Sequence *s, int32_t tile_rows) {
-    const Range keys = visible_keys(p, s, 0, s->q_len - 1);
-    const uint32_t rows = s->q_len * p->group, first = (uint32_t)keys.begin / KEY_BLOCK;
-    const Demand demand = {(int32_t)((rows + tile_rows - 1) / tile_rows), (int32_t)first,
+    const Range keys = keys_to_walk(p, s, 0, s->q_len - 1);
+    const uint32_t first = (uint32_t)keys.begin / KEY_BLOCK;
+    const Demand demand = {count_row_tiles(p, s->q_len, tile_rows), (int32_t)first,
                            (int32_t)(((uint32_t)keys.end + KEY_BLOCK - 1) / KEY_BLOCK - first),
                            keys.end};
     return demand;

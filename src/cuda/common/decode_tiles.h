@@ -5,6 +5,18 @@
 #include "cuda/common/lanes.h"
 #include "cuda/common/row_total.h"
 
+/* Gives a tile of a known sequence its rows. `number` counts within the K/V head. */
+DEVICE void place_rows(const Problem *p, DecodeTile *work, uint32_t number, int32_t tile_rows) {
+    int32_t end = work->sequence.q_len * p->group;
+    work->first_row = (int32_t)number * tile_rows;
+    if (walks_lists(p)) {
+        const uint32_t each = count_row_tiles(p, 1, tile_rows);
+        end = (int32_t)(number / each + 1) * p->group;
+        work->first_row = end - p->group + (int32_t)(number % each) * tile_rows;
+    }
+    work->rows = min_i32(tile_rows, end - work->first_row);
+}
+
 DEVICE DecodeTile tile_of_sequence(const DecodeParams *params, int32_t index, uint32_t number,
                                    int32_t split_blocks) {
     const Problem *p = &params->problem;
@@ -15,10 +27,10 @@ DEVICE DecodeTile tile_of_sequence(const DecodeParams *params, int32_t index, ui
     const Demand demand = demand_of(p, &work.sequence, params->tile_rows);
     work.splits = count_splits(demand, split_blocks);
     work.split_stride = demand.tiles * p->kv_heads;
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a sequence that has a tile has rows
     work.split = (int32_t)(number / work.split_stride);
     work.kv_head = (int32_t)(number % work.split_stride / demand.tiles);
-    work.first_row = (int32_t)(number % demand.tiles) * params->tile_rows;
-    work.rows = min_i32(params->tile_rows, work.sequence.q_len * p->group - work.first_row);
+    place_rows(p, &work, number % demand.tiles, params->tile_rows);
     const uint32_t key_blocks = (uint32_t)(demand.key_blocks + work.splits - 1) / work.splits;
     const uint32_t begin = (demand.first_block + work.split * key_blocks) * KEY_BLOCK;
     work.keys.begin = (int32_t)min_i64(begin, demand.end);

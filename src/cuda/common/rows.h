@@ -5,7 +5,8 @@
 #include "core/dropout.h"
 #include "cuda/common/lanes.h"
 
-enum { SCORE_COUNT = TILE_KEYS / 2, VALUE_COUNT = V_WIDTH / 2 };
+/* Of values wider than 256, a warp that finds scores has a quarter. */
+enum { SCORE_COUNT = TILE_KEYS / 2, VALUE_COUNT = V_WIDTH / (V_WIDTH > 256 ? 8 : 2) };
 
 /* Accumulator i belongs to this one of the thread's rows, and to this column past quad_column. */
 DEVICE int32_t row_of(int32_t i) { return i / 2 % 2; }

@@ -8,6 +8,7 @@
  *              `e4m3` reads an FP8 cache, and multiplies in fp16 for queries of either 16-bit type.
  *   key warps  share the keys of the same rows.
  *   scores     `plain` applies bounds and masks. `score_mods` also takes SCORE_MOD_FEATURES.
+ *              `listed` is the same for calls with indices.
  *   weights    `rounded` to the input's type, or `precise`, which can add what that left out.
  *
  * Lines go from the narrowest and the plainest. The family defines SERVED(scores) as its
@@ -21,6 +22,7 @@ enum {
     COMMON_FEATURES = FEATURE_BOUNDS | FEATURE_SINKS | FEATURE_OFFSETS,
     FEATURES_OF_plain = 0,
     FEATURES_OF_score_mods = SCORE_MOD_FEATURES & ~FEATURE_BATCH_INVARIANT,
+    FEATURES_OF_listed = FEATURES_OF_score_mods | FEATURE_INDICES,
     FEATURES_OF_rounded = 0,
     FEATURES_OF_precise = FEATURE_PRECISE,
     /* Parts are copies, so they take no cache. Nor can they precede a backward pass, where huge
@@ -70,7 +72,7 @@ enum {
      rows,                                                                                       \
      keys,                                                                                       \
      key_warps,                                                                                  \
-     FEATURES_OF_##element & FEATURE_FP8_KV},
+     (FEATURES_OF_##element & FEATURE_FP8_KV) | (FEATURES_OF_##scores & FEATURE_INDICES)},
 #define NAME_AND_ID(name) #name, KERNEL_##name
 
 static inline bool has_score_mods(const Variant *variant) {

@@ -117,6 +117,7 @@ DEVICE void start_row_products(float *scores, const Vector *left, const Vector *
                      i > 0 || accumulate);
 }
 
+#if V_WIDTH <= 256
 /* Part of a batch: sums (+)= weights (V_WIDTH columns of a tile of TILE_KEYS). */
 DEVICE void start_weighted_rows(float *sums, const uint32_t *weights, const Vector *tile,
                                 bool accumulate) {
@@ -126,3 +127,4 @@ DEVICE void start_weighted_rows(float *sums, const uint32_t *weights, const Vect
         wgmma_registers(V_WIDTH, sums, weights + 4 * i, descriptor(b + i * 16 * ROW_VECTORS),
                         i > 0 || accumulate);
 }
+#endif

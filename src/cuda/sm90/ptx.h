@@ -44,7 +44,7 @@ DEVICE void barrier_wait(Barrier *barrier, uint32_t parity) {
 #ifdef RAPT_BARRIER_TIMEOUT
     asm volatile("{ .reg .pred p; .reg .u32 n; mov.u32 n, 0;\n"
                  "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra done;\n"
-                 "add.u32 n, n, 1; setp.gt.u32 p, n, 4000000; @p st.shared.u32 [0xfffff0], n;\n"
+                 "add.u32 n, n, 1; setp.gt.u32 p, n, 4000000; @p st.shared.u32 [n], n;\n"
                  "bra again; done: }" ::"r"(shared_address(barrier)),
                  "r"(parity)
                  : "memory");
@@ -176,6 +176,8 @@ DEVICE void pin_words(uint32_t *words, int32_t count) {
 /* The same with an M-major A and an N-major B. */
 #define wgmma_transposed(n, sums, a, b, accumulate) \
     JOIN(wgmma_transposed_, n)(sums, a, b, accumulate)
+/* The same with a K-major A and an N-major B. */
+#define wgmma_mixed(n, sums, a, b, accumulate) JOIN(wgmma_mixed_, n)(sums, a, b, accumulate)
 /* The same with A in four registers and an N-major B. */
 #define wgmma_registers(n, sums, a, b, accumulate) JOIN(wgmma_registers_, n)(sums, a, b, accumulate)
 /* The same with A in four registers and a K-major B. */

@@ -53,6 +53,10 @@
         asm volatile(WGMMA(n, i0) "%" #i1 ", %" #i2 ", p, 1, 1, 1, 1; }" \
                      : SUMS_##n : "r"(accumulate), "l"(a), "l"(b)); \
     } \
+    DEVICE void wgmma_mixed_##n(float *d, uint64_t a, uint64_t b, int32_t accumulate) { \
+        asm volatile(WGMMA(n, i0) "%" #i1 ", %" #i2 ", p, 1, 1, 0, 1; }" \
+                     : SUMS_##n : "r"(accumulate), "l"(a), "l"(b)); \
+    } \
     DEVICE void wgmma_registers_##n(float *d, const uint32_t *a, uint64_t b, int32_t accumulate) { \
         asm volatile(WGMMA(n, i0) "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1, 1; }" \
                      : SUMS_##n \

@@ -26,6 +26,9 @@ rapt_status rapt_run_decode_tiles(void *argument, const Launch *launch, const Ru
 }
 
 void rapt_add_combine(Plan *plan, const DecodeParams *params, int64_t count) {
-    rapt_add_launch(plan, LAUNCH(combine, rapt_run_decode_tiles, count, COMBINE_THREADS), params,
-                    sizeof *params);
+    DecodeParams own = *params;
+    if (own.problem.v_width > 256 && own.partials.tiles) own.combine_shift = 2;
+    rapt_add_launch(
+        plan, LAUNCH(combine, rapt_run_decode_tiles, count << own.combine_shift, COMBINE_THREADS),
+        &own, sizeof own);
 }

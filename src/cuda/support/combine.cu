@@ -58,13 +58,17 @@ DEVICE Partial gather(const DecodeParams *params, const DecodeTile *work, int32_
 
 DEVICE void combine_share(const DecodeParams *params, const DecodeTile *work, int32_t number) {
     const Problem *p = &params->problem;
-    const int32_t quads = quads_in_row(p),
-                  share = (work->rows * quads + work->splits - 1) / work->splits;
-    const int32_t end = min_i32((work->split + 1) * share, work->rows * quads);
+    const int32_t blocks = work->splits << params->combine_shift,
+                  block = work->split << params->combine_shift |
+                          (block_index() & ((1 << params->combine_shift) - 1));
+    const int32_t quads = quads_in_row(p), share = (work->rows * quads + blocks - 1) / blocks;
+    const int32_t end = min_i32((block + 1) * share, work->rows * quads);
     /* The lanes that share one quad. */
-    const int32_t lanes =
+    int32_t lanes =
         min_i32(1 << highest_bit(2 * ((work->splits + IN_FLIGHT - 1) / IN_FLIGHT) - 1), WARP);
-    int32_t first = work->split * share;
+    if (params->combine_shift) /* long shares are better read along their rows */
+        lanes = min_i32(lanes, max_i32(COMBINE_THREADS >> highest_bit(share), 1));
+    int32_t first = block * share;
     do {
         const int32_t own = first + thread_index() / lanes,
                       real = min_i32(own, work->rows * quads - 1);
@@ -85,7 +89,8 @@ KERNEL(KERNEL_NAME, DecodeParams, COMBINE_THREADS, 1) {
     pdl_launch_dependents();
     if (params.partials.tiles) pdl_wait();
     NO_UNROLL
-    for (int32_t number = block_index();; number += block_count()) {
+    for (int32_t number = block_index() >> params.combine_shift;;
+         number += block_count() >> params.combine_shift) {
         const DecodeTile work =
             params.partials.tiles ? params.partials.tiles[number] : find_even_tile(&params);
         if (work.splits > 1) combine_share(&params, &work, number);

@@ -27,11 +27,6 @@ static int32_t l2_group_pairs(const Problem *p, const Device *device, bool batch
     return rapt_is_uniform(p) ? p->group : (int32_t)min_i64(fitting * p->group, pairs);
 }
 
-static Divisor divisor_of(int32_t value) {
-    const uint32_t shift = value > 1 ? 63 - __builtin_clz(value - 1) : 31;
-    return (Divisor){value, (uint32_t)ceil_div(INT64_C(1) << shift, max_i32(value, 1)), shift};
-}
-
 void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs) {
     Schedule *schedule = &params->schedule;
     schedule->l2_group_tiles = divisor_of(pairs * schedule->slots);

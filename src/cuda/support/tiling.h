@@ -7,6 +7,11 @@ static inline int64_t count_work_tiles(const Problem *p, int32_t tile_rows) {
     return (int64_t)p->batch * p->heads * query_slots(p, tile_rows);
 }
 
+static inline Divisor divisor_of(int32_t value) {
+    const uint32_t shift = value > 1 ? 63 - __builtin_clz(value - 1) : 31;
+    return (Divisor){value, (uint32_t)ceil_div(INT64_C(1) << shift, max_i32(value, 1)), shift};
+}
+
 /* NULL if tiles can be counted in 32 bits. */
 const char *rapt_size_refusal(const Request *request);
 

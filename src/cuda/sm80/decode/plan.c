@@ -20,21 +20,23 @@ enum { EVEN_SPLIT_BLOCKS = 2 * SHORT_SPLIT_BLOCKS };
 /* If every sequence had as many queries as a short one can. */
 static int64_t count_short_tiles(const Problem *p, int32_t tile_rows) {
     return p->kv_heads * (p->sequences + (p->q_offsets.dtype ? 2L : 0)) *
-           ceil_div((int64_t)min_i32(p->q_len, most_short_queries(p)) * p->group, tile_rows);
+           count_row_tiles(p, min_i32(p->q_len, most_short_queries(p)), tile_rows);
 }
 
 /* Of rows. For packed sequences, the most that there can be. */
 static int64_t count_tiles(const Problem *p, int32_t tile_rows) {
     const int64_t rows = (int64_t)p->q_len * p->group;
-    const int64_t tiles = p->kv_heads * (p->q_offsets.dtype ? rows / tile_rows + p->sequences + 2
-                                                            : p->batch * ceil_div(rows, tile_rows));
+    const int64_t tiles =
+        p->kv_heads * (p->q_offsets.dtype && !p->indices.dtype
+                           ? rows / tile_rows + p->sequences + 2
+                           : (int64_t)p->batch * count_row_tiles(p, p->q_len, tile_rows));
     return p->first_skipped ? min_i64(tiles, count_short_tiles(p, tile_rows)) : tiles;
 }
 
 static int64_t count_typical_tiles(const Problem *p, int32_t tile_rows) {
     int32_t sequences;
     const Sequence s = rapt_typical_sequence(p, &sequences);
-    return (int64_t)sequences * p->kv_heads * ceil_div((int64_t)s.q_len * p->group, tile_rows);
+    return (int64_t)sequences * p->kv_heads * count_row_tiles(p, s.q_len, tile_rows);
 }
 
 /* Long sequences are split only while their tiles leave the GPU idle, which bounds the workspace.
@@ -45,10 +47,23 @@ static int64_t most_tiles_to_split(const Problem *p, const Device *device, int32
                                : device->processors);
 }
 
+/* Hopper holds two for each multiprocessor, and most other GPUs one. */
+static int64_t count_resident_blocks(const Device *device) {
+    return (int64_t)device->processors *
+           (device->shared_bytes / (DECODE_STAGES * DECODE_STAGE_BYTES));
+}
+
+static bool is_wide(const Problem *p) { return max_i32(p->qk_width, p->v_width) > 256; }
+
+/* A wide block's steps are too slow to keep its multiprocessor's share of the memory bus busy. */
+static int32_t count_processors(const Request *r) {
+    return is_wide(&r->problem) ? (int32_t)count_resident_blocks(&r->device) : r->device.processors;
+}
+
 /* No tile's last split counts towards those that choose_split_blocks aims for. */
 static int64_t most_splits(const Request *r, int64_t tiles) {
-    const double each = (double)ceil_div(r->problem.k_len, KEY_BLOCK),
-                 processors = r->device.processors;
+    const double each = (double)ceil_div(most_keys_to_walk(&r->problem), KEY_BLOCK),
+                 processors = count_processors(r);
     const double aimed = fmin(
         fmax(processors, (double)tiles * each /
                              (is_ragged(&r->problem) ? SHORT_SPLIT_BLOCKS : EVEN_SPLIT_BLOCKS)),
@@ -64,12 +79,6 @@ static const char *refusal(const Request *r) {
     return rapt_size_refusal(r);
 }
 
-/* Hopper holds two for each multiprocessor, and most other GPUs one. */
-static int64_t count_resident_blocks(const Device *device) {
-    return (int64_t)device->processors *
-           (device->shared_bytes / (DECODE_STAGES * DECODE_STAGE_BYTES));
-}
-
 static int64_t most_even_splits(const Request *r, const Variant *v) {
     return (v->rows == WARP_ROWS ? 3L : r->problem.group > 2 ? 2L : 1L) * r->device.processors;
 }
@@ -78,7 +87,7 @@ static int64_t most_even_splits(const Request *r, const Variant *v) {
 static int32_t even_split_blocks(const Request *r, const Variant *v, const Sequence *s,
                                  int64_t tiles, int32_t *splits) {
     const Problem *p = &r->problem;
-    const int32_t processors = r->device.processors;
+    const int32_t processors = count_processors(r);
     const Demand demand = demand_of(p, s, WARP_ROWS);
     int32_t blocks =
         choose_split_blocks((float)tiles * (float)demand.key_blocks, processors, EVEN_SPLIT_BLOCKS);
@@ -103,19 +112,21 @@ static double estimate(const Request *r, const Variant *v, Load load, int32_t sp
            (splits > 1 ? costs->combine + costs->partial * split.tiles * v->rows * v->v_width : 0);
 }
 
-/* No other family reads an FP8 cache at speed. */
-static bool takes_prefills(const Problem *p) { return p->features & FEATURE_FP8_KV; }
+/* No other family of every GPU serves these at speed. */
+static bool takes_prefills(const Problem *p) {
+    return p->features & (FEATURE_FP8_KV | FEATURE_INDICES) || p->shares_kv;
+}
 
 /* Two small tiles, the second served by the L2 cache, beat a large one that is half empty. Ragged
  * calls with no heads to pack would seldom gain, but would all have to reserve for large ones. */
 static bool suits_large_tiles(const Problem *p, int64_t queries) {
-    if (dtype_bytes(p->q.dtype) != 2) return false;
+    if (dtype_bytes(p->q.dtype) != 2 || is_wide(p) || p->indices.dtype) return false;
     return p->batch_invariant || (queries * p->group > 2L * WARP_ROWS &&
                                   (p->group > 2 || !is_ragged(p) || takes_prefills(p)));
 }
 
 static bool may_split(const Problem *p) {
-    return p->k_len > KEY_BLOCK && !p->batch_invariant &&
+    return most_keys_to_walk(p) > KEY_BLOCK && !p->batch_invariant &&
            !(is_ragged(p) && p->sequences > MOST_RAGGED_SEQUENCES);
 }
 
@@ -124,8 +135,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     int32_t sequences, splits;
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t mean = p->q_len / (p->q_offsets.dtype ? max_i32(p->sequences, 1) : 1);
-    if (p->batch_invariant && !r->backend && !(p->features & (FEATURE_FP8_KV | FEATURE_TREE_MASK)))
-        return 0;
+    if (p->batch_invariant && !r->backend && !takes_prefills(p) && !p->tree_size) return 0;
     /* Every block would read all the lengths, even if there were no long sequence. */
     if (is_long_part(p) && mean <= MOST_SHORT_QUERIES && r->has_workspace && !takes_prefills(p))
         return 0;
@@ -133,6 +143,9 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
         suits_large_tiles(p, is_long_part(p) ? s.q_len : min_i32(s.q_len, mean)))
         return 0;
     Load load = rapt_estimate_load(p, max_i32(v->rows / p->group, 1), v->keys * v->key_warps);
+    if (p->indices.dtype)
+        load.most = load.mean =
+            (double)ceil_div(p->listed_keys + 1L, (int64_t)v->keys * v->key_warps);
     load.tiles = (double)count_typical_tiles(p, v->rows);
     even_split_blocks(r, v, &s, (int64_t)load.tiles, &splits);
     offers[0].time = estimate(r, v, load, 1);
@@ -155,7 +168,7 @@ static int32_t shared_bytes(const Device *device, int64_t blocks) {
 static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Problem *p = &r->problem;
     const Variant *v = chosen->variant;
-    DecodeParams params = {*p, scaling_of(p, has_score_mods(v)), v->rows, r->device.processors,
+    DecodeParams params = {*p, scaling_of(p, has_score_mods(v)), v->rows, count_processors(r),
                            .out_takes_quads = takes_four_elements(&p->out, p->v_width)};
     params.gathers_cache = rapt_make_readable_or_gather(plan, r, v, &params.problem);
     const int64_t tiles = count_tiles(p, v->rows);
@@ -170,17 +183,17 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     }
     const bool combines = chosen->splits != 1;
     if (combines)
-        params.partials =
-            rapt_take_partials(&plan->arena, blocks, v->rows, p->v_width, is_ragged(p));
+        params.partials = rapt_take_partials(&plan->arena, blocks, v->rows, p->v_width,
+                                             is_ragged(p) || is_wide(p));
     params.most_tiles = (int32_t)blocks;
     /* A spare block takes microseconds to find that it is, so further tiles go to the same blocks.
      */
     if (p->q_offsets.dtype)
         blocks =
             min_i64(blocks, most_splits(r, count_typical_tiles(p, v->rows) + 2L * p->kv_heads));
-    Launch launch =
-        launch_of(v, rapt_run_decode_tiles, blocks, WARP * v->key_warps * v->rows / WARP_ROWS,
-                  shared_bytes(&r->device, blocks));
+    Launch launch = launch_of(v, rapt_run_decode_tiles, blocks,
+                              is_wide(p) ? WARPGROUP : WARP * v->key_warps * v->rows / WARP_ROWS,
+                              shared_bytes(&r->device, blocks));
     if (p->first_skipped)
         launch.note = p->first_skipped > MOST_SHORT_QUERIES + 1 ? "sequences with trees"
                                                                 : "sequences of up to 16 queries";
@@ -194,12 +207,12 @@ static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t uns
     if (p->q_offsets.dtype && v->rows > WARP_ROWS &&
         !takes_prefills(p)) /* more would not fill half of each tile */
         p->sequences = (int32_t)min_i64(p->sequences, (int64_t)p->q_len * p->group / (v->rows / 2));
-    if (p->batch_invariant || p->k_len <= KEY_BLOCK) return unsplit_bytes;
+    if (p->batch_invariant || most_keys_to_walk(p) <= KEY_BLOCK) return unsplit_bytes;
     int64_t splits = most_splits(
         r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)));
     if (!is_ragged(p)) splits = min_i64(splits, most_even_splits(r, v));
     Arena arena = {NULL, unsplit_bytes};
-    rapt_take_partials(&arena, splits, v->rows, p->v_width, is_ragged(p));
+    rapt_take_partials(&arena, splits, v->rows, p->v_width, is_ragged(p) || is_wide(p));
     return arena.used;
 }
 

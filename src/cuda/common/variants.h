@@ -8,7 +8,8 @@
  *              `e4m3` reads an FP8 cache, and multiplies in fp16 for queries of either 16-bit type.
  *   key warps  share the keys of the same rows.
  *   scores     `plain` applies bounds and masks. `blocks` is the same for calls with a block
- *              mask. `score_mods` takes that or not, and also SCORE_MOD_FEATURES.
+ *              mask. `score_mods` takes that or not, and also SCORE_MOD_FEATURES. `listed` is the
+ *              same for calls with indices.
  *   weights    `rounded` to the input's type, or `precise`, which can add what that left out.
  *
  * Lines go from the narrowest and the plainest. The family defines SERVED(scores) as its
@@ -23,6 +24,7 @@ enum {
     FEATURES_OF_plain = 0,
     FEATURES_OF_blocks = 0,
     FEATURES_OF_score_mods = SCORE_MOD_FEATURES & ~FEATURE_BATCH_INVARIANT,
+    FEATURES_OF_listed = FEATURES_OF_score_mods | FEATURE_INDICES,
     FEATURES_OF_rounded = 0,
     FEATURES_OF_precise = FEATURE_PRECISE,
     /* Parts are copies, so they take no cache. Nor can they precede a backward pass, where huge
@@ -38,7 +40,8 @@ enum {
 enum {
     BLOCKS_OF_plain,
     BLOCKS_OF_blocks = FEATURE_BLOCK_MASK,
-    BLOCKS_OF_score_mods = FEATURE_BLOCK_MASK
+    BLOCKS_OF_score_mods = FEATURE_BLOCK_MASK,
+    BLOCKS_OF_listed = FEATURE_BLOCK_MASK
 };
 
 enum {
@@ -79,7 +82,8 @@ enum {
      rows,                                                                                       \
      keys,                                                                                       \
      key_warps,                                                                                  \
-     (FEATURES_OF_##element & FEATURE_FP8_KV) | (FEATURES_OF_##scores ? 0 : BLOCKS_OF_##scores)},
+     (FEATURES_OF_##element & FEATURE_FP8_KV) |                                                  \
+         (FEATURES_OF_##scores ? FEATURES_OF_##scores & FEATURE_INDICES : BLOCKS_OF_##scores)},
 #define NAME_AND_ID(name) #name, KERNEL_##name
 
 static inline bool has_score_mods(const Variant *variant) {

@@ -20,9 +20,9 @@ typedef struct StageQueue {
     uint32_t flags; /* of the 32 aligned stages around the latest, from the last */
 } StageQueue;
 
-/* Taller tiles would spill. */
+/* Taller tiles would spill, and listed keys are looked up one by one. */
 DEVICE bool has_block_mask(const Problem *p) {
-    return SCORE_MODS && TILE_ROWS == WARP_ROWS && p->block_mask.dtype;
+    return SCORE_MODS && !LISTED && TILE_ROWS == WARP_ROWS && p->block_mask.dtype;
 }
 
 enum { STAGE_KEPT = 1, STAGE_CUT = 2 };

@@ -12,7 +12,10 @@ enum { DECODE_STAGES = 3, DECODE_STAGE_BYTES = 32 << 10, COMBINE_THREADS = 128 }
 enum {
     KEY_BLOCK = 128 /* splits begin on multiples of it */,
     MOST_SPLITS_PER_PROCESSOR = 3,
-    SHORT_SPLIT_BLOCKS = 8
+    SHORT_SPLIT_BLOCKS = 8,
+    MOST_RAGGED_SPLITS_PER_PROCESSOR = 8,
+    MOST_RAGGED_SEQUENCES =
+        1024 /* whose splits the device works out, as every block reads all the lengths */
 };
 
 typedef struct DecodeTile {
@@ -47,6 +50,9 @@ typedef struct Demand {
     int32_t first_block, key_blocks;
     int32_t end;
 } Demand;
+
+/* So many sequences' lie in shared memory while a block finds its tile. */
+enum { KEPT_DEMANDS = MOST_RAGGED_SEQUENCES + 2 };
 
 /* A kernel that is never given indices says so, and starts sooner. */
 #ifndef TAKES_INDICES
@@ -88,6 +94,15 @@ SHARED_INLINE int32_t choose_split_blocks(float total, int32_t processors, float
     return (int32_t)fminf(fmaxf(fminf(even, short_split), even / MOST_SPLITS_PER_PROCESSOR),
                           0x1p24F) +
            1;
+}
+
+/* The same where only the device knows the lengths. Two tiles for each multiprocessor run at once.
+ * Beyond that they stay short, as one that starts late cannot fill the memory bus by itself. */
+SHARED_INLINE int32_t choose_ragged_blocks(float total, int32_t processors) {
+    const float even = total / (float)processors;
+    const float wanted =
+        fmaxf(fminf(even, SHORT_SPLIT_BLOCKS), fminf(even / 2, 2 * SHORT_SPLIT_BLOCKS));
+    return (int32_t)fminf(fmaxf(wanted, even / MOST_RAGGED_SPLITS_PER_PROCESSOR), 0x1p24F) + 1;
 }
 
 SHARED_INLINE int32_t count_splits(Demand demand, int32_t split_blocks) {

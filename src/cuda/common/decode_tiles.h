@@ -48,36 +48,42 @@ DEVICE DecodeTile find_even_tile(const DecodeParams *params) {
     return work;
 }
 
-DEVICE Demand lane_demand(const DecodeParams *params, int32_t first, int32_t end) {
-    const Demand none = {0, 0, 0, 0};
-    if (first + lane_index() >= end) return none;
-    const Sequence s = sequence_at(&params->problem, first + lane_index());
+DEVICE Demand demand_at(const DecodeParams *params, int32_t index) {
+    const Sequence s = sequence_at(&params->problem, index);
     return demand_of(&params->problem, &s, params->tile_rows);
 }
 
-/* Each warp adds up the lengths, and then counts tiles up to the one with this number. */
-DEVICE DecodeTile find_ragged_tile(const DecodeParams *params, uint32_t number) {
+/* The block's threads read a length each. Each warp adds those up, and then counts tiles up to the
+ * one with this number. */
+DEVICE DecodeTile find_ragged_tile(const DecodeParams *params, uint32_t number, int32_t threads) {
     const Problem *p = &params->problem;
     const int32_t begin = p->q_offsets.dtype ? -1 : 0, end = p->sequences - begin;
+    Demand *kept = (Demand *)shared_memory();
+    const int32_t count = min_i32(end - begin, KEPT_DEMANDS);
+    NO_UNROLL
+    for (int32_t i = thread_index(); i < count; i += threads)
+        kept[i] = demand_at(params, begin + i);
+    sync_block();
     float total = 0;
-    for (int32_t first = begin; !params->split_blocks && first < end; first += WARP) {
-        const Demand demand = lane_demand(params, first, end);
-        total += (float)demand.tiles * (float)demand.key_blocks;
-    }
+    NO_UNROLL
+    for (int32_t i = lane_index(); i < count; i += WARP)
+        total = fmaf((float)kept[i].tiles, (float)kept[i].key_blocks, total);
     UNROLL
     for (int32_t mask = 1; mask < WARP; mask *= 2)
         total += shuffle_xor_float(total, mask);
-    const int32_t split_blocks = params->split_blocks
-                                     ? params->split_blocks
-                                     : choose_split_blocks(total * (float)p->kv_heads,
-                                                           params->processors, SHORT_SPLIT_BLOCKS);
+    const int32_t split_blocks =
+        params->split_blocks ? params->split_blocks
+                             : choose_ragged_blocks(total * (float)p->kv_heads, params->processors);
 
     uint32_t before = 0, in_sequence = 0;
     int32_t sequence = end;
     for (int32_t first = begin;
          first < end && before <= number + (params->most_tiles > block_count() ? block_count() : 0);
          first += WARP) {
-        const Demand demand = lane_demand(params, first, end);
+        const int32_t index = first + lane_index();
+        Demand demand = {0};
+        if (index < end)
+            demand = index - begin < count ? kept[index - begin] : demand_at(params, index);
         const uint32_t own = demand.tiles * p->kv_heads * count_splits(demand, split_blocks);
         const uint32_t through = before + warp_prefix_sum(own),
                        holder = warp_ballot(number - (through - own) < own);
@@ -87,6 +93,7 @@ DEVICE DecodeTile find_ragged_tile(const DecodeParams *params, uint32_t number) 
         }
         before = shuffle(through, WARP - 1);
     }
+    sync_block();
     const DecodeTile spare = {{0}};
     if (sequence == end) return spare;
     DecodeTile work = tile_of_sequence(params, sequence, in_sequence, split_blocks);
@@ -96,6 +103,13 @@ DEVICE DecodeTile find_ragged_tile(const DecodeParams *params, uint32_t number) 
     if (first < 0 || first + (work.splits - 1L) * work.split_stride >= params->most_tiles)
         work.splits = 0;
     return work;
+}
+
+/* For a whole block of so many threads. It overwrites the start of shared memory. */
+DEVICE DecodeTile find_decode_tile(const DecodeParams *params, int32_t number, int32_t threads) {
+    return params->split_blocks && !params->problem.q_offsets.dtype
+               ? find_even_tile(params)
+               : find_ragged_tile(params, number, threads);
 }
 
 DEVICE int32_t position_of(const Problem *p, const DecodeTile *work, int32_t row) {

@@ -29,6 +29,8 @@ void rapt_add_combine(Plan *plan, const DecodeParams *params, int64_t count) {
     DecodeParams own = *params;
     if (own.problem.v_width > 256 && own.partials.tiles) own.combine_shift = 2;
     rapt_add_launch(
-        plan, LAUNCH(combine, rapt_run_decode_tiles, count << own.combine_shift, COMBINE_THREADS),
+        plan,
+        LAUNCH(combine, rapt_run_decode_tiles, count << own.combine_shift, COMBINE_THREADS,
+               own.partials.tiles || !is_ragged(&own.problem) ? 0 : KEPT_DEMANDS * sizeof(Demand)),
         &own, sizeof own);
 }

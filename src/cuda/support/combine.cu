@@ -87,14 +87,17 @@ DEVICE void combine_share(const DecodeParams *params, const DecodeTile *work, in
 
 KERNEL(KERNEL_NAME, DecodeParams, COMBINE_THREADS, 1) {
     pdl_launch_dependents();
+    /* The lengths may be read at once, as the decode kernel has waited for their writer. */
     if (params.partials.tiles) pdl_wait();
     NO_UNROLL
     for (int32_t number = block_index() >> params.combine_shift;;
          number += block_count() >> params.combine_shift) {
-        const DecodeTile work =
-            params.partials.tiles ? params.partials.tiles[number] : find_even_tile(&params);
+        const DecodeTile work = params.partials.tiles
+                                    ? params.partials.tiles[number]
+                                    : find_decode_tile(&params, number, COMBINE_THREADS);
         if (work.splits > 1) combine_share(&params, &work, number);
         if (!work.has_successor) break;
     }
-    pdl_wait(); /* or a grid with nothing to combine could end before the one that it follows */
+    if (block_index() == 0)
+        pdl_wait(); /* or a grid with nothing to combine could end before the one that it follows */
 }

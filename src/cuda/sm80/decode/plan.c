@@ -12,8 +12,7 @@ static const Variant variants[] = {
 #include "cuda/sm80/decode/variants.h"
     {0}};
 
-/* Where the device deals out the work, every block reads all the lengths. */
-enum { MOST_RAGGED_SEQUENCES = 1024, UNSPLIT_BLOCKS = INT32_MAX / KEY_BLOCK + 1 };
+enum { UNSPLIT_BLOCKS = INT32_MAX / KEY_BLOCK + 1 };
 
 /* Even sequences have no long tail to fear, so their splits may be longer. */
 enum { EVEN_SPLIT_BLOCKS = 2 * SHORT_SPLIT_BLOCKS };
@@ -62,13 +61,13 @@ static int32_t count_processors(const Request *r) {
 }
 
 /* No tile's last split counts towards those that choose_split_blocks aims for. */
-static int64_t most_splits(const Request *r, int64_t tiles) {
+static int64_t most_splits(const Request *r, int64_t tiles, int32_t per_processor) {
     const double each = (double)ceil_div(most_keys_to_walk(&r->problem), KEY_BLOCK),
                  processors = count_processors(r);
     const double aimed = fmin(
         fmax(processors, (double)tiles * each /
                              (is_ragged(&r->problem) ? SHORT_SPLIT_BLOCKS : EVEN_SPLIT_BLOCKS)),
-        MOST_SPLITS_PER_PROCESSOR * processors);
+        per_processor * processors);
     return tiles + (int64_t)fmin(aimed + 1, (double)tiles * fmax(each - 1, 0));
 }
 
@@ -179,7 +178,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const int64_t tiles = count_tiles(p, v->rows);
     int64_t blocks = tiles * chosen->splits;
     if (chosen->splits == SPLITS_ON_DEVICE) {
-        blocks = most_splits(r, tiles);
+        blocks = most_splits(r, tiles, MOST_RAGGED_SPLITS_PER_PROCESSOR);
     } else {
         const Sequence whole = whole_sequence(p, 0);
         params.split_blocks = chosen->splits == 1
@@ -188,14 +187,13 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     }
     const bool combines = chosen->splits != 1;
     if (combines)
-        params.partials = rapt_take_partials(&plan->arena, blocks, v->rows, p->v_width,
-                                             is_ragged(p) || is_wide(p));
+        params.partials = rapt_take_partials(&plan->arena, blocks, v->rows, p->v_width, is_wide(p));
     params.most_tiles = (int32_t)blocks;
     /* A spare block takes microseconds to find that it is, so further tiles go to the same blocks.
      */
-    if (p->q_offsets.dtype)
-        blocks =
-            min_i64(blocks, most_splits(r, count_typical_tiles(p, v->rows) + 2L * p->kv_heads));
+    if (p->q_offsets.dtype || chosen->splits == SPLITS_ON_DEVICE)
+        blocks = min_i64(blocks, most_splits(r, count_typical_tiles(p, v->rows) + 2L * p->kv_heads,
+                                             MOST_SPLITS_PER_PROCESSOR));
     if (is_long_part(p) && !combines)
         blocks = min_i64(
             blocks, max_i64(count_typical_tiles(p, v->rows), count_resident_blocks(&r->device)));
@@ -217,10 +215,11 @@ static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t uns
         p->sequences = (int32_t)min_i64(p->sequences, (int64_t)p->q_len * p->group / (v->rows / 2));
     if (p->batch_invariant || most_keys_to_walk(p) <= KEY_BLOCK) return unsplit_bytes;
     int64_t splits = most_splits(
-        r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)));
+        r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)),
+        is_ragged(p) ? MOST_RAGGED_SPLITS_PER_PROCESSOR : MOST_SPLITS_PER_PROCESSOR);
     if (!is_ragged(p)) splits = min_i64(splits, most_even_splits(r, v));
     Arena arena = {NULL, unsplit_bytes};
-    rapt_take_partials(&arena, splits, v->rows, p->v_width, is_ragged(p) || is_wide(p));
+    rapt_take_partials(&arena, splits, v->rows, p->v_width, is_wide(p));
     return arena.used;
 }
 

@@ -2,7 +2,7 @@
 #include "cuda/runtime/tensor_map.h"
 #include "cuda/support/backward.h"
 
-#define SERVED(scores)                        \
+#define SERVED(scores)                                             \
     (BACKWARD_FEATURES | BLOCKS_OF_##scores | FEATURE_OWN_SCORES | \
      (FEATURES_OF_##scores & FEATURE_BIAS ? FEATURE_D_BIAS : 0))
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, qk_width

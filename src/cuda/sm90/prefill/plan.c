@@ -194,7 +194,8 @@ static rapt_status share(void *argument, const Launch *launch, const Run *run) {
 static bool may_share_processors(const Plan *plan, const Request *r, const Variant *v) {
     const Problem *p = &r->problem;
     return is_long_part(p) && !p->batch_invariant && r->has_workspace && !plan->arena.used &&
-           !(p->features & (FEATURE_MASK | FEATURE_BLOCK_MASK | FEATURE_BIAS)) && !has_odd_widths(p) &&
+           !(p->features & (FEATURE_MASK | FEATURE_BLOCK_MASK | FEATURE_BIAS)) &&
+           !has_odd_widths(p) &&
            2 * rapt_estimate_load(p, v->rows, v->keys).tiles > r->device.processors;
 }
 

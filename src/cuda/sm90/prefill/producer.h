@@ -91,7 +91,8 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
          * changes the bits, so timing must not have chosen the tile, as it may among packed ones.
          */
         const bool swaps = KEY_WARPS > 1 && !progress->steps && !params->tiled.schedule.counter &&
-                           !params->tiled.problem.q_offsets.dtype && !has_block_mask(&params->tiled);
+                           !params->tiled.problem.q_offsets.dtype &&
+                           !has_block_mask(&params->tiled);
         NO_UNROLL
         for (int32_t i = 0; i < KEY_WARPS; i++)
             announce_step(shared, progress->steps++, i == swaps ? step : twin);

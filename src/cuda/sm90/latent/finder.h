@@ -56,9 +56,9 @@ DEVICE uint32_t first_key_of(const Work *work, int32_t step) {
     return (uint32_t)work->tile.keys.begin + (uint32_t)step * TILE_KEYS;
 }
 
-/* Also gives the lane's keys, with -1 for those that no row sees. `work` is a copy of `stored`. */
-DEVICE Visibility find_visibility(const Problem *p, const Work *work, const Work *stored,
-                                  int32_t step, const Entry *listed, int32_t *keys) {
+/* Also gives the lane's keys, with -1 for those that no row sees. */
+DEVICE Visibility find_visibility(const Problem *p, const Work *work, int32_t step,
+                                  const Entry *listed, int32_t *keys) {
     const uint32_t first = first_key_of(work, step);
     bool is_plain = true;
     UNROLL
@@ -72,25 +72,11 @@ DEVICE Visibility find_visibility(const Problem *p, const Work *work, const Work
     Visibility visibility = {0, (int32_t)first, !is_plain && !p->indices.dtype};
     NO_UNROLL
     for (int32_t i = 0; !is_plain && i < LANE_KEYS; i++) {
-        const int32_t key = is_seen(p, stored, keys[0]) ? keys[0] : -1;
+        const int32_t key = is_seen(p, work, keys[0]) ? keys[0] : -1;
         keys[0] = keys[1], keys[1] = key;
     }
     visibility.present = warp_ballot(keys[0] >= 0) | (uint64_t)warp_ballot(keys[1] >= 0) << WARP;
     return visibility;
-}
-
-/* Gets memory going on a block's first keys while its queries are found and copied. */
-DEVICE void prefetch_keys(const LatentParams *params, const Work *work, const PageEntry *pages) {
-    const Problem *p = &params->decode.problem;
-    if (!params->box_keys || !params->streams || p->k.stride[ROW] != p->qk_width) return;
-    UNROLL
-    for (int32_t i = 0; i < LANE_KEYS; i++) {
-        const KeyPlace place = place_of(p, pages[i]);
-        if (place.batch >= 0 && !((i * WARP + lane_index()) & (params->box_keys - 1)))
-            prefetch_stream(
-                (const void *)row_address(&p->k, place.batch, work->tile.kv_head, place.row),
-                min_i32(params->box_keys, p->k_rows - place.row) * p->qk_width * 2);
-    }
 }
 
 DEVICE void announce_keys(const LatentParams *params, const Work *work, int32_t step,
@@ -121,21 +107,18 @@ DEVICE void announce_keys(const LatentParams *params, const Work *work, int32_t 
 
 /* A key is looked up in the list, then in the page table and then announced, each a turn later.
  * `earlier_steps` and `n` number the tile's first step and its use of `sources`. */
-DEVICE void find_keys(const LatentParams *params, const Work *stored, int32_t steps, Shared *shared,
+DEVICE void find_keys(const LatentParams *params, const Work *work, int32_t steps, Shared *shared,
                       uint32_t earlier_steps, uint32_t n) {
     const Problem *p = &params->decode.problem;
     Entry listed[LANE_KEYS] = {{0}};
     PageEntry pages[LANE_KEYS] = {{{0}}};
     NO_UNROLL
     for (int32_t step = p->indices.dtype ? -2 : -1; step < steps; step++) {
-        if (step == 0 && n == 1) prefetch_keys(params, stored, pages);
-        if (step == 0) find_queries(params, &stored->tile, shared, n - 1);
-        /* Reads of shared memory queue behind the loaders' copies, so they are made at once. */
-        const Work held = *stored, *work = &held;
+        if (step == 0) find_queries(params, &work->tile, shared, n - 1);
         if (step >= 0) announce_keys(params, work, step, pages, shared, n + step);
         if (step >= -1 && step + 1 < steps) {
             int32_t keys[LANE_KEYS];
-            const Visibility visibility = find_visibility(p, work, stored, step + 1, listed, keys);
+            const Visibility visibility = find_visibility(p, work, step + 1, listed, keys);
             if (lane_index() == 0) shared->steps[(earlier_steps + step + 1) % RING] = visibility;
             UNROLL
             for (int32_t i = 0; i < LANE_KEYS; i++)

@@ -76,7 +76,7 @@ DEVICE void store_results(const DecodeParams *params, const Work *work, int32_t 
 }
 
 /* The ith 16 columns of a tile, as a K-major operand. */
-DEVICE uint64_t columns_of(const Vector *tile, int32_t i) {
+DEVICE uint64_t column_block(const Vector *tile, int32_t i) {
     return descriptor(operand_at(tile) + i / 4 * SLAB_VECTORS + i % 4 * 2);
 }
 
@@ -103,7 +103,7 @@ DEVICE void start_left_scores(Scorer *s, Shared *shared) {
     UNROLL
     for (int32_t i = 0; i < LEFT_COLUMNS / 16; i++)
         wgmma_held(TILE_KEYS, s->scores, s->q + 4 * i,
-                   columns_of(shared->left_tiles[n % LEFT_STAGES], i), i > 0);
+                   column_block(shared->left_tiles[n % LEFT_STAGES], i), i > 0);
     wgmma_commit();
 }
 
@@ -112,8 +112,8 @@ DEVICE void start_right_scores(Scorer *s, Shared *shared) {
     wgmma_fence();
     UNROLL
     for (int32_t i = 0; i < RIGHT_SLABS * SLAB_COLUMNS / 16; i++)
-        wgmma_shared(TILE_KEYS, s->scores, columns_of(shared->right_q, i),
-                     columns_of(shared->right_tiles[s->step % RIGHT_STAGES], i), true);
+        wgmma_shared(TILE_KEYS, s->scores, column_block(shared->right_q, i),
+                     column_block(shared->right_tiles[s->step % RIGHT_STAGES], i), true);
     wgmma_commit();
 }
 
@@ -277,7 +277,7 @@ DEVICE void add_values(float *values, const Vector *weights, const Vector *keys)
     wgmma_fence();
     UNROLL
     for (int32_t i = 0; i < 2 * TILE_KEYS / 16; i++)
-        wgmma_mixed(192, values + i % 2 * LEFT_COUNT / 2, columns_of(weights, i / 2),
+        wgmma_mixed(192, values + i % 2 * LEFT_COUNT / 2, column_block(weights, i / 2),
                     rows_of(keys + i % 2 * LEFT_SLABS / 2 * SLAB_VECTORS, i / 2), true);
     wgmma_commit();
     wgmma_wait(0);

@@ -153,16 +153,21 @@ static int64_t most_scratch(const Problem *p, const Device *device, int64_t tile
     return rapt_cpu_workers(p, device, INT32_MAX) * most;
 }
 
+/* Of a tile whose keys are split. Packed sequences take a slot each, and three more in all. */
+static int64_t most_split_rows(const Problem *p) {
+    const int64_t spare_slots = SPLIT_ITEMS / 2 / p->kv_heads - (p->q_offsets.dtype ? 3 : 1),
+                  sequences = p->q_offsets.dtype ? spare_slots : 1;
+    if (spare_slots < 0 || keys_per_row(p) < 2 * LEAST_SPLIT_KEYS || p->batch_invariant) return 0;
+    const int64_t rows = max_i64(LEAST_TILE_ROWS, sequences * MOST_SHORT_QUERIES * p->group);
+    return min_i64(min_i64(rows, rows_sharing_keys(p)), MAX_SPLIT_ROWS);
+}
+
 /* A smaller problem may have fewer rows, and then split its keys. */
 static uint64_t workspace_bound(const Request *r, const Variant *variant, uint64_t unsplit_bytes) {
     const Problem *p = &r->problem;
-    const bool may_split = keys_per_row(p) >= 2 * LEAST_SPLIT_KEYS && !p->batch_invariant &&
-                           2L * p->kv_heads * (p->q_offsets.dtype ? 3 : 1) <= SPLIT_ITEMS;
-    const int64_t partials = partial_bytes(
-        p, may_split ? SPLIT_ITEMS * min_i64(rows_sharing_keys(p), MAX_SPLIT_ROWS) : 0);
+    const int64_t rows = most_split_rows(p), partials = partial_bytes(p, SPLIT_ITEMS * rows);
     return max_i64(most_scratch(p, &r->device, MAX_TILE_ROWS),
-                   most_scratch(p, &r->device, MAX_SPLIT_ROWS) +
-                       round_up(partials, WORKSPACE_ALIGNMENT));
+                   most_scratch(p, &r->device, rows) + round_up(partials, WORKSPACE_ALIGNMENT));
 }
 
 const Family rapt_cpu_forward = {RAPT_BACKEND_CPU, .variants = rapt_cpu_variants, .offer = offer,

@@ -13,7 +13,6 @@ enum {
     KEY_BLOCK = 128 /* splits begin on multiples of it */,
     MOST_SPLITS_PER_PROCESSOR = 3,
     SHORT_SPLIT_BLOCKS = 8,
-    MOST_RAGGED_SPLITS_PER_PROCESSOR = 8,
     MOST_RAGGED_SEQUENCES =
         1024 /* whose splits the device works out, as every block reads all the lengths */
 };
@@ -96,13 +95,20 @@ SHARED_INLINE int32_t choose_split_blocks(float total, int32_t processors, float
            1;
 }
 
-/* The same where only the device knows the lengths. Two tiles for each multiprocessor run at once.
- * Beyond that they stay short, as one that starts late cannot fill the memory bus by itself. */
-SHARED_INLINE int32_t choose_ragged_blocks(float total, int32_t processors) {
+/* Large tiles' partial sums would swell the workspace. */
+SHARED_INLINE int32_t most_ragged_splits_per_processor(int32_t tile_rows) {
+    return tile_rows == WARP_ROWS ? 8 : MOST_SPLITS_PER_PROCESSOR;
+}
+
+/* As choose_split_blocks, where only the device knows the lengths. Two tiles for each
+ * multiprocessor run at once. Beyond that they stay short, as one that starts late cannot fill the
+ * memory bus by itself. */
+SHARED_INLINE int32_t choose_ragged_blocks(float total, int32_t processors, int32_t tile_rows) {
     const float even = total / (float)processors;
     const float wanted =
         fmaxf(fminf(even, SHORT_SPLIT_BLOCKS), fminf(even / 2, 2 * SHORT_SPLIT_BLOCKS));
-    return (int32_t)fminf(fmaxf(wanted, even / MOST_RAGGED_SPLITS_PER_PROCESSOR), 0x1p24F) + 1;
+    const float least = even / (float)most_ragged_splits_per_processor(tile_rows);
+    return (int32_t)fminf(fmaxf(wanted, least), 0x1p24F) + 1;
 }
 
 SHARED_INLINE int32_t count_splits(Demand demand, int32_t split_blocks) {

@@ -71,9 +71,10 @@ DEVICE DecodeTile find_ragged_tile(const DecodeParams *params, uint32_t number, 
     UNROLL
     for (int32_t mask = 1; mask < WARP; mask *= 2)
         total += shuffle_xor_float(total, mask);
-    const int32_t split_blocks =
-        params->split_blocks ? params->split_blocks
-                             : choose_ragged_blocks(total * (float)p->kv_heads, params->processors);
+    const int32_t split_blocks = params->split_blocks
+                                     ? params->split_blocks
+                                     : choose_ragged_blocks(total * (float)p->kv_heads,
+                                                            params->processors, params->tile_rows);
 
     uint32_t before = 0, in_sequence = 0;
     int32_t sequence = end;

@@ -178,7 +178,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const int64_t tiles = count_tiles(p, v->rows);
     int64_t blocks = tiles * chosen->splits;
     if (chosen->splits == SPLITS_ON_DEVICE) {
-        blocks = most_splits(r, tiles, MOST_RAGGED_SPLITS_PER_PROCESSOR);
+        blocks = most_splits(r, tiles, most_ragged_splits_per_processor(v->rows));
     } else {
         const Sequence whole = whole_sequence(p, 0);
         params.split_blocks = chosen->splits == 1
@@ -216,7 +216,7 @@ static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t uns
     if (p->batch_invariant || most_keys_to_walk(p) <= KEY_BLOCK) return unsplit_bytes;
     int64_t splits = most_splits(
         r, min_i64(count_tiles(p, v->rows), most_tiles_to_split(p, &r->device, v->rows)),
-        is_ragged(p) ? MOST_RAGGED_SPLITS_PER_PROCESSOR : MOST_SPLITS_PER_PROCESSOR);
+        is_ragged(p) ? most_ragged_splits_per_processor(v->rows) : MOST_SPLITS_PER_PROCESSOR);
     if (!is_ragged(p)) splits = min_i64(splits, most_even_splits(r, v));
     Arena arena = {NULL, unsplit_bytes};
     rapt_take_partials(&arena, splits, v->rows, p->v_width, is_wide(p));

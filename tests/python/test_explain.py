@@ -81,8 +81,9 @@ def test_training_keeps_floats_off_hopper(gpu, hopper):
 
 def test_a_backward_pass_that_is_refused(gpu, hopper):
     x, bias = unwritten((1, 2, 256, 64), (1, 1, 256, 256), device=gpu, grad=True)
-    assert rapt.explain(x, x, x, bias=bias, backend="hopper").backend == "hopper"
-    assert "cannot compute these gradients" in backward_text(x, x, x, bias=bias, backend="hopper")
+    capped = {"bias": bias, "softcap": 30.0, "backend": "hopper"}
+    assert rapt.explain(x, x, x, **capped).backend == "hopper"
+    assert "cannot compute these gradients" in backward_text(x, x, x, **capped)
 
 
 def test_deterministic_gradients_take_two_passes(gpu, hopper):

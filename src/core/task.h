@@ -21,6 +21,13 @@ typedef struct Merge {
     int32_t count, extent[4];
 } Merge;
 
+/* Of a thread of the GPU's merge kernel. */
+enum { MERGED_COLUMNS = 4 };
+
+SHARED_INLINE int32_t count_merge_lanes(const Merge *m) {
+    return (m->extent[COLUMN] + MERGED_COLUMNS - 1) / MERGED_COLUMNS;
+}
+
 /* `cache` has the new tokens as its queries, and the caches as k and v, with their scales. */
 typedef struct Append {
     Problem cache;

@@ -90,8 +90,8 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
   endforeach()
 endmacro()
 
-foreach(name append backward_postprocess backward_preprocess combine prepare_masks repack
-             share_processors sink_gradient small_layer task)
+foreach(name append backward_postprocess backward_preprocess combine merge prepare_masks
+             repack share_processors sink_gradient small_layer task)
   add_kernel(${name} support/${name} sm80)
 endforeach()
 foreach(family sm80/backward sm80/decode sm80/prefill sm80/tangent

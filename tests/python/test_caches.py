@@ -144,6 +144,23 @@ def test_merge(device, parts):
     )
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("width", [1, 6, 128, 333])
+@pytest.mark.parametrize("last", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_merge_takes_any_dtypes_and_strides(device, width, last):
+    dtypes = torch.bfloat16, torch.float16, torch.float32, last
+    outs = [torch.randn(2, width, 7, 3, device=device).to(d).transpose(1, 3) for d in dtypes]
+    lses = 3 * torch.randn(4, 2, 3, 7, device=device)
+    lses[0, 0], lses[1, 1], lses[:, :, 2, 5] = -torch.inf, -torch.inf, -torch.inf
+    shares = lses.double().softmax(0).nan_to_num()[..., None]
+    expected = sum(share * part.double() for share, part in zip(shares, outs, strict=True))
+    outs[0][0], outs[1][1] = torch.nan, torch.nan
+    out, lse = rapt.merge(outs, lses)
+    assert out.dtype == last
+    torch.testing.assert_close(out.double(), expected, rtol=torch.finfo(last).eps, atol=1e-6)
+    torch.testing.assert_close(lse, lses.logsumexp(0))
+
+
 def test_merge_ignores_empty_parts():
     out, lse = torch.ones(1, 1, 2, 4).numpy(), torch.tensor([[[0.5, -torch.inf]]]).numpy()
     merged, merged_lse = rapt.merge([out, out * torch.nan], [lse, lse - torch.inf])

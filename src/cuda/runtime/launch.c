@@ -105,7 +105,21 @@ rapt_status rapt_launch_generated(const Launch *launch, const Run *run, const vo
     return INVALID("the score function lacks the kernel %s", name);
 }
 
+/* 0 if the merge kernel does not serve the task. */
+static int64_t count_merge_blocks(const Task *task) {
+    const Merge *m = &task->merge;
+    if (task->kind != TASK_MERGE || m->out.dtype == RAPT_FLOAT64) return 0;
+    for (int32_t i = 0; i < m->count; i++)
+        if (m->outs[i].dtype == RAPT_FLOAT64) return 0;
+    const int64_t threads = min_i64(task->rows, INT32_MAX) * count_merge_lanes(m);
+    return threads < INT32_MAX ? ceil_div(threads, WARPGROUP) : 0;
+}
+
 rapt_status rapt_launch_task(const Device *device, void *stream, const Task *task) {
+    const int64_t merge_blocks = count_merge_blocks(task);
+    if (merge_blocks)
+        return rapt_launch(device, stream, &LAUNCH(merge, NULL, merge_blocks, WARPGROUP),
+                           &task->merge);
     if (task->kind == TASK_APPEND && task->rows <= INT32_MAX && !has_doubles(&task->append))
         return rapt_launch(device, stream, &LAUNCH(append, NULL, task->rows, WARPGROUP),
                            &task->append);

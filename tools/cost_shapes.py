@@ -1,6 +1,7 @@
 """Prints the shapes that fit_costs measures: the benchmark's, and seeded random ones."""
 
 import random
+from itertools import product
 
 from rapt.bench._cases import gpu_cases
 
@@ -11,6 +12,12 @@ for case in gpu_cases():
         overlay = {None: NONE, "bias": BIAS}.get(case.mask, MASK)
         sizes = (case.batch, case.heads, case.kv_heads, case.queries, case.keys, case.width)
         shapes[*sizes, case.dtype.itemsize, case.causal, overlay, case.task == "train"] = None
+
+# Language models' backward passes, which are larger than the random calls.
+for (heads, kv_heads), tokens, width, causal in product(
+    ((16, 16), (16, 8), (32, 8), (64, 8)), (2048, 4096, 8192), (64, 128), (False, True)
+):
+    shapes[2, heads, kv_heads, tokens, tokens, width, 2, causal, NONE, True] = None
 
 draw = random.Random(1)
 while len(shapes) < 2000:

@@ -136,7 +136,9 @@ def _attend_indirectly(
         if name in fields and type(fields[name]) is not float:
             fields[name] = plain_number(name, fields[name])
     if (
-        not fields.keys().isdisjoint(("alibi", "tree_mask", "indices"))
+        "alibi" in fields
+        or "tree_mask" in fields
+        or "indices" in fields
         or fields["k"].dtype.itemsize == 1
     ):
         _refuse_missing_gradients(fields)

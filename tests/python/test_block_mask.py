@@ -198,7 +198,7 @@ def test_a_video_trains_in_linear_memory(gpu, side):
     kept[:, 0] = True
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    out = rapt.attention(q, k, v, block_mask=kept, block_size=(side, side))
+    out = rapt.attention(q, k, v, block_mask=kept[None, None], block_size=(side, side))
     torch.autograd.grad(out, (q, k, v), out, retain_graph=True)
     assert torch.cuda.max_memory_allocated() - before < 8 * q.nbytes
 

@@ -103,7 +103,8 @@ def test_opcheck(device):
         (2, 9, 4, 16), (2, 7, 2, 16), (2, 7, 2, 8), (1, 4, 9, 7), device=device, grad=True
     )
     fields = {"q": q, "k": k, "v": v, "bias": bias, "causal": 2}
-    torch.library.opcheck(_operators.attention, (True, False, *map(fields.get, _operators.FIELDS)))
+    values = map(fields.get, _operators.FORWARD_FIELDS)
+    torch.library.opcheck(_operators.attention, (True, False, *values))
     torch.library.opcheck(
         _operators.merge,
         (

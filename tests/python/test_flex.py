@@ -435,14 +435,16 @@ def test_the_cache_on_disk(tmp_path, monkeypatch):
     assert image() == b"image 5"
 
 
-def test_nvrtc_compiles_a_kernel_without_a_gpu(tmp_path, monkeypatch):
-    kernel = next((name for name in compiler._recipes() if name.startswith("mma_dq_f32_d64")), None)
+@pytest.mark.parametrize("family", ["mma_f16", "mma_dq_f32", "decode", "hopper_f16", "hopper_dkv"])
+def test_nvrtc_compiles_a_kernel_without_a_gpu(tmp_path, monkeypatch, family):
+    names = (name for name in compiler._recipes() if "score_mods" in name)
+    kernel = next((name for name in names if name.startswith(family)), None)
     if kernel is None or torch.version.cuda is None:
         pytest.skip("rapt or PyTorch is built without CUDA")
     monkeypatch.setenv("RAPT_CACHE_DIR", str(tmp_path))
     table = learnt("cpu", 9)
-    tracked = source_for(lambda s, b, h, i, j: s + table[i - j], tracks=True)
-    image = compiler.image_of(kernel, tracked, 80)
+    tracked = source_for(lambda s, b, h, i, j: s + table[i - j], tracks="_d" in family)
+    image = compiler.image_of(kernel, tracked, 90 if "hopper" in family else 80)
     assert image.startswith(b"\x7fELF") and kernel.encode() in image
 
 

@@ -60,7 +60,9 @@ def test_a_small_ragged_step(device, dtype, fp8):
 )
 def test_ragged_decodes_on_hopper(gpu, hopper, heads, queries, page_size, fp8):
     sequences = [(queries, keys) for keys in (4641, 15118, 1730, 9, 1696, 64, 65)]
-    assert "latent" in check_step(gpu, heads, sequences, page_size, HALVES[queries % 2], fp8)
+    kernel = check_step(gpu, heads, sequences, page_size, HALVES[queries % 2], fp8)
+    fits_one_small_tile = fp8 and heads * queries <= 16
+    assert kernel.startswith("decode_e4m3_d576" if fits_one_small_tile else "hopper_latent")
 
 
 @pytest.mark.parametrize("count", [60, 66, 70, 150])

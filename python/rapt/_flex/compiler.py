@@ -30,7 +30,7 @@ _STANDARD_HEADERS = {
 typedef signed char int8_t; typedef unsigned char uint8_t;
 typedef short int16_t; typedef unsigned short uint16_t;
 typedef int int32_t; typedef unsigned uint32_t;
-typedef long int64_t; typedef unsigned long uint64_t, uintptr_t;
+typedef long int64_t, intptr_t; typedef unsigned long uint64_t, uintptr_t;
 #define INT32_MAX 0x7fffffff
 #define INT32_MIN (-INT32_MAX - 1)
 #define UINT32_MAX 0xffffffffU

@@ -64,11 +64,12 @@ def _rapt_merged(case: Case, x: Inputs) -> Tensor:
     """Decodes, as the manual shows: one sequence over the shared pages, and each over its own."""
     assert x.pages is not None
     shared = case.prefix // case.page_size
-    attend = partial(attention, x.q, x.k, x.v, return_lse=True)
-    prefix = attend(pages=x.pages[:1, :shared])
-    own = attend(q_offsets=x.offsets, k_lengths=x.lengths_after_prefix, pages=x.pages[:, shared:])
+    attend = partial(attention, k=x.k, v=x.v, return_lse=True)
+    parts = attend(x.q.reshape(1, case.kv_heads, -1, case.width), pages=x.pages[:1, :shared])
+    prefix = (part.view(x.q.shape[: part.ndim]).transpose(0, 2) for part in parts)
+    own = attend(x.q.transpose(0, 2), k_lengths=x.lengths_after_prefix, pages=x.pages[:, shared:])
     out: Tensor = merge(*zip(prefix, own, strict=True))[0]
-    return out
+    return out.transpose(0, 2)
 
 
 def _serving_contenders(case: Case) -> dict[str, Contender]:

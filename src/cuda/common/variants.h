@@ -10,6 +10,8 @@
  *   scores     `plain` applies bounds and masks. `blocks` is the same for calls with a block
  *              mask. `score_mods` takes that or not, and also SCORE_MOD_FEATURES. `listed` is the
  *              same for calls with indices.
+ *              In the decode family, a loop that jumps over more code misses the instruction cache.
+ *              So `blocks_mods` alone takes block masks there, and `trees` is `plain` with a tree.
  *   weights    `rounded` to the input's type, or `precise`, which can add what that left out.
  *
  * Lines go from the narrowest and the plainest. The family defines SERVED(scores) as its
@@ -23,8 +25,10 @@ enum {
     COMMON_FEATURES = FEATURE_BOUNDS | FEATURE_SINKS | FEATURE_OFFSETS,
     FEATURES_OF_plain = 0,
     FEATURES_OF_blocks = 0,
+    FEATURES_OF_trees = 0,
     FEATURES_OF_score_mods = SCORE_MOD_FEATURES & ~FEATURE_BATCH_INVARIANT,
-    FEATURES_OF_listed = FEATURES_OF_score_mods | FEATURE_INDICES,
+    FEATURES_OF_blocks_mods = FEATURES_OF_score_mods,
+    FEATURES_OF_listed = FEATURES_OF_score_mods,
     FEATURES_OF_rounded = 0,
     FEATURES_OF_precise = FEATURE_PRECISE,
     /* Parts are copies, so they take no cache. Nor can they precede a backward pass, where huge
@@ -36,13 +40,18 @@ enum {
     FEATURES_OF_f32 = FEATURES_OF_f16 | FEATURE_NARROW_KV,
 };
 
-/* The mere code for a block mask would cost a plain kernel 2 to 5%. */
+/* Such a variant serves only calls that have these. */
 enum {
-    BLOCKS_OF_plain,
-    BLOCKS_OF_blocks = FEATURE_BLOCK_MASK,
-    BLOCKS_OF_score_mods = FEATURE_BLOCK_MASK,
-    BLOCKS_OF_listed = FEATURE_BLOCK_MASK
+    NEEDS_OF_plain = 0,
+    NEEDS_OF_score_mods = 0,
+    NEEDS_OF_blocks = FEATURE_BLOCK_MASK,
+    NEEDS_OF_blocks_mods = FEATURE_BLOCK_MASK,
+    NEEDS_OF_trees = FEATURE_TREE_MASK,
+    NEEDS_OF_listed = FEATURE_INDICES,
 };
+
+/* The mere code for a block mask would cost a plain kernel 2 to 5%. */
+#define BLOCKS_IF(features) ((features) != 0 ? FEATURE_BLOCK_MASK : 0)
 
 enum {
     DTYPES_OF_f16 = DTYPE_BIT(RAPT_FLOAT16),
@@ -72,7 +81,7 @@ enum {
          (FEATURES_OF_##scores != 0 && FEATURES_OF_##element & FEATURE_CACHE                     \
               ? FEATURE_BATCH_INVARIANT                                                          \
               : 0) |                                                                             \
-         SERVED(scores),                                                                         \
+         NEEDS_OF_##scores | SERVED(scores),                                                     \
      MOST_WIDTHS(element, qk_width, v_width),                                                    \
      NAME_AND_ID(                                                                                \
          kernel##_##element##_d##qk_width##v##v_width##_##rows##x##keys##_##scores##_##weights), \
@@ -82,8 +91,7 @@ enum {
      rows,                                                                                       \
      keys,                                                                                       \
      key_warps,                                                                                  \
-     (FEATURES_OF_##element & FEATURE_FP8_KV) |                                                  \
-         (FEATURES_OF_##scores ? FEATURES_OF_##scores & FEATURE_INDICES : BLOCKS_OF_##scores)},
+     (FEATURES_OF_##element & FEATURE_FP8_KV) | NEEDS_OF_##scores},
 #define NAME_AND_ID(name) #name, KERNEL_##name
 
 static inline bool has_score_mods(const Variant *variant) {

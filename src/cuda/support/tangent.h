@@ -8,7 +8,7 @@
 
 #define PASS_OF_hopper_tangent PASS_TANGENT
 #define PASS_OF_mma_tangent PASS_TANGENT
-#define TANGENT_FEATURES(scores) (FEATURE_MASK | BLOCKS_OF_##scores)
+#define TANGENT_FEATURES(scores) (FEATURE_MASK | BLOCKS_IF(FEATURES_OF_##scores))
 
 /* Adds the launches that come before the kernel's. With `counts`, its schedule has a counter.
  * `has_bias_maps` is NULL, or gets whether TMA can read the bias and its tangent. */

@@ -2,8 +2,9 @@
 #include "cuda/sm80/params.h"
 #include "cuda/support/backward.h"
 
-#define SERVED(scores) \
-    (BACKWARD_FEATURES | BLOCKS_OF_##scores | FEATURE_D_BIAS | FEATURE_EMPTY_QK | FEATURE_EMPTY_V)
+#define SERVED(scores)                                                                         \
+    (BACKWARD_FEATURES | BLOCKS_IF(FEATURES_OF_##scores) | FEATURE_D_BIAS | FEATURE_EMPTY_QK | \
+     FEATURE_EMPTY_V)
 #define MOST_WIDTH(width) ((width) == 128 ? MAX_WIDTH : (width)) /* in column slices */
 #define MOST_WIDTHS(element, qk_width, v_width) MOST_WIDTH(qk_width), MOST_WIDTH(qk_width)
 static const Variant variants[] = {

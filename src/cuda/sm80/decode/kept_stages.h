@@ -20,11 +20,6 @@ typedef struct StageQueue {
     uint32_t flags; /* of the 32 aligned stages around the latest, from the last */
 } StageQueue;
 
-/* Taller tiles would spill, and listed keys are looked up one by one. */
-DEVICE bool has_block_mask(const Problem *p) {
-    return SCORE_MODS && !LISTED && TILE_ROWS == WARP_ROWS && p->block_mask.dtype;
-}
-
 enum { STAGE_KEPT = 1, STAGE_CUT = 2 };
 
 DEVICE uint32_t classify_stage(const Problem *p, const DecodeTile *work, uint32_t number) {
@@ -58,14 +53,14 @@ DEVICE uint32_t classify_stage(const Problem *p, const DecodeTile *work, uint32_
 }
 
 DEVICE KeptStage stage_at(const StageQueue *queue, const Problem *p, uint32_t step) {
-    const uint32_t entry = has_block_mask(p) ? shuffle(queue->entry, (int32_t)step) : 0;
-    const KeptStage stage = {has_block_mask(p) ? entry / 2 : step, entry % 2 != 0};
+    const uint32_t entry = BLOCKS ? shuffle(queue->entry, (int32_t)step) : 0;
+    const KeptStage stage = {BLOCKS ? entry / 2 : step, entry % 2 != 0};
     return stage;
 }
 
 /* Finds a step's stage, after that of the step before. */
 DEVICE void enqueue(StageQueue *queue, const Problem *p, const DecodeTile *work, uint32_t step) {
-    if (!has_block_mask(p)) return;
+    if (!BLOCKS) return;
     for (uint32_t from = step ? stage_at(queue, p, step - 1).number + 1 : 0;;
          from = from / WARP * WARP + WARP) {
         const uint32_t last = from | (WARP - 1);

@@ -168,7 +168,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
 
     StageQueue queue = {0, 0};
     NO_UNROLL
-    for (uint32_t n = 0; has_block_mask(p) && n < STAGES; n++)
+    for (uint32_t n = 0; BLOCKS && n < STAGES; n++)
         choose_contents(&queue, p, &work, n);
     PageEntry entries[STAGES];
     UNROLL
@@ -185,6 +185,9 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
         for (int32_t i = 0; i < STAGES - 2; i++)
             entries[i] = entries[i + 1];
     }
+    if (reaches_tree(p, &work.sequence, work.keys.end - 1, 1))
+        prefetch_line((const uint8_t *)p->tree_mask.data +
+                      view_index(&p->tree_mask, work.sequence_index, rows[0].position, 0, 0));
     const Fp8Factors factors = prepare_for_fp8(&queries, p, &work);
     OutputRow out = output_row(p, &work, thread_index() / ROW_THREADS);
     out.index = opaque(out.index);

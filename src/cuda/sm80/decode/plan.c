@@ -4,9 +4,9 @@
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
-#define SERVED(scores)  \
-    (FEATURE_EMPTY_QK | \
-     (FEATURES_OF_##scores ? FEATURE_MASK | FEATURE_BLOCK_MASK | FEATURE_TREE_MASK : 0))
+#define SERVED(scores)                                                   \
+    (FEATURE_EMPTY_QK | BLOCKS_IF(NEEDS_OF_##scores & FEATURE_INDICES) | \
+     (FEATURES_OF_##scores ? FEATURE_MASK | FEATURE_TREE_MASK : 0))
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
 #include "cuda/sm80/decode/variants.h"

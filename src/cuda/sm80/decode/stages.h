@@ -64,7 +64,8 @@ DEVICE bool is_masked(const Problem *p) {
 }
 
 DEVICE bool reaches_tree(const Problem *p, const Sequence *s, int32_t first_key, int32_t keys) {
-    return SCORE_MODS && p->tree_size && first_key > max_i32(first_tree_key(p, s), 0) - keys;
+    return (SCORE_MODS || TREES) && p->tree_size &&
+           first_key > max_i32(first_tree_key(p, s), 0) - keys;
 }
 
 /* A key that no head of the group sees from the tile's positions may hold NaN. */

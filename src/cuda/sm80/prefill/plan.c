@@ -4,8 +4,8 @@
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
-#define SERVED(scores)                                                        \
-    (FEATURE_MASK | BLOCKS_OF_##scores | FEATURE_EMPTY_QK | FEATURE_EMPTY_V | \
+#define SERVED(scores)                                                                     \
+    (FEATURE_MASK | BLOCKS_IF(FEATURES_OF_##scores) | FEATURE_EMPTY_QK | FEATURE_EMPTY_V | \
      (FEATURES_OF_##scores ? FEATURE_FP8_KV : 0))
 #define MOST_WIDTH(element, qk_width, width) \
     (BYTES_OF_##element * (qk_width) == MMA_WIDEST_ROW_BYTES ? MAX_WIDTH : (width))

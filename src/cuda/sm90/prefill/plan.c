@@ -7,7 +7,7 @@
 #include "cuda/support/repack.h"
 #include "cuda/support/tiling.h"
 
-#define SERVED(scores) (FEATURE_MASK | BLOCKS_OF_##scores)
+#define SERVED(scores) (FEATURE_MASK | BLOCKS_IF(FEATURES_OF_##scores))
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
 static const Variant variants[] = {
 #include "cuda/sm90/prefill/variants.h"

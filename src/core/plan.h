@@ -13,7 +13,7 @@ typedef struct Request {
     Device device;
     int32_t backend; /* forced, or RAPT_BACKEND_AUTO */
     bool has_workspace;
-    bool runs_beside; /* the previous part, with which it shares no workspace */
+    bool runs_beside; /* the previous part or pass, with which it shares no workspace */
 } Request;
 
 typedef enum Mode { MODE_FORWARD, MODE_BACKWARD, MODE_TANGENT } Mode;

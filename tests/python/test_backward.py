@@ -107,11 +107,13 @@ def gradients_on_hopper(inputs, words, **keywords):
     ]
 
 
-@pytest.mark.parametrize(("batch", "kv_heads", "causal"), [(2, 4, True), (1, 2, False)])
-def test_shared_heads_relay_their_sums(gpu, batch, kv_heads, causal):
+@pytest.mark.parametrize(
+    ("batch", "kv_heads", "bounds"), [(2, 4, {"causal": True}), (1, 2, {"window": (5000, 4000)})]
+)
+def test_shared_heads_relay_their_sums(gpu, batch, kv_heads, bounds):
     shapes = (batch, 8 * kv_heads, 6100, 128), *[(batch, kv_heads, 6100, 128)] * 2
     inputs = normal(*shapes, dtype=torch.float16, device=gpu, grad=True)
-    found, again, wanted = gradients_on_hopper(inputs, "relay their sums", causal=causal)
+    found, again, wanted = gradients_on_hopper(inputs, "relay their sums", **bounds)
     assert all(map(torch.equal, found[1:], again[1:]))
     torch.testing.assert_close(found, wanted, atol=4e-3, rtol=4e-3)
 

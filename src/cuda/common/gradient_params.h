@@ -35,9 +35,9 @@ typedef struct DqAccum {
 
 enum { DQ_TILE_SUMS = 2 * 64 * 64, POSTPROCESS_THREADS = DQ_TILE_SUMS / 16 };
 
-/* Blocks that each went through all the heads of a group would together need more queries and
- * DqAccum than the L2 cache holds. So the heads are cut into legs, each with work tiles of its own,
- * and a leg adds the previous one's sums to its own. */
+/* Blocks with uneven work tiles drift apart over the heads of a group, and then need more queries
+ * and DqAccum than the L2 cache holds. So the heads are cut into legs, each with work tiles of its
+ * own, and a leg adds the previous one's sums to its own. */
 typedef struct Relay {
     FloatQuad *sums;    /* for each warp of each work tile, as its accumulators lie */
     uint32_t *finished; /* legs, likewise */
@@ -66,6 +66,7 @@ typedef struct PreprocessParams {
     int32_t counter_count;
     bool in_vectors; /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
     bool d_q_in_vectors;
+    bool runs_beside; /* the launches that prepare masks */
 } PreprocessParams;
 
 enum { PREPROCESS_THREADS = 256, PREPROCESS_ROW_LANES = 8 };

@@ -75,19 +75,21 @@ static int32_t summed_heads(const Problem *p, const Variant *v) {
     return v->pass == PASS_DQ ? 1 : p->group;
 }
 
-/* For the pass that sums d_k and d_v; see Relay. A leg's queries, d_out and DqAccum should take a
- * third of the L2 cache at most. */
+/* For the pass that sums d_k and d_v; see Relay. The queries, d_out and DqAccum of the legs that
+ * run at once should take two thirds of the L2 cache at most. */
 static int32_t count_legs(const Request *r, const Variant *v) {
     const Problem *p = &r->problem;
     const Problem own = transposed(p);
-    if (v->pass != PASS_DQKV || v->qk_width != 128 ||
+    if (v->pass != PASS_DQKV || v->qk_width != 128 || rapt_is_uniform(p) ||
         2 * count_work_tiles(&own, v->rows) <= r->device.processors)
         return 1;
     const Load load = rapt_estimate_load(&own, v->rows, v->keys);
-    const double head_bytes = 8.0 * load.most * v->keys * v->qk_width;
+    const double at_once =
+        fmax(floor(r->device.processors / (double)query_slots(&own, v->rows)), 1);
+    const double head_bytes = 8 * at_once * load.most * v->keys * v->qk_width;
     int32_t heads = p->group;
     while (heads > 1 &&
-           (p->group % heads || 3 * heads * head_bytes > (double)r->device.cache_bytes))
+           (p->group % heads || 1.5 * heads * head_bytes > (double)r->device.cache_bytes))
         heads--;
     return p->group / heads;
 }
@@ -185,10 +187,9 @@ void rapt_bind_pass(const Run *run, GradientParams *params) {
     BIND(run, params->d_bias.data);
 }
 
-static PreprocessParams add_preprocess(Plan *plan, const Request *r, const Variant *variant,
-                                       View d_out, int64_t relayed_warps) {
+static PreprocessParams take_support(Plan *plan, const Request *r, const Variant *variant,
+                                     View d_out, int64_t relayed_warps) {
     const Problem *p = &r->problem;
-    const View *d_sinks = &r->gradients.d_sinks;
     PreprocessParams params = {*p, r->gradients,
                                arena_take(&plan->arena, (int64_t)p->batch * p->heads * p->q_len *
                                                             (int64_t)sizeof(RowStats)),
@@ -203,16 +204,21 @@ static PreprocessParams add_preprocess(Plan *plan, const Request *r, const Varia
         params.dq_accum =
             (DqAccum){arena_take(&plan->arena, dq_accum_bytes(p, variant)), dq_tile_rows(variant),
                       (int32_t)query_slots(p, dq_tile_rows(variant))};
+    return params;
+}
+
+static void add_preprocess(Plan *plan, const PreprocessParams *params) {
+    const Problem *p = &params->problem;
+    const View *d_sinks = &params->gradients.d_sinks;
     const int64_t blocks =
         ceil_div(p->q_len, PREPROCESS_THREADS / PREPROCESS_ROW_LANES) * p->batch * p->heads;
     rapt_add_launch(plan, LAUNCH(backward_preprocess, run_support, blocks, PREPROCESS_THREADS),
-                    &params, sizeof params);
+                    params, sizeof *params);
     if (d_sinks->dtype)
         rapt_add_launch(plan,
                         LAUNCH(sink_gradient, run_support, d_sinks->stride[HEAD] ? p->heads : 1,
                                PREPROCESS_THREADS, PREPROCESS_THREADS * sizeof(double)),
-                        &params, sizeof params);
-    return params;
+                        params, sizeof *params);
 }
 
 /* Points a pass's sums at the workspace, where each batch entry has its splits one after another.
@@ -272,19 +278,22 @@ void rapt_lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan
         params->relay.legs > 1
             ? count_work_tiles(&of_keys, variant->rows) * variant->rows / WARP_ROWS
             : 0;
-    PreprocessParams support = add_preprocess(plan, r, variant, forward->out, relayed_warps);
+    PreprocessParams support = take_support(plan, r, variant, forward->out, relayed_warps);
     params->relay.finished = (uint32_t *)support.counters + PASS_COUNTERS;
     params->relay.sums = arena_take(&plan->arena, relayed_warps * 2 * WARP_ROWS * variant->v_width *
                                                       (int64_t)sizeof(float));
     params->stats = support.stats;
     params->dq_accum = support.dq_accum;
-    const int32_t count = list_passes(family, r, variant, passes);
+    const int32_t count = list_passes(family, r, variant, passes), earlier = plan->launch_count;
+    Request own = *r;
     for (int32_t i = 0; i < count; i++) {
         if (i) params[i] = params[0], params[i].runs_beside = true; /* with the same seen keys */
-        prepare_pass(plan, r, passes[i],
+        prepare_pass(plan, &own, passes[i],
                      estimate_pass(family, r, passes[i], chosen->splits > 1).splits, &params[i],
                      &support);
+        support.runs_beside = own.runs_beside = plan->launch_count > earlier;
     }
+    add_preprocess(plan, &support);
     for (int32_t i = 0; i < count; i++)
         family->add_pass(plan, r, passes[i], &params[i], support.counters + i);
     int64_t blocks =

@@ -50,7 +50,7 @@ typedef struct MaskParams {
     int32_t seen_blocks, order_blocks;
     int32_t reordered, queues; /* see tile_order.h */
     bool transposed;
-    bool runs_beside; /* in a backward pass, which starts with backward_preprocess */
+    bool runs_beside; /* the same launch for the other backward pass */
 } MaskParams;
 
 /* Times are in microseconds. */

@@ -184,7 +184,7 @@ void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *r,
                           variant->rows,
                           variant->keys,
                           .transposed = variant->pass == PASS_DKV || variant->pass == PASS_DQKV,
-                          .runs_beside = r->gradients.d_out.dtype != 0};
+                          .runs_beside = r->runs_beside};
     TiledParams *tiled = &prepare.tiled;
     tiled->mask = take_cell_mask(&plan->arena, r, p, &p->mask, variant);
     tiled->bias = take_cell_mask(&plan->arena, r, p, &p->bias, variant);

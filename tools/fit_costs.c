@@ -1,12 +1,12 @@
 /* Usage: fit_costs < TIMES > hopper_costs.inc. Fits the planner's constants to what measure_costs
  * timed on an H100, starting from the present ones. It needs no GPU.
  *
- * Only the choice matters, so the loss is mostly the time that wrong choices would lose. Every
- * fifth shape is held out, and reported apart. */
+ * Only the choice matters, so the loss is mostly the time that wrong choices would lose. Long
+ * calls count for more. Every fifth shape is held out, and reported apart. */
 #include "cuda/common/costs.h"
 #include "shape.h"
 
-enum { MOST_SHAPES = 4096, CONSTANTS = sizeof(Costs) / sizeof(double), ROUNDS = 24 };
+enum { MOST_SHAPES = 4096, CONSTANTS = sizeof(Costs) / sizeof(double), ROUNDS = 96 };
 
 typedef struct Timing {
     const Variant *variant;
@@ -23,6 +23,7 @@ typedef struct Sample {
 
 static Sample samples[MOST_SHAPES];
 static int32_t sample_count;
+static double sharpness; /* of the choice; a blurred one has fewer local minima */
 static union {
     Costs costs;
     double constants[CONSTANTS];
@@ -70,7 +71,7 @@ static double loss_of(const Sample *s, double *regret) {
     for (const Candidate *c = candidates; c < candidates + count && c->time < INFINITY; c++) {
         bool is_known = false;
         const double time = measured_time(s, c, &is_known), excess = log(time / s->best);
-        const double share = pow(chosen->time / c->time, 60),
+        const double share = pow(chosen->time / c->time, sharpness),
                      weight = is_known ? exp(-2 * excess) : 0;
         if (c == chosen) *regret = excess;
         shares += share, lost += share * excess * (1 + 12 * excess);
@@ -83,7 +84,7 @@ static double total_loss(bool backward) {
     double sum = 0, regret;
     for (int32_t i = 0; i < sample_count; i++)
         if (i % 5 && (samples[i].request.gradients.d_out.dtype != 0) == backward)
-            sum += loss_of(&samples[i], &regret);
+            sum += log(2 + samples[i].best / 20) * loss_of(&samples[i], &regret);
     return sum;
 }
 
@@ -136,8 +137,10 @@ int main(void) {
     for (char line[LINE_BYTES]; sample_count < MOST_SHAPES && fgets(line, sizeof line, stdin);)
         sample_count += read_sample(line, &samples[sample_count]);
     report("before");
-    for (int32_t round = 0; round < ROUNDS; round++)
+    for (int32_t round = 0; round < ROUNDS; round++) {
+        sharpness = fmin(round + 1, 60);
         descend(1 + (double[]){0.4, 0.12, 0.03}[round % 3]);
+    }
     report("after");
     puts("/* Written by tools/fit_costs.c. */");
 #define PRINT(member) print_member(#member, offsetof(Costs, member), sizeof fitted.costs.member)

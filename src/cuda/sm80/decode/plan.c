@@ -17,6 +17,9 @@ enum { UNSPLIT_BLOCKS = INT32_MAX / KEY_BLOCK + 1 };
 /* Even sequences have no long tail to fear, so their splits may be longer. */
 enum { EVEN_SPLIT_BLOCKS = 2 * SHORT_SPLIT_BLOCKS };
 
+/* Where no sequence has more, evening out the lengths takes longer than it saves. */
+enum { FEW_KEYS = 4 * KEY_BLOCK };
+
 /* If every sequence had as many queries as a short one can. */
 static int64_t count_short_tiles(const Problem *p, int32_t tile_rows) {
     return p->kv_heads * (p->sequences + (p->q_offsets.dtype ? 2L : 0)) *
@@ -152,7 +155,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     offers[0].time = estimate(r, v, load, 1);
     if (is_long_part(p) && mean <= MOST_SHORT_QUERIES) return 1; /* there may be none to combine */
     if (!may_split(p) || count_tiles(p, v->rows) > most_tiles_to_split(p, &r->device, v->rows) ||
-        (splits == 1 && !is_ragged(p)))
+        (splits == 1 && (!is_ragged(p) || most_keys_to_walk(p) <= FEW_KEYS)))
         return 1;
     offers[1].splits = is_ragged(p) ? SPLITS_ON_DEVICE : splits;
     offers[1].time = estimate(r, v, load, splits);

@@ -24,7 +24,7 @@ Sequence rapt_typical_sequence(const Problem *p, int32_t *count) {
 }
 
 /* The host cannot read a block mask, so each block is taken to be kept by this chance. */
-#define TYPICAL_DENSITY 0.25
+#define TYPICAL_DENSITY 0.125
 
 static double mean_overlapped_blocks(int32_t tile, int32_t block) {
     return 1 + (double)(tile - greatest_common_divisor(tile, block)) / block;

@@ -177,15 +177,22 @@ DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
 }
 #endif
 
+DEVICE uint32_t stream_of(const Problem *p, const Sequence *s, Row query) {
+    return dropout_stream(p, s->q_batch, query.head, s->q_start + query.position);
+}
+
+/* `first_column` is the tile's, in the whole of k. */
+DEVICE void drop_row(float *weights, int32_t row, const Problem *p, uint32_t stream,
+                     uint32_t first_column) {
+    UNROLL
+    for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1)
+        if (is_dropped(p, stream, first_column + quad_column() + column_of(i))) weights[i] = 0;
+}
+
 DEVICE void apply_dropout(float *weights, const Problem *p, const ScoreTile *tile) {
     const Sequence *s = tile->sequence;
-    const uint32_t first = (uint32_t)s->k_start + tile->first_key + quad_column();
     UNROLL
-    for (int32_t row = 0; row < 2; row++) {
-        const uint32_t stream = dropout_stream(p, s->q_batch, tile->rows[row].head,
-                                               s->q_start + tile->rows[row].position);
-        UNROLL
-        for (int32_t i = 2 * row; i < SCORE_COUNT; i += i % 2 * 2 + 1)
-            if (is_dropped(p, stream, first + column_of(i))) weights[i] = 0;
-    }
+    for (int32_t row = 0; row < 2; row++)
+        drop_row(weights, row, p, stream_of(p, s, tile->rows[row]),
+                 (uint32_t)s->k_start + tile->first_key);
 }

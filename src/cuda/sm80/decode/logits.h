@@ -88,9 +88,7 @@ DEVICE uint32_t shape_listed_scores(float *scores, const Problem *p, const Decod
         const uint32_t slot = (uint32_t)tile->first_key + quad_column() + column_of(i);
         const int32_t key = entry_below(fetch_listed_key(p, work, query.position, slot), s->k_len);
         const float score = key < 0 ? 0 : shape_listed_score(scores[0], p, work, query, key);
-        const uint32_t stream =
-            dropout_stream(p, s->q_batch, query.head, s->q_start + query.position);
-        dropped |= (uint32_t)is_dropped(p, stream, (uint32_t)s->k_start + key) << i;
+        dropped |= (uint32_t)is_dropped(p, stream_of(p, s, query), (uint32_t)s->k_start + key) << i;
         UNROLL
         for (int32_t j = 0; j < SCORE_COUNT; j++)
             scores[j] = j + 1 < SCORE_COUNT ? scores[j + 1] : score;

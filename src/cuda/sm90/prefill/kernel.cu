@@ -173,16 +173,21 @@ DEVICE void shape_simply(Consumer *c, const HopperParams *params, Shared *shared
     }
 }
 
+DEVICE void drop_weights(Consumer *c, const HopperParams *params, const Shared *shared) {
+    const uint32_t *streams = shared->dropout_streams[c->work_number % STREAM_STAGES];
+    const uint32_t k_start = shared->work_tiles[c->work_number % RING].sequence.k_start;
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        drop_row(c->scores, row, &params->tiled.problem, streams[thread_row() + 8 * row],
+                 k_start + c->step.first_key);
+}
+
 /* This loop jumps over little code, which would miss the instruction cache. */
 DEVICE void take_steps(Consumer *c, const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     for (;;) {
         weigh_scores(c->scores, c->values, &c->totals, c->maxima, tiled->scaling.log2_unit);
-        if (BUILT_IN_MODS && tiled->problem.dropout_threshold) {
-            const ScoreTile tile =
-                score_tile_of(&shared->work_tiles[c->work_number % RING], c->step, thread_row());
-            apply_dropout(c->scores, &tiled->problem, &tile);
-        }
+        if (BUILT_IN_MODS && tiled->problem.dropout_threshold) drop_weights(c, params, shared);
         pack_weights(c->weights, c->scores);
         pin_registers(c->values, VALUE_COUNT);
         multiply(c, params, shared);

@@ -163,6 +163,13 @@ DEVICE void produce_keys(const HopperParams *params, Shared *shared) {
     }
 }
 
+DEVICE void draw_streams(const Problem *p, const WorkTile *work, uint32_t *streams) {
+    NO_UNROLL
+    for (int32_t row = lane_index(); row < TILE_ROWS; row += WARP)
+        streams[row] = stream_of(p, &work->sequence, work_row(work, row));
+    sync_warp();
+}
+
 DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
     if (is_elected()) {
         prefetch_tensor_map(&params->q_map);
@@ -180,6 +187,8 @@ DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
         await_empty(&shared->q, n, Q_STAGES);
         sync_warp();
         if (n == 0) pdl_wait();
+        if (BUILT_IN_MODS && params->tiled.problem.dropout_threshold)
+            draw_streams(&params->tiled.problem, work, shared->dropout_streams[n % STREAM_STAGES]);
         if (!is_elected()) continue;
         barrier_arrive_expecting(full, Q_BYTES);
         load_slabs(shared->q_tiles[n % Q_STAGES], QK_SLABS, TILE_ROWS, &params->q_map,

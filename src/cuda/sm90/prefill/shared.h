@@ -40,6 +40,8 @@ enum {
     OUT_SLABS = FITTING_OUT_SLABS < V_SLABS ? FITTING_OUT_SLABS : V_SLABS,
     FITTING_STAGES = (ROOM - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
+    /* They come with Q, but are read until a step after its release. */
+    STREAM_STAGES = BUILT_IN_MODS ? Q_STAGES + 1 : 1,
 };
 
 typedef struct Shared {
@@ -53,6 +55,7 @@ typedef struct Shared {
     Barrier padded_v_landed;
     Step steps[RING];
     WorkTile work_tiles[RING];
+    uint32_t dropout_streams[STREAM_STAGES][BUILT_IN_MODS ? TILE_ROWS : 1];
 } Shared;
 
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && (CONSUMERS > 2 || TILE_KEYS % WARP == 0) &&

@@ -233,8 +233,9 @@ static Partials take_partials(Arena *arena, const Problem *p, const Variant *v, 
 static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Problem *p = &r->problem;
     const Variant *v = chosen->variant;
-    HopperParams params = {.tiled = {*p, scaling_of(p, needs_score_mods(p))},
-                           .scales_scores = needs_score_mods(p),
+    const bool scales_scores = p->features & SCORE_MOD_FEATURES & ~FEATURE_DROPOUT;
+    HopperParams params = {.tiled = {*p, scaling_of(p, scales_scores)},
+                           .scales_scores = scales_scores,
                            .box_keys = p->pages.dtype ? greatest_common_divisor(v->keys, p->k_rows)
                                                       : v->keys};
     TiledParams *tiled = &params.tiled;

@@ -87,11 +87,11 @@ static int32_t count_legs(const Request *r, const Variant *v) {
     const double at_once =
         fmax(floor(r->device.processors / (double)query_slots(&own, v->rows)), 1);
     const double head_bytes = 8 * at_once * load.most * v->keys * v->qk_width;
-    int32_t heads = p->group;
-    while (heads > 1 &&
-           (p->group % heads || 1.5 * heads * head_bytes > (double)r->device.cache_bytes))
-        heads--;
-    return p->group / heads;
+    const double fewest = 1.5 * p->group * head_bytes / (double)r->device.cache_bytes;
+    int32_t legs = 1;
+    while (legs < p->group && (legs < fewest || p->group % legs))
+        legs++;
+    return legs;
 }
 
 typedef struct Estimate {

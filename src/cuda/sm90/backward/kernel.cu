@@ -152,6 +152,7 @@ DEVICE void start_query_block(float *block, const Consumer *c, const Shared *sha
  * that has both consumers' d_logits. A first step multiplies stale ones, to spare a branch. */
 DEVICE void start_sums(Consumer *c, Shared *shared, Step step, bool only_d_v) {
     pack_terms(c, only_d_v);
+    // NOLINTNEXTLINE(clang-analyzer-deadcode.DeadStores): only the fused variants read it
     float own[BLOCK_SUMS] = {0}, *block = BLOCK_IS_X ? c->x : own;
     if (FUSED) await_bulk_reads();
     take_turn(c->index);

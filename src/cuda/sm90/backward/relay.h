@@ -35,8 +35,8 @@ DEVICE void prefetch_relay(const GradientParams *params, const WorkTile *work) {
 
 /* Adds the earlier legs' sums to these. Returns true if they were handed on, and are not whole. */
 DEVICE bool relay_sums(const GradientParams *params, const WorkTile *work, float *sums) {
+    if (!RELAYS || params->relay.legs == 1) return false;
     const Relay *relay = &params->relay;
-    if (!RELAYS || relay->legs == 1) return false;
     const uint32_t leg = shuffle(leg_of(params, work), 0),
                    warp = first_relayed_warp(params, work) + warp_row() / WARP_ROWS;
     FloatQuad *own = relay->sums + (int64_t)warp * RELAYED_QUADS + lane_index();

@@ -11,6 +11,9 @@ option(RAPT_BARRIER_TIMEOUT "Make a stuck barrier fault instead of hanging the G
 
 set(flags -fatbin -std=c++17 -O3 -Xfatbin=-compress-all -I${PROJECT_SOURCE_DIR}/include
           -I${PROJECT_SOURCE_DIR}/src)
+if(RAPT_CUDA_RELEASE GREATER_EQUAL 13) # some drivers for CUDA 12 cannot unpack this
+  list(APPEND flags --compress-mode=size)
+endif()
 if(RAPT_WERROR)
   list(APPEND flags -Werror=all-warnings -diag-suppress=128) # a variant's constants leave code unreached
 endif()

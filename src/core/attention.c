@@ -160,7 +160,7 @@ void rapt_plan_destroy(rapt_plan *plan) { free(plan); }
 static void explain_others(const rapt_plan *plan, Text *text) {
     const Request *r = &plan->request;
     for (const Family *const *each = r->device.platform->families; *each; each++) {
-        if ((*each)->backend == plan->plan.backend || (*each)->is_shortcut ||
+        if ((*each)->backend == plan->plan.backend || (*each)->is_auxiliary ||
             (*each)->mode != mode_of(r))
             continue;
         rapt_append(text, "not %s: ", rapt_backend_name((*each)->backend));

@@ -40,7 +40,8 @@ rapt_status rapt_describe_device(int32_t device, int32_t device_index, char *tex
     opened.platform->describe(&opened, &line);
     const char *separator = "; backends: ";
     for (const Family *const *family = opened.platform->families; *family; family++) {
-        if ((*family)->mode != MODE_FORWARD || (*family)->is_shortcut || !runs_on(*family, &opened))
+        if ((*family)->mode != MODE_FORWARD || (*family)->is_auxiliary ||
+            !runs_on(*family, &opened))
             continue;
         rapt_append(&line, "%s%s", separator, rapt_backend_name((*family)->backend));
         separator = ", ";

@@ -127,7 +127,7 @@ static rapt_status refuse(const Request *r) {
     char reason[128];
     Text text = {reason, sizeof reason, 0};
     for (const Family *const *family = r->device.platform->families; *family; family++)
-        if ((*family)->backend == r->backend && !(*family)->is_shortcut &&
+        if ((*family)->backend == r->backend && !(*family)->is_auxiliary &&
             (*family)->mode == mode_of(r))
             rapt_explain_refusal(*family, r, &text);
     if (!text.length)

@@ -117,8 +117,10 @@ typedef struct Family {
     /* Optional, where a smaller problem may need more than this one's `unsplit_bytes`. */
     uint64_t (*workspace_bound)(const Request *, const Variant *, uint64_t unsplit_bytes);
     bool packs_heads; /* see may_pack_heads */
-    /* It serves some of the calls of another family of its backend, which speaks for both. Where it
-     * offers to, it takes a call whatever the costs, with decodes and prefills in one launch. */
+    /* It serves some of the calls of another family of its backend, which speaks for both. */
+    bool is_auxiliary;
+    /* Where it offers to, it takes a call whatever the costs, with decodes and prefills in one
+     * launch. */
     bool is_shortcut;
 } Family;
 

@@ -96,11 +96,13 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
   endforeach()
 endmacro()
 
-foreach(name append backward_postprocess backward_preprocess combine merge prepare_masks
-             repack share_processors sink_gradient small_layer task)
+foreach(name append backward_postprocess backward_preprocess combine merge repack
+             share_processors sink_gradient small_layer task)
   add_kernel(${name} support/${name} sm80)
 endforeach()
-foreach(family sm80/backward sm80/decode sm80/prefill sm80/tangent
+add_kernel(prepare_masks support/prepare_masks sm80 BLOCKS=0)
+add_kernel(prepare_block_masks support/prepare_masks sm80 BLOCKS=1)
+foreach(family sm80/backward sm80/decode sm80/direct sm80/direct_backward sm80/prefill sm80/tangent
                sm90/backward sm90/latent sm90/prefill sm90/tangent)
   target_sources(rapt_objects PRIVATE ${family}/plan.c)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${family}/variants.h)
@@ -117,8 +119,8 @@ add_custom_target(rapt_kernels DEPENDS ${images})
 add_dependencies(rapt_objects rapt_kernels)
 target_sources(rapt_objects PRIVATE
   platform.c common/costs.c runtime/blas.c runtime/driver.c runtime/launch.c runtime/tensor_map.c
-  support/backward.c support/combine.c support/layer.c support/repack.c support/tangent.c
-  support/tiling.c)
+  sm80/direct_plan.c support/backward.c support/backward_ends.c support/combine.c support/layer.c
+  support/repack.c support/tangent.c support/tiling.c)
 target_include_directories(rapt_objects PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(rapt_objects SYSTEM PRIVATE ${RAPT_CUDA_INCLUDE})
 set_source_files_properties(runtime/launch.c TARGET_DIRECTORY rapt_objects PROPERTIES

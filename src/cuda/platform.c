@@ -46,15 +46,18 @@ static rapt_status check_pointer(const Device *device, const char *name, const v
 
 extern const Family rapt_sm80_decode, rapt_sm90_latent, rapt_sm90_prefill, rapt_sm80_prefill;
 extern const BackwardFamily rapt_sm90_backward, rapt_sm80_backward;
+extern const Family rapt_sm80_direct, rapt_sm80_direct_backward;
 extern const Family rapt_sm90_tangent, rapt_sm80_tangent;
 extern const LayerBackend rapt_gpu_layers;
 
 /* A batch-invariant call takes the first that serves it. */
-static const Family *const families[] = {
-    &rapt_sm80_decode,          &rapt_sm90_latent,        &rapt_sm90_prefill,
-    &rapt_sm80_prefill,         &rapt_reference_forward,  &rapt_sm90_backward.family,
-    &rapt_sm80_backward.family, &rapt_reference_backward, &rapt_sm90_tangent,
-    &rapt_sm80_tangent,         &rapt_reference_tangent,  NULL};
+static const Family *const families[] = {&rapt_sm80_decode,          &rapt_sm90_latent,
+                                         &rapt_sm90_prefill,         &rapt_sm80_prefill,
+                                         &rapt_sm80_direct,          &rapt_reference_forward,
+                                         &rapt_sm90_backward.family, &rapt_sm80_backward.family,
+                                         &rapt_sm80_direct_backward, &rapt_reference_backward,
+                                         &rapt_sm90_tangent,         &rapt_sm80_tangent,
+                                         &rapt_reference_tangent,    NULL};
 
 const Platform rapt_cuda_platform = {families,       &rapt_gpu_layers,  rapt_launch_task,
                                      open_gpu,       rapt_load_kernels, describe,

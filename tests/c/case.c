@@ -348,3 +348,17 @@ void free_call(Call *call) {
     for (int32_t i = 0; i < TENSORS; i++)
         free_tensor(&call->tensors[i]);
 }
+
+bool narrow_to_direct(Case *c) {
+    const bool has_both = c->mask.pattern && c->bias.pattern,
+               is_fp8 = c->cache_dtype == RAPT_FLOAT8_E4M3;
+    const bool lacks = has_both || is_fp8 || c->softcap != 0 || c->alibi || c->precise ||
+                       c->batch_invariant || c->sequences || c->has_lengths || c->page_size ||
+                       c->tree_size || c->listed_keys || c->block_rows || c->latent;
+    if (has_both) (c->seed % 2 ? &c->mask : &c->bias)->pattern = ABSENT;
+    if (is_fp8) c->cache_dtype = 0;
+    c->softcap = c->sequences = c->page_size = c->tree_size = c->listed_keys = c->block_rows =
+        c->block_keys = 0;
+    c->alibi = c->precise = c->batch_invariant = c->has_lengths = c->latent = c->tangents = false;
+    return lacks;
+}

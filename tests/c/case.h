@@ -61,6 +61,9 @@ typedef struct Case {
     uint32_t seed;
 } Case;
 
+/* Takes away what the direct kernels lack. Returns whether there was any. */
+bool narrow_to_direct(Case *c);
+
 enum {
     Q,
     K,

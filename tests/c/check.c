@@ -193,6 +193,7 @@ static void judge(const Case *c, Call *call, Call *plain, const Call *oracle, bo
 }
 
 const char *check_case(const Case *c) {
+    target.seed = c->seed;
     static rapt_explanation explanation = {sizeof explanation};
     Call plain = make_call(c, true), call = make_call(c, false), oracle = {0};
     int32_t passes = 0;

@@ -242,21 +242,11 @@ static bool has_tangent_turn(size_t number, int32_t dtype) {
     return (number + dtype) % (slow ? 5 : 3) == 0;
 }
 
-/* The library reads RAPT_CPU_ISA only once, so the linker sends its calls through open_lower. */
-__typeof__(rapt_open_device) open_best __asm__("__real_rapt_open_device");
-__typeof__(rapt_open_device) open_lower __asm__("__wrap_rapt_open_device");
-
-rapt_status open_lower(int32_t kind, int32_t index, Device *device) {
-    const rapt_status status = open_best(kind, index, device);
-    if (!status) device->architecture -= target.sets_down;
-    return status;
-}
-
 int main(int count, char **words) {
     if (count < 3) return 2;
     open_target(words[1], words[2]);
     Device best;
-    if (target.backend == RAPT_BACKEND_CPU && !open_best(RAPT_CPU, 0, &best))
+    if (target.backend == RAPT_BACKEND_CPU && !rapt_open_device(RAPT_CPU, 0, &best))
         target.lower_sets = best.architecture;
     int32_t served = 0;
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
@@ -270,6 +260,7 @@ int main(int count, char **words) {
             if (c.dtype ? c.dtype != dtype : dtype == RAPT_FLOAT64) continue;
             if (c.cache_dtype == FP8 && dtype == RAPT_FLOAT32) continue;
             if (!c.dtype && count == 3 && !has_turn(i, dtype)) continue;
+            if (target.is_direct && narrow_to_direct(&c)) continue;
             c.dtype = dtype;
             c.seed = (uint32_t)i;
             c.backward = !c.page_size && !c.tree_size && !c.listed_keys && !c.latent &&
@@ -277,7 +268,8 @@ int main(int count, char **words) {
             c.backward &= target.backend != RAPT_BACKEND_HOPPER || dtype != RAPT_FLOAT32;
             c.backward &= target.backend != RAPT_BACKEND_DECODE ||
                           suits_decode(&c); /* it has none of its own */
-            c.tangents = c.backward && (count > 3 || has_tangent_turn(i, dtype));
+            c.tangents =
+                c.backward && !target.is_direct && (count > 3 || has_tangent_turn(i, dtype));
             c.deterministic = (i + dtype) % 2;
             c.d_bias =
                 target.backend != RAPT_BACKEND_HOPPER || !c.deterministic || !c.bias.broadcast;

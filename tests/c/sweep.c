@@ -17,6 +17,7 @@ static int32_t any_length(int32_t longest) {
 
 static int32_t any_width(void) {
     static const int32_t common[] = {64, 128, 72, 96, 192, 256};
+    if (target.is_direct && one_in(8)) return 257 + below(256);
     return one_in(8) ? 1 + below(70) : one_in(2) ? common[below(6)] : 8 * (1 + below(20));
 }
 
@@ -123,6 +124,7 @@ int main(int count, char **words) {
     for (uint32_t seed = first; seed < first + cases; seed++) {
         char name[96];
         Case c = random_case(seed, longest);
+        if (target.is_direct) narrow_to_direct(&c);
         snprintf(name, sizeof name, "seed %u (%d x %d/%d x %d x %d x %d)", seed, c.batch, c.heads,
                  c.kv_heads, c.q_len, c.k_len, c.width);
         c.name = name;

@@ -1,5 +1,6 @@
 #include "target.h"
 
+#include "cuda/common/costs.h"
 #include <dlfcn.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -37,7 +38,33 @@ static void require(bool condition, const char *what) {
         driver.pop(&(void *){NULL}); \
     } while (0)
 
+static void skew_prices(DirectCosts *costs) {
+    double *prices = (double *)costs;
+    for (size_t i = 0; i < sizeof *costs / sizeof *prices; i++)
+        prices[i] = 1e-12 * (double)(scramble(target.seed * 64 + i + 1) % 200) - 1e-10;
+    costs->crowding = costs->overlap = 1;
+    costs->start = target.is_direct ? 1 : 1e15;
+}
+
+/* The linker sends the library's calls through open_skewed, which bends its choices. */
+__typeof__(rapt_open_device) open_real __asm__("__real_rapt_open_device");
+__typeof__(rapt_open_device) open_skewed __asm__("__wrap_rapt_open_device");
+
+rapt_status open_skewed(int32_t kind, int32_t index, Device *device) {
+    static Costs skewed;
+    TRY(open_real(kind, index, device));
+    device->architecture -= target.sets_down;
+    if (kind != RAPT_CUDA || target.backend != RAPT_BACKEND_MMA) return RAPT_OK;
+    skewed = *device->costs;
+    for (int32_t i = 0; i < 2; i++)
+        skew_prices(&skewed.direct[i]), skew_prices(&skewed.direct_backward[i]);
+    device->costs = &skewed;
+    return RAPT_OK;
+}
+
 void open_target(const char *device, const char *backend) {
+    target.is_direct = !strcmp(backend, "direct");
+    if (target.is_direct) backend = "mma";
     target.device = strcmp(device, "cuda") ? RAPT_CPU : RAPT_CUDA;
     while (rapt_backend_name(target.backend) &&
            strcmp(rapt_backend_name(target.backend), backend) != 0)

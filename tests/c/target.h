@@ -11,11 +11,16 @@ typedef struct Target {
     /* check_case runs a CPU's best instruction set and `lower_sets` more, against one reference.
      * `sets_down` is how far below the best it is. */
     int32_t lower_sets, sets_down;
+    /* The mma backend has two kinds of kernels. "direct" takes the direct ones where they serve,
+     * with prices that `seed` picks, and so in any geometry. "mma" never takes them. */
+    bool is_direct;
+    uint32_t seed;
 } Target;
 
 extern Target target;
 
-/* Takes "cpu" or "cuda", and a backend's name. Exits with EXIT_SKIPPED if there is no GPU. */
+/* Takes "cpu" or "cuda", and a backend's name or "direct". Exits with EXIT_SKIPPED if there is no
+ * GPU. */
 void open_target(const char *device, const char *backend);
 
 /* Between these two, all GPU work runs in a context that is not the primary one. */

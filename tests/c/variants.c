@@ -96,7 +96,8 @@ int main(int count, char **words) {
         if ((*family)->backend == RAPT_BACKEND_REFERENCE || !runs_on(*family, &device)) continue;
         for (forced = (*family)->variants; forced->name; forced++) {
             if (count > 1 && !strstr(forced->name, words[1])) continue;
-            const Case c = case_for(forced);
+            Case c = case_for(forced);
+            if (strstr(forced->name, "direct")) narrow_to_direct(&c), c.q_len = 45, c.k_len = 71;
             launches = 0;
             check_case(&c);
             checked += EXPECT(launches == 2, "%s was not launched", forced->name);

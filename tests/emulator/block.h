@@ -17,7 +17,7 @@ typedef struct Deferred {
     bool accumulate, transposes_b, transposes_a;
 } Deferred;
 
-enum { QUEUE_CAPACITY = 256, MAX_STORES = 4 };
+enum { QUEUE_CAPACITY = 512, MAX_STORES = 4 };
 
 typedef struct Queue {
     Deferred entries[QUEUE_CAPACITY];

@@ -28,6 +28,7 @@ DEVICE void named_barrier_arrive(int32_t id, int32_t threads) {
 }
 DEVICE void sync_block(void) { named_barrier_sync(0, running_block->thread_count); }
 uint32_t warp_ballot(bool x);
+uint32_t warp_or(uint32_t x);
 uint32_t shuffle(uint32_t x, int32_t lane);
 DEVICE bool warp_any(bool x) { return warp_ballot(x); }
 DEVICE uint32_t shuffle_xor(uint32_t x, int32_t mask) { return shuffle(x, thread_index() ^ mask); }

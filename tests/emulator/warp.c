@@ -18,19 +18,21 @@ uint32_t shuffle(uint32_t x, int32_t lane) {
     return exchange.received;
 }
 
-static void count_votes(Thread *lanes) {
-    uint32_t votes = 0;
+static void join_bits(Thread *lanes) {
+    uint32_t bits = 0;
     for (int32_t i = 0; i < WARP; i++)
-        votes |= exchange_of(lanes, i)->given << i;
+        bits |= exchange_of(lanes, i)->given;
     for (int32_t i = 0; i < WARP; i++)
-        exchange_of(lanes, i)->received = votes;
+        exchange_of(lanes, i)->received = bits;
 }
 
-uint32_t warp_ballot(bool x) {
+uint32_t warp_or(uint32_t x) {
     Exchange exchange = {x};
-    join_warp(count_votes, &exchange, "a vote");
+    join_warp(join_bits, &exchange, "a vote");
     return exchange.received;
 }
+
+uint32_t warp_ballot(bool x) { return warp_or((uint32_t)x << thread_index() % WARP); }
 
 typedef struct MatrixLoad {
     uint32_t *pairs;

@@ -29,13 +29,30 @@ typedef struct PipelineCosts {
     double few_queries; /* a factor, where the time goes to reading keys */
 } PipelineCosts;
 
+/* Counts of what a direct kernel's warps do, or the time of each. The last three count blocks of 16
+ * x 16 elements, as the products do. */
+typedef struct Effort {
+    double starts, stages, products;
+    double pieces, overlays; /* 16 x 16 scores; those with a mask or a bias */
+    double joins;            /* partial sums that are added to another warp's, or to d_q */
+    double copies, stores;
+} Effort;
+
+typedef struct DirectCosts {
+    Effort shared, lone; /* of a multiprocessor's time, and of a warp's if it runs alone */
+    double start, crowding, byte, overlap;
+    double sums_start, sum_byte; /* for adding up SplitSums */
+} DirectCosts;
+
 typedef struct Costs {
     PipelineCosts hopper;
     BlockCosts decode[2], mma[2]; /* in 16 bits, and in fp32 */
     double combine, partial;      /* after decoding */
     double many_queries; /* for each column, as the decode kernel's tiles then read the same keys */
     double part_byte;    /* of a copy in bfloat16 parts */
+    DirectCosts direct[2];
     BlockCosts mma_backward[2];
+    DirectCosts direct_backward[2];
     BlockCosts hopper_backward[3];               /* for each Pass, from PASS_DQ */
     double dq_accum_byte, spilled_dq_accum_byte; /* the second past half of the L2 cache */
     double split_start, split_byte;              /* for adding the splits' sums */

@@ -155,17 +155,16 @@ DEVICE float finish_row(const DecodeParams *params, const DecodeTile *work, Outp
 DEVICE void store_quad(const DecodeParams *params, OutputRow row, int32_t quad, FloatQuad values,
                        float factor) {
     const View *out = &params->problem.out;
-    const float *x = values.value;
+    float x[4];
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        x[i] = values.value[i] * factor;
     if (params->out_takes_quads) {
-        FourElements four = {{0}};
-        UNROLL
-        for (int32_t i = 0; i < 4; i++)
-            four.pair[i / 2] |= (uint32_t)round_to(out->dtype, x[i] * factor) << i % 2 * 16;
-        ((FourElements *)((uint16_t *)out->data + row.index))[quad] = four;
+        store_four(out, row.index + 4 * quad, x);
         return;
     }
     UNROLL
     for (int32_t i = 0; i < 4; i++)
         if (4 * quad + i < params->problem.v_width)
-            store_rounded(out, row.index + (4 * quad + i) * out->stride[COLUMN], x[i] * factor);
+            store_rounded(out, row.index + (4 * quad + i) * out->stride[COLUMN], x[i]);
 }

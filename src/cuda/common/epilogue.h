@@ -30,6 +30,23 @@ DEVICE void store_in_fours(Destination to, const float *values, int32_t count, i
         if (column < to.width - first) *(FourElements *)(out + column) = four;
     }
 }
+#else
+DEVICE bool takes_float_pairs(const View *view, int32_t width) {
+    const int64_t *stride = view->stride;
+    return stride[COLUMN] == 1 &&
+           ((uintptr_t)view->data / 4 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 2 ==
+               0;
+}
+
+DEVICE void store_in_pairs(Destination to, const float *values, int32_t count, int32_t row) {
+    float *out = (float *)to.view->data + to.index + quad_column();
+    UNROLL
+    for (int32_t i = 2 * row; i < count; i += 4) {
+        const FloatPair pair = {
+            {to.empty ? 0 : values[i] * to.factor, to.empty ? 0 : values[i + 1] * to.factor}};
+        if (column_of(i) < to.width - quad_column()) *(FloatPair *)(out + column_of(i)) = pair;
+    }
+}
 #endif
 
 /* `width` is the same for the whole warp. */
@@ -38,6 +55,11 @@ DEVICE void store_values(Destination to, int32_t width, const float *values, int
 #if ELEMENT_BYTES == 2
     if (takes_four_elements(to.view, width)) {
         store_in_fours(to, values, count, row);
+        return;
+    }
+#else
+    if (takes_float_pairs(to.view, width)) {
+        store_in_pairs(to, values, count, row);
         return;
     }
 #endif

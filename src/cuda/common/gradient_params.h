@@ -44,15 +44,16 @@ typedef struct Relay {
     int32_t legs;
 } Relay;
 
-/* The dense sums of each split of one gradient. */
+/* The sums of each split of one gradient, in dense rows of whole quads. */
 typedef struct SplitSums {
-    float *sums; /* NULL if its pass is not split */
-    int32_t splits, elements;
+    FloatQuad *sums;       /* NULL if its pass is not split */
+    int32_t splits, quads; /* of each split */
+    Divisor row_quads, rows, heads;
 } SplitSums;
 
-/* A thread adds up one element. */
+/* A thread adds up one quad. */
 SHARED_INLINE int32_t count_split_blocks(const SplitSums *s) {
-    return (s->elements + POSTPROCESS_THREADS - 1) / POSTPROCESS_THREADS;
+    return (s->quads + POSTPROCESS_THREADS - 1) / POSTPROCESS_THREADS;
 }
 
 /* For the small kernels before and after the passes. */
@@ -64,12 +65,14 @@ typedef struct PreprocessParams {
     SplitSums split_sums[3]; /* of d_q, d_k and d_v */
     int32_t *counters;       /* to clear: one for each pass, and then a Relay's */
     int32_t counter_count;
-    bool in_vectors; /* out and d_out have one 16-bit dtype, and rows of aligned vectors */
+    Divisor heads, head_warps; /* the second counts the warps that take one head's rows */
+    bool
+        in_vectors; /* out and d_out have one dtype, and aligned rows of a multiple of 8 elements */
     bool d_q_in_vectors;
     bool runs_beside; /* the launches that prepare masks */
 } PreprocessParams;
 
-enum { PREPROCESS_THREADS = 256, PREPROCESS_ROW_LANES = 8 };
+enum { PREPROCESS_THREADS = 256, PREPROCESS_ROW_LANES = 8, PREPROCESS_WARP_ROWS = 4 };
 
 typedef struct GradientParams {
     TensorMap maps[4]; /* of q, out, k and v; only on Hopper */

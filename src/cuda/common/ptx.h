@@ -23,6 +23,7 @@ DEVICE void sync_block(void) { __syncthreads(); }
 DEVICE void sync_warp(void) { __syncwarp(); }
 DEVICE bool warp_any(bool x) { return __any_sync(~0U, x); }
 DEVICE uint32_t warp_ballot(bool x) { return __ballot_sync(~0U, x); }
+DEVICE uint32_t warp_or(uint32_t x) { return __reduce_or_sync(~0U, x); }
 DEVICE uint32_t shuffle(uint32_t x, int32_t lane) { return __shfl_sync(~0U, x, lane); }
 DEVICE uint32_t shuffle_xor(uint32_t x, int32_t mask) { return __shfl_xor_sync(~0U, x, mask); }
 DEVICE int32_t atomic_add(int32_t *counter, int32_t x) { return atomicAdd(counter, x); }

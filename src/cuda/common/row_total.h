@@ -43,6 +43,15 @@ DEVICE void store_rounded(const View *view, int64_t index, float x) {
         ((uint16_t *)view->data)[index] = round_to(view->dtype, x);
 }
 
+/* For a view that takes_four_elements. */
+DEVICE void store_four(const View *view, int64_t index, const float *x) {
+    FourElements four = {{0}};
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        four.pair[i / 2] |= (uint32_t)round_to(view->dtype, x[i]) << i % 2 * 16;
+    *(FourElements *)((uint16_t *)view->data + index) = four;
+}
+
 DEVICE void store_lse(const Problem *p, const Sequence *sequence, int32_t head, int32_t position,
                       Normaliser total) {
     if (p->lse.dtype || p->lse_rest.dtype)

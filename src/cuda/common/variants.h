@@ -64,11 +64,13 @@ enum {
 #define PASS_OF_hopper PASS_FORWARD
 #define PASS_OF_decode PASS_FORWARD
 #define PASS_OF_mma PASS_FORWARD
+#define PASS_OF_direct PASS_FORWARD
 #define PASS_OF_hopper_dq PASS_DQ
 #define PASS_OF_mma_dq PASS_DQ
 #define PASS_OF_hopper_dkv PASS_DKV
 #define PASS_OF_mma_dkv PASS_DKV
 #define PASS_OF_hopper_dqkv PASS_DQKV
+#define PASS_OF_direct_backward PASS_DQKV
 
 #define EACH_OF_halves(...) VARIANT_OF(f16, __VA_ARGS__) VARIANT_OF(bf16, __VA_ARGS__)
 #define EACH_OF_floats(...) VARIANT_OF(f32, __VA_ARGS__)

@@ -38,7 +38,8 @@ DEVICE const Vector *matrix_row(const Vector *tile, uint32_t pitch, uint32_t fir
 
 /* load_left gives A from 16 rows. load_right_rows gives B from the rows of its transpose, as of K,
  * and goes with load_left. load_right_columns gives B from its own rows, as of V, and goes with
- * left_from_sums. */
+ * left_from_sums. load_seen_columns is the same, with zeros in row quad_column() + n unless bit n
+ * of `seen` is set. */
 #if ELEMENT_BYTES == 2
 
 typedef struct Fragment {
@@ -117,6 +118,16 @@ DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t fi
     return b;
 }
 
+DEVICE Fragment load_seen_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                  int32_t block, uint32_t seen) {
+    Fragment b = load_right_columns(tile, pitch, first_row, block);
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        b.word[i] &=
+            (seen >> i % 2 * 8 & 1 ? 0xffff : 0) | (seen >> i % 2 * 8 & 2 ? 0xffff0000 : 0);
+    return b;
+}
+
 #endif
 
 DEVICE Fragment left_from_sums(const float *sums) {
@@ -166,9 +177,10 @@ DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first
     return load_rows(tile, pitch, first_row, block, false);
 }
 
-/* These two take the depth in the order 0, 2, 4, 6, 1, 3, 5, 7, in which a thread has its sums. */
-DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
-                                   int32_t block) {
+/* These three take the depth in the order 0, 2, 4, 6, 1, 3, 5, 7, in which a thread has its sums.
+ */
+DEVICE Fragment load_seen_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                  int32_t block, uint32_t seen) {
     const uint32_t column = lane_index() / 4;
     uint32_t bits[8];
     UNROLL
@@ -176,8 +188,14 @@ DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t fi
         const uint32_t own =
             swizzled(pitch, quad_column() + i % 2, block % 2 * 4 + i / 2 % 2 * 2 + column / 4);
         bits[i] = tile[own + ((first_row + i / 4 * 8) * pitch + block / 2 * 8)].word[column % 4];
+        if (!(seen >> (i / 4 * 8 + i % 2) & 1)) bits[i] = 0;
     }
     return split_floats(bits);
+}
+
+DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
+                                   int32_t block) {
+    return load_seen_columns(tile, pitch, first_row, block, ~0U);
 }
 
 DEVICE Fragment left_from_sums(const float *sums) {

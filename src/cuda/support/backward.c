@@ -1,6 +1,6 @@
 #include "cuda/support/backward.h"
 
-#include "cuda/runtime/tensor_map.h"
+#include "cuda/support/backward_ends.h"
 
 enum { MOST_SPLITS = 32, MOST_SPLIT_ROUNDS = 3, PASS_COUNTERS = 2 };
 
@@ -163,18 +163,6 @@ int32_t rapt_offer_backward(const Request *r, const Variant *variant, Candidate 
     return offers[1].splits > 1 ? 2 : 1;
 }
 
-static rapt_status run_support(void *argument, const Launch *launch, const Run *run) {
-    PreprocessParams *params = argument;
-    rapt_bind_problem(run, &params->problem);
-    rapt_bind_gradients(run, &params->gradients);
-    BIND(run, params->stats);
-    BIND(run, params->dq_accum.quads);
-    BIND(run, params->counters);
-    for (int32_t i = 0; i < 3; i++)
-        BIND(run, params->split_sums[i].sums);
-    return launch_bound(launch, run, params);
-}
-
 void rapt_bind_pass(const Run *run, GradientParams *params) {
     rapt_bind_tiled(run, &params->tiled);
     rapt_bind_problem(run, &params->forward);
@@ -190,13 +178,7 @@ void rapt_bind_pass(const Run *run, GradientParams *params) {
 static PreprocessParams take_support(Plan *plan, const Request *r, const Variant *variant,
                                      View d_out, int64_t relayed_warps) {
     const Problem *p = &r->problem;
-    PreprocessParams params = {*p, r->gradients,
-                               arena_take(&plan->arena, (int64_t)p->batch * p->heads * p->q_len *
-                                                            (int64_t)sizeof(RowStats)),
-                               .in_vectors = rapt_is_in_vectors(&p->out, 1, p->v_width) &&
-                                             rapt_is_in_vectors(&d_out, 1, p->v_width),
-                               rapt_is_in_vectors(&r->gradients.d_q, 1, p->qk_width)};
-    params.gradients.d_out = d_out;
+    PreprocessParams params = rapt_take_support(plan, r, d_out);
     params.counter_count = (int32_t)(PASS_COUNTERS + relayed_warps);
     params.counters =
         arena_take(&plan->arena, params.counter_count * (int64_t)sizeof *params.counters);
@@ -205,34 +187,6 @@ static PreprocessParams take_support(Plan *plan, const Request *r, const Variant
             (DqAccum){arena_take(&plan->arena, dq_accum_bytes(p, variant)), dq_tile_rows(variant),
                       (int32_t)query_slots(p, dq_tile_rows(variant))};
     return params;
-}
-
-static void add_preprocess(Plan *plan, const PreprocessParams *params) {
-    const Problem *p = &params->problem;
-    const View *d_sinks = &params->gradients.d_sinks;
-    const int64_t blocks =
-        ceil_div(p->q_len, PREPROCESS_THREADS / PREPROCESS_ROW_LANES) * p->batch * p->heads;
-    rapt_add_launch(plan, LAUNCH(backward_preprocess, run_support, blocks, PREPROCESS_THREADS),
-                    params, sizeof *params);
-    if (d_sinks->dtype)
-        rapt_add_launch(plan,
-                        LAUNCH(sink_gradient, run_support, d_sinks->stride[HEAD] ? p->heads : 1,
-                               PREPROCESS_THREADS, PREPROCESS_THREADS * sizeof(double)),
-                        params, sizeof *params);
-}
-
-/* Points a pass's sums at the workspace, where each batch entry has its splits one after another.
- */
-static void split_pass(Plan *plan, GradientParams *params, int32_t splits, SplitSums *split_sums,
-                       int32_t count) {
-    const Problem *p = &params->tiled.problem;
-    for (int32_t i = 0; i < count && splits > 1; i++) {
-        const int64_t width = i ? p->v_width : p->qk_width, entry = width * p->q_len * p->heads;
-        if (!params->sums[i].dtype) continue;
-        float *sums = arena_take(&plan->arena, entry * p->batch * splits * (int64_t)sizeof *sums);
-        split_sums[i] = (SplitSums){sums, splits, (int32_t)(entry * p->batch)};
-        params->sums[i] = (View){sums, {entry, width * p->q_len, width, 1}, RAPT_FLOAT32};
-    }
 }
 
 static void prepare_pass(Plan *plan, const Request *r, const Variant *v, int32_t splits,
@@ -257,7 +211,8 @@ static void prepare_pass(Plan *plan, const Request *r, const Variant *v, int32_t
         rapt_cut_into_l2_groups(&params->tiled,
                                 clamp_to_i32(r->device.processors / slots, 1, pairs));
     params->tiled.schedule.work_tiles *= splits;
-    split_pass(plan, params, splits, support->split_sums + for_keys, 1 + for_keys);
+    for (int32_t i = 0; i <= for_keys && splits > 1; i++)
+        params->sums[i] = rapt_take_split_sums(plan, support, for_keys + i, splits);
     rapt_add_block_masks(plan, &params->tiled, r, v);
 }
 
@@ -293,15 +248,8 @@ void rapt_lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan
                      &support);
         support.runs_beside = own.runs_beside = plan->launch_count > earlier;
     }
-    add_preprocess(plan, &support);
+    rapt_add_preprocess(plan, &support);
     for (int32_t i = 0; i < count; i++)
         family->add_pass(plan, r, passes[i], &params[i], support.counters + i);
-    int64_t blocks =
-        variant->pass == PASS_DQKV ? count_work_tiles(forward, dq_tile_rows(variant)) : 0;
-    for (int32_t i = 0; i < 3; i++)
-        blocks += count_split_blocks(&support.split_sums[i]);
-    if (blocks)
-        rapt_add_launch(plan,
-                        LAUNCH(backward_postprocess, run_support, blocks, POSTPROCESS_THREADS),
-                        &support, sizeof support);
+    rapt_add_postprocess(plan, &support);
 }

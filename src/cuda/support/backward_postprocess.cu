@@ -50,37 +50,48 @@ DEVICE void store_dq_tile(const PreprocessParams *params) {
     }
 }
 
-DEVICE void add_splits(const SplitSums *s, const View *gradient, uint32_t heads, uint32_t rows,
-                       uint32_t width, uint32_t element) {
-    if (element >= (uint32_t)s->elements) return;
-    const uint32_t entry = heads * rows * width, batch = element / entry, own = element % entry;
-    const float *sums = s->sums + (int64_t)batch * s->splits * entry + own;
-    float sum = 0;
+DEVICE void add_splits(const SplitSums *s, const View *gradient, int32_t width, uint32_t quad) {
+    if (quad >= (uint32_t)s->quads) return;
+    const uint32_t row = quotient(quad, s->row_quads), head = quotient(row, s->rows),
+                   batch = quotient(head, s->heads);
+    const int32_t column = 4 * (int32_t)(quad - row * s->row_quads.value);
+    const uint32_t entry = s->heads.value * s->rows.value * s->row_quads.value;
+    const int64_t index = opaque(view_index(gradient, batch, head - batch * s->heads.value,
+                                            row - head * s->rows.value, column));
+    const FloatQuad *sums = s->sums + (batch * entry * (s->splits - 1) + quad);
+    pdl_wait();
+    float x[4] = {0};
     UNROLL_BY(4)
-    for (int64_t split = 0; split < s->splits; split++)
-        sum += sums[split * entry];
-    store_rounded(gradient,
-                  view_index(gradient, batch, own / width / rows, own / width % rows, own % width),
-                  sum);
+    for (int32_t split = 0; split < s->splits; split++, sums += entry) {
+        const FloatQuad part = *sums;
+        UNROLL
+        for (int32_t i = 0; i < 4; i++)
+            x[i] += part.value[i];
+    }
+    if (takes_four_elements(gradient, width)) {
+        store_four(gradient, index, x);
+        return;
+    }
+    UNROLL
+    for (int32_t i = 0; i < 4; i++)
+        if (column + i < width) store_rounded(gradient, index + i * gradient->stride[COLUMN], x[i]);
 }
 
 KERNEL(KERNEL_NAME, PreprocessParams, POSTPROCESS_THREADS, 3) {
     const Problem *p = &params.problem;
     const Gradients *g = &params.gradients;
-    int32_t block = block_index();
-    pdl_wait();
-    UNROLL
-    for (int32_t i = 0; i < 3; i++) {
-        const SplitSums *s = &params.split_sums[i];
-        if (block >= 0 && block < count_split_blocks(s))
-            add_splits(s,
-                       i == 0   ? &g->d_q
-                       : i == 1 ? &g->d_k
-                                : &g->d_v,
-                       i ? p->kv_heads : p->heads, i ? p->k_len : p->q_len,
-                       i == 2 ? p->v_width : p->qk_width,
-                       block * POSTPROCESS_THREADS + thread_index());
-        block -= count_split_blocks(s);
+    int32_t block = block_index(), gradient = 0;
+    for (; gradient < 3 && block >= count_split_blocks(&params.split_sums[gradient]); gradient++)
+        block -= count_split_blocks(&params.split_sums[gradient]);
+    if (gradient < 3) {
+        add_splits(&params.split_sums[gradient],
+                   gradient == 0   ? &g->d_q
+                   : gradient == 1 ? &g->d_k
+                                   : &g->d_v,
+                   gradient == 2 ? p->v_width : p->qk_width,
+                   block * POSTPROCESS_THREADS + thread_index());
+        return;
     }
-    if (block >= 0) store_dq_tile(&params);
+    pdl_wait();
+    store_dq_tile(&params);
 }

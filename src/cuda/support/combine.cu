@@ -15,21 +15,25 @@ DEVICE Partial gather(const DecodeParams *params, const DecodeTile *work, int32_
                       int32_t row, int32_t quad, int32_t lane, int32_t lanes) {
     const float unit_of_scores = params->scaling.log2_unit;
     const int32_t quads = quads_in_row(&params->problem);
+    const int64_t leap = (int64_t)work->split_stride * params->tile_rows, /* to the next split */
+        slot = (int64_t)number * params->tile_rows + row + (lane * IN_FLIGHT - work->split) * leap;
+    const FloatPair *next_total = params->partials.totals + opaque(slot);
+    const FloatQuad *next_part = params->partials.values + opaque(slot * quads + quad);
+    const int64_t part_leap = opaque(leap * quads);
     Partial whole = {-INFINITY, 0, {{0}}};
-    for (int32_t base = 0; base < work->splits; base += IN_FLIGHT * lanes) {
+    pdl_wait();
+    NO_UNROLL
+    for (int32_t left = work->splits; left > 0; left -= IN_FLIGHT * lanes) {
         FloatPair totals[IN_FLIGHT];
         FloatQuad parts[IN_FLIGHT];
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++) {
-            const int32_t split = base + lane * IN_FLIGHT + i;
-            const int64_t slot =
-                (int64_t)(number + (split - work->split) * work->split_stride) * params->tile_rows +
-                row;
             const FloatPair no_total = {{-INFINITY, 0}};
             const FloatQuad zeros = {{0}};
-            totals[i] = split < work->splits ? params->partials.totals[slot] : no_total;
-            parts[i] = split < work->splits ? params->partials.values[slot * quads + quad] : zeros;
+            totals[i] = lane * IN_FLIGHT + i < left ? next_total[i * leap] : no_total;
+            parts[i] = lane * IN_FLIGHT + i < left ? next_part[i * part_leap] : zeros;
         }
+        next_total += IN_FLIGHT * lanes * leap, next_part += IN_FLIGHT * lanes * part_leap;
         float maximum = whole.maximum;
         UNROLL
         for (int32_t i = 0; i < IN_FLIGHT; i++)
@@ -75,7 +79,6 @@ DEVICE void combine_share(const DecodeParams *params, const DecodeTile *work, in
         const int32_t row = real / quads, quad = real % quads;
         OutputRow out = output_row(p, work, row);
         out.index = opaque(out.index);
-        pdl_wait();
         const Partial whole =
             gather(params, work, number, row, quad, thread_index() % lanes, lanes);
         if (own < end && thread_index() % lanes == 0)

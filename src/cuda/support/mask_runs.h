@@ -47,27 +47,45 @@ DEVICE uint32_t classify_vectors(const Vector *vectors, int32_t dtype) {
 }
 
 DEVICE const char *address_of(const View *source, int64_t index) {
-    return (const char *)source->data + index * dtype_bytes(source->dtype);
+    return (const char *)source->data + index * (source->dtype == RAPT_BOOL      ? 1
+                                                 : source->dtype == RAPT_FLOAT32 ? 4
+                                                                                 : 2);
 }
 
 DEVICE uint32_t classify_run(const View *source, int64_t index, int32_t count) {
     const char *start = address_of(source, index);
     if (count == RUN && source->stride[COLUMN] == 1 && (uintptr_t)start % sizeof(Vector) == 0)
         return classify_vectors((const Vector *)start, source->dtype);
-    uint32_t run = 0;
+    /* All loads start before any is used. Those past `count` repeat the last. */
+    uint32_t bits[RUN], run = 0;
+#define READ_EACH(Type)                                                                \
+    UNROLL                                                                             \
+    for (int32_t i = 0; i < RUN; i++, index += i < count ? source->stride[COLUMN] : 0) \
+    bits[i] = ((const Type *)source->data)[index]
+    if (source->dtype == RAPT_BOOL) {
+        READ_EACH(uint8_t);
+        UNROLL
+        for (int32_t i = 0; i < RUN; i++)
+            run |= (uint32_t)(bits[i] != 0) << i;
+        return run & low_bits(count);
+    }
+    if (source->dtype == RAPT_FLOAT32) {
+        READ_EACH(uint32_t);
+    } else {
+        READ_EACH(uint16_t);
+    }
+#undef READ_EACH
     UNROLL
     for (int32_t i = 0; i < RUN; i++)
-        if (i < count) run |= classify_element(source, index + i * source->stride[COLUMN], i);
-    return run;
+        run |= classify_bias(bits[i] << (source->dtype == RAPT_FLOAT32 ? 0 : 16), source->dtype, i);
+    return run & (low_bits(count) | RUN_BIASED);
 }
 
 /* Of all the block's threads. `word` is in shared memory. */
 DEVICE uint32_t block_or(uint32_t bits, uint32_t *word) {
     if (thread_index() == 0) *word = 0;
     sync_block();
-    UNROLL
-    for (int32_t mask = WARP / 2; mask; mask /= 2)
-        bits |= shuffle_xor(bits, mask);
+    bits = warp_or(bits);
     if (lane_index() == 0) atomic_or(word, bits);
     sync_block();
     bits = *word;

@@ -1,5 +1,6 @@
 /* Prepares a call's CellMasks, KeptBlocks and SeenKeys, and its schedule's counter and order. A
- * thread block takes a cell at a time, and a thread a run of 16 keys. */
+ * thread block takes a cell at a time, and a thread a run of 16 keys. The code for a block mask
+ * would cost other calls 2 us, so it is only in a second kernel, with BLOCKS. */
 #include "cuda/support/seen_keys.h"
 #include "cuda/support/tile_order.h"
 
@@ -143,9 +144,9 @@ KERNEL(KERNEL_NAME, MaskParams, MASK_THREADS, 4) {
     const int32_t packer = block_index() - first_packer, packers = block_count() - first_packer;
     if (block_index() < params.seen_blocks)
         find_seen_keys(&params.forward, &tiled->seen, params.seen_blocks, scratch);
-    else if (packer < 0)
+    else if (BLOCKS && packer < 0)
         order_work_tiles(&params, block_index() - params.seen_blocks);
-    else if (tiled->kept.bits)
+    else if (BLOCKS && tiled->kept.bits)
         pack_kept_blocks(tiled, packer, packers);
     NO_UNROLL
     for (int32_t i = 0; i < 2 && packer >= 0; i++) {

@@ -35,20 +35,32 @@ DEVICE Word word_at(const Problem *p, const SeenKeys *seen, uint32_t number) {
     return w;
 }
 
+DEVICE bool do_overlays_show(const Problem *p, const Sequence *s, int32_t head, int32_t query,
+                             int32_t key) {
+    const View *mask = &p->mask, *bias = &p->bias;
+    const int64_t row = s->q_start + query, column = s->k_start + key;
+    return (!mask->dtype || load_bool(mask, view_index(mask, s->q_batch, head, row, column))) &&
+           (!bias->dtype ||
+            classify_element(bias, view_index(bias, s->q_batch, head, row, column), 0));
+}
+
+DEVICE bool is_seen(const Problem *p, const Sequence *s, int32_t head, int32_t query, int32_t key) {
+    const Range reach = visible_keys(p, s, query, query);
+    return key >= reach.begin && key < reach.end && do_overlays_show(p, s, head, query, key) &&
+           !(BLOCKS && block_hides(p, s->q_batch, head, s->q_start + query, s->k_start + key));
+}
+
 /* Keys that do not exist count as seen: they need no zeroing. The first try is one query for all
  * the keys, whose elements are neighbours, and the second is each key's own. */
 DEVICE uint32_t keys_seen_at_diagonal(const Problem *p, const Word *w) {
     const int64_t diagonal = (int64_t)w->first_key - w->sequence.shift;
-    const Range heads = {w->first_head, w->first_head + 1};
     uint32_t seen = ~low_bits(w->keys);
     NO_UNROLL
     for (int32_t i = 0; i < 2 && w->rows && seen != ~0U; i++) {
         const int32_t query = clamp_to_i32(diagonal + (i ? lane_index() : WARP - 1),
                                            w->queries.begin, w->queries.end - 1);
-        const Range queries = {query, query + 1};
-        seen |=
-            warp_ballot(lane_index() < w->keys && !is_key_hidden(p, &w->sequence, 0, queries, heads,
-                                                                 w->first_key + lane_index()));
+        seen |= warp_ballot(lane_index() < w->keys && is_seen(p, &w->sequence, w->first_head, query,
+                                                              w->first_key + lane_index()));
     }
     return seen;
 }
@@ -75,15 +87,6 @@ DEVICE bool is_seen_in_strip(const Problem *p, const Sequence *s, int32_t head, 
     return bits;
 }
 
-DEVICE bool do_overlays_show(const Problem *p, const Word *w, int32_t head, int32_t key) {
-    const View *mask = &p->mask, *bias = &p->bias;
-    const Sequence *s = &w->sequence;
-    const int64_t row = s->q_start + w->queries.begin, column = s->k_start + key;
-    return (!mask->dtype || load_bool(mask, view_index(mask, s->q_batch, head, row, column))) &&
-           (!bias->dtype ||
-            load_float(bias, view_index(bias, s->q_batch, head, row, column)) != -INFINITY);
-}
-
 /* Adds to `seen` until it is full, reading only the blocks that are kept. One row of the mask and
  * the bias must stand for all. */
 DEVICE uint32_t keys_seen_in_blocks(const Problem *p, const Word *w, uint32_t seen) {
@@ -92,8 +95,8 @@ DEVICE uint32_t keys_seen_in_blocks(const Problem *p, const Word *w, uint32_t se
     const int32_t key = w->first_key + lane_index(),
                   last_strip = (s->q_start + w->queries.end - 1) / p->block_rows;
     for (int32_t head = w->first_head; head < w->first_head + (int32_t)w->heads; head++) {
-        uint32_t sought =
-            warp_ballot(!(seen >> lane_index() & 1) && do_overlays_show(p, w, head, key));
+        uint32_t sought = warp_ballot(!(seen >> lane_index() & 1) &&
+                                      do_overlays_show(p, s, head, w->queries.begin, key));
         for (int32_t base = (s->q_start + w->queries.begin) / p->block_rows;
              sought && base <= last_strip; base += WARP) {
             const int32_t own = base + lane_index();
@@ -118,7 +121,7 @@ DEVICE uint32_t keys_seen_by(const Problem *p, const Word *w, uint32_t head, uin
     const Range reach = visible_keys(p, s, position, w->rows > 1 ? position : w->queries.end - 1);
     uint32_t seen = low_bits(max_i32(reach.end - w->first_key, 0)) &
                     ~low_bits(max_i32(reach.begin - w->first_key, 0));
-    if (p->block_mask.dtype)
+    if (BLOCKS)
         seen &= visible_in_blocks(p, s->q_batch, w->first_head + (int32_t)head,
                                   s->q_start + position, s->k_start + w->first_key, false);
     NO_UNROLL
@@ -149,7 +152,7 @@ DEVICE void find_seen_keys(const Problem *p, const SeenKeys *seen, uint32_t bloc
         bool is_open = false;
         if (own < seen->words) {
             const Word w = word_at(p, seen, own);
-            const bool by_blocks = p->block_mask.dtype && w.rows == 1;
+            const bool by_blocks = BLOCKS && w.rows == 1;
             uint32_t bits = keys_seen_at_diagonal(p, &w);
             if (by_blocks && bits != ~0U) bits = keys_seen_in_blocks(p, &w, bits);
             if (lane_index() == 0) seen->bits[own] = bits;

@@ -199,11 +199,12 @@ void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *r,
     const int64_t packers = count_cells(&tiled->mask) + count_cells(&tiled->bias) +
                             ceil_div(tiled->kept.words, MASK_THREADS);
     if (!packers && !tiled->schedule.counter) return;
-    rapt_add_launch(plan,
-                    LAUNCH(prepare_masks, prepare_masks,
-                           prepare.seen_blocks + prepare.order_blocks +
-                               clamp_to_i32(packers, 1, 8 * processors),
-                           MASK_THREADS, sizeof(uint32_t) + variant->rows * variant->keys / 8,
-                           .note = packers ? "hidden tiles will be skipped" : "clears a counter"),
-                    &prepare, sizeof prepare);
+    Launch launch = p->block_mask.dtype
+                        ? LAUNCH(prepare_block_masks, prepare_masks, 0, MASK_THREADS)
+                        : LAUNCH(prepare_masks, prepare_masks, 0, MASK_THREADS);
+    launch.blocks =
+        prepare.seen_blocks + prepare.order_blocks + clamp_to_i32(packers, 1, 8 * processors);
+    launch.shared_bytes = (int32_t)sizeof(uint32_t) + variant->rows * variant->keys / 8;
+    launch.note = packers ? "hidden tiles will be skipped" : "clears a counter";
+    rapt_add_launch(plan, launch, &prepare, sizeof prepare);
 }

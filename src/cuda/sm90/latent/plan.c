@@ -149,6 +149,13 @@ static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t uns
     return arena.used;
 }
 
-const Family rapt_sm90_latent = {
-    RAPT_BACKEND_DECODE, false, 90, variants, refusal, offer, lay_out, workspace_bound,
-    .is_shortcut = true};
+const Family rapt_sm90_latent = {RAPT_BACKEND_DECODE,
+                                 false,
+                                 90,
+                                 variants,
+                                 refusal,
+                                 offer,
+                                 lay_out,
+                                 workspace_bound,
+                                 .is_auxiliary = true,
+                                 .is_shortcut = true};

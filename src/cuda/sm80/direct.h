@@ -1,0 +1,214 @@
+/* What the two direct kernels share; see direct_params.h. They read a mask or a bias in place, so
+ * no launch prepares it. Rows of K and V that a strip does not see are zeroed in registers. */
+#pragma once
+
+#include "cuda/common/epilogue.h"
+#include "cuda/common/scores.h"
+#include "cuda/sm80/direct_params.h"
+#include "cuda/sm80/fragments.h"
+
+enum {
+    MOST_THREADS = TILE_ROWS / WARP_ROWS * WARP,
+    PANEL_WIDTH = ROW_VECTORS * VECTOR_ELEMENTS,
+    PANEL_BLOCKS = PANEL_WIDTH / 16,
+    SLICE_VECTORS = V_WIDTH / PANEL_WIDTH * PANEL_VECTORS,
+};
+
+/* The shuffle tells the compiler that the whole warp has the same. */
+DEVICE int32_t uniform_warp(void) { return (int32_t)shuffle(warp_index(), 0); }
+
+DEVICE Vector *shared_at(int32_t vector) { return (Vector *)shared_memory() + vector; }
+
+typedef struct Pair {
+    int32_t batch, kv_head, rows, block; /* the last counts among its own */
+} Pair;
+
+DEVICE Pair find_pair(const DirectParams *params) {
+    const Problem *p = &params->problem;
+    const uint32_t number = quotient(block_index(), params->pair_blocks),
+                   batch = quotient(number, params->kv_heads);
+    const Pair pair = {(int32_t)batch, (int32_t)(number - batch * p->kv_heads), p->q_len * p->group,
+                       (int32_t)(block_index() - number * params->pair_blocks.value)};
+    return pair;
+}
+
+DEVICE Row row_at(const DirectParams *params, const Pair *pair, int32_t row) {
+    const int32_t real = min_i32(row, pair->rows - 1),
+                  position = (int32_t)quotient(real, params->group);
+    const Row query = {position, (pair->kv_head - position) * params->problem.group + real,
+                       row == real};
+    return query;
+}
+
+/* The range may end before it begins. */
+DEVICE Range keys_of_rows(const DirectParams *params, Row first, Row last) {
+    const Range keys = {max_i32(first.position + params->reach.begin, 0),
+                        min_i32(last.position + params->reach.end, params->problem.k_len)};
+    return keys;
+}
+
+DEVICE Range keys_of_tile(const DirectParams *params, const Pair *pair, int32_t first_row,
+                          int32_t strips) {
+    return keys_of_rows(params, row_at(params, pair, first_row),
+                        row_at(params, pair, first_row + strips * WARP_ROWS - 1));
+}
+
+/* ---- Copies. Lane l names row l % 16 of a band. ---- */
+
+DEVICE int32_t named_row(void) { return lane_index() % WARP_ROWS; }
+
+/* A warp copies one column slice of a band. Zeros fill up its last panel, and rows that are not
+ * real. */
+DEVICE void copy_slice(Vector *band, int32_t slice, const View *view, int32_t batch, Row named,
+                       int32_t width) {
+    const int32_t column = lane_index() % ROW_VECTORS * VECTOR_ELEMENTS,
+                  columns = width - slice * V_WIDTH;
+    const int64_t own = named.position * view->stride[ROW] + named.head * view->stride[HEAD];
+    const Element *first =
+        (const Element *)view->data + batch * view->stride[BATCH] + (slice * V_WIDTH + column);
+    const uint32_t real = warp_ballot(named.real) >> lane_index() / ROW_VECTORS;
+    UNROLL
+    for (int32_t i = 0; i < WARP_ROWS; i += WARP / ROW_VECTORS) {
+        const int32_t row = i + lane_index() / ROW_VECTORS;
+        const Element *source =
+            first + (int64_t)((uint64_t)shuffle((uint32_t)(own >> 32), row) << 32 |
+                              shuffle((uint32_t)own, row));
+        Vector *to =
+            band + slice * SLICE_VECTORS + swizzled(ROW_VECTORS, row, lane_index() % ROW_VECTORS);
+        UNROLL
+        for (int32_t further = 0; further < V_WIDTH; further += PANEL_WIDTH)
+            if (further < columns)
+                copy_async(to + further / PANEL_WIDTH * PANEL_VECTORS, source + further,
+                           real >> i & 1 && further + column < columns);
+    }
+}
+
+/* Of K's band if `n` is even, and else of V's, for the keys from first_key + 16 (n / 2) on. */
+DEVICE void copy_key_slice(Vector *tile, int32_t n, int32_t slice, const DirectParams *params,
+                           const Pair *pair, int32_t first_key) {
+    const Problem *p = &params->problem;
+    const int32_t key = first_key + (n >> 1) * 16 + named_row();
+    const Row named = {key, pair->kv_head, key < p->k_len};
+    copy_slice(tile + n * params->geometry.band, slice, n & 1 ? &p->v : &p->k, pair->batch, named,
+               n & 1 ? p->v_width : p->qk_width);
+}
+
+/* Also waits until every warp has finished with the tiles that it was reading. */
+DEVICE void await_copies(void) {
+    copy_async_commit();
+    copy_async_wait(0);
+    sync_block();
+}
+
+/* ---- Logits ---- */
+
+DEVICE const char *overlay_at(const DirectParams *params, const Pair *pair, Row query,
+                              int32_t key) {
+    return (const char *)params->overlay.data +
+           view_index(&params->overlay, pair->batch, query.head, query.position, key);
+}
+
+/* For a tile of keys, if a row's are neighbours. */
+DEVICE void prefetch_overlay(const DirectParams *params, const Pair *pair, Row named,
+                             int32_t first_key) {
+    const int64_t stride = params->overlay.stride[COLUMN];
+    if (stride <= 0 || stride > (int64_t)sizeof(float)) return;
+    const int32_t bytes =
+        min_i32(params->geometry.keys, params->problem.k_len - first_key) * (int32_t)stride;
+    const char *row = overlay_at(params, pair, named, first_key);
+    NO_UNROLL
+    for (int32_t i = lane_index() / WARP_ROWS * ROW_BYTES; bytes > 0 && i < bytes + ROW_BYTES - 1;
+         i += 2 * ROW_BYTES)
+        prefetch_line(row + min_i32(i, bytes - 1));
+}
+
+/* Only starts the loads, as make_logits is the first to use their bits. `rows` are the thread's. */
+DEVICE void read_overlay(uint32_t *bits, const DirectParams *params, const Pair *pair,
+                         const Row *rows, int32_t first_key) {
+    const View *overlay = &params->overlay;
+    const int32_t key = first_key + quad_column(), keys = params->problem.k_len - key;
+    if (!overlay->dtype) return;
+    const int64_t stride = opaque(overlay->stride[COLUMN]), leap = 7 * stride;
+    const char *next[2] = {overlay_at(params, pair, rows[0], key),
+                           overlay_at(params, pair, rows[1], key)};
+#define READ_EACH(Type)                                                    \
+    UNROLL                                                                 \
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {                            \
+        if (column_of(i) < keys) bits[i] = *(const Type *)next[row_of(i)]; \
+        next[row_of(i)] += i % 2 ? leap : stride;                          \
+    }
+    if (overlay->dtype == RAPT_BOOL) {
+        READ_EACH(uint8_t)
+    } else if (ELEMENT_BYTES == 4 || overlay->dtype == RAPT_FLOAT32) {
+        READ_EACH(uint32_t)
+    } else {
+        READ_EACH(uint16_t)
+    }
+#undef READ_EACH
+}
+
+/* Turns products into logits. Returns a bit for each key that some row of the strip sees. */
+DEVICE uint32_t make_logits(float *scores, uint32_t *bits, const DirectParams *params,
+                            const Row *rows, int32_t first_key) {
+    const int32_t dtype = params->overlay.dtype;
+    uint32_t visible[2] = {0, 0};
+    if (!dtype || dtype == RAPT_BOOL) {
+        scale_scores(scores, params->scale);
+        UNROLL
+        for (int32_t i = 0; dtype && i < SCORE_COUNT; i++)
+            if (bits[i]) visible[row_of(i)] |= 1U << column_of(i);
+    } else {
+        UNROLL
+        for (int32_t i = 0; ELEMENT_BYTES == 2 && dtype != RAPT_FLOAT32 && i < SCORE_COUNT; i++)
+            bits[i] = bits_of_float(float_from_element((Element)bits[i]));
+        UNROLL
+        for (int32_t i = 0; i < SCORE_COUNT; i++) {
+            scores[i] = fmaf(scores[i], params->scale, float_from_bits(bits[i]));
+            if (float_from_bits(bits[i]) != -INFINITY) visible[row_of(i)] |= 1U << column_of(i);
+        }
+    }
+    const uint32_t own_keys = 0x03030303 & low_bits(TILE_KEYS);
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const Range keys = keys_of_rows(params, rows[row], rows[row]);
+        uint32_t in_reach;
+        set_visibility(&in_reach, keys.begin - first_key, keys.end - first_key);
+        visible[row] = rows[row].real ? in_reach & (dtype ? visible[row] : own_keys) : 0;
+    }
+    if (!warp_any((visible[0] & visible[1]) != own_keys)) return ~0U;
+    hide_scores(scores, 0, &visible[0]);
+    hide_scores(scores, 1, &visible[1]);
+    return warp_or((visible[0] | visible[1]) << quad_column());
+}
+
+/* ---- Products. A band may be given from any of its panels on. ---- */
+
+/* scores += left right^T, over so many columns. The bands of `right` are `leap` vectors apart. */
+DEVICE void add_scores(float *scores, const Vector *left, const Vector *right, int32_t leap,
+                       int32_t columns) {
+    NO_UNROLL
+    for (; columns > 0; columns -= PANEL_WIDTH, left += PANEL_VECTORS, right += PANEL_VECTORS) {
+        UNROLL
+        for (int32_t block = 0; block < PANEL_BLOCKS; block++) {
+            if (16 * block == COLUMN_GRAIN && columns <= COLUMN_GRAIN) break;
+            const Fragment a = load_left(left, ROW_VECTORS, 0, block);
+            UNROLL
+            for (int32_t i = 0; i < TILE_KEYS / 16; i++) {
+                const Fragment b = load_right_rows(right + i * leap, ROW_VECTORS, 0, block);
+                multiply(scores + 8 * i, &a, &b);
+            }
+        }
+    }
+}
+
+/* sums += A band, over so many columns and `count` sums at most. `seen` is load_seen_columns's. */
+DEVICE void add_sums(float *sums, int32_t count, Fragment a, const Vector *band, int32_t columns,
+                     uint32_t seen) {
+    UNROLL
+    for (int32_t block = 0; block < count / 8; block++) {
+        if (16 * block % COLUMN_GRAIN == 0 && 16 * block >= columns) break;
+        const Fragment b = load_seen_columns(band + block / PANEL_BLOCKS * PANEL_VECTORS,
+                                             ROW_VECTORS, 0, block % PANEL_BLOCKS, seen);
+        multiply(sums + 8 * block, &a, &b);
+    }
+}

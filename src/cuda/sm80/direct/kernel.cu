@@ -1,0 +1,113 @@
+/* The forward pass for calls that are too small, too short or too wide for fixed tiles, in one
+ * launch. A block takes a few strips of one pair, and streams their keys through two stages, or
+ * holds them in one. A warp has one column slice of one strip. Where there are several slices,
+ * their warps add up their scores at each step. */
+#include "cuda/sm80/direct.h"
+
+/* What a warp works on, and has summed. */
+typedef struct Strip {
+    Pair pair;
+    Places at;
+    int32_t number, slice;
+    Row rows[2];
+    uint32_t steps;
+    Totals totals;
+    float values[VALUE_COUNT];
+} Strip;
+
+/* Every warp of a strip adds them in the same order, and so has the same weights. Steps take two
+ * buffers in turn, which spares a second barrier. */
+DEVICE void join_scores(float *scores, Strip *s, const Geometry *g) {
+    enum { QUADS = SCORE_COUNT / 4 };
+    FloatQuad *partials =
+        (FloatQuad *)shared_at(s->at.scores) + lane_index() +
+        ((int32_t)(s->steps++ % 2) * g->warps + s->number * g->slices) * QUADS * WARP;
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i += 4) {
+        const FloatQuad quad = {{scores[i], scores[i + 1], scores[i + 2], scores[i + 3]}};
+        partials[(s->slice * QUADS + i / 4) * WARP] = quad;
+        scores[i] = scores[i + 1] = scores[i + 2] = scores[i + 3] = 0;
+    }
+    sync_block();
+    NO_UNROLL
+    for (int32_t slice = 0; slice < g->slices; slice++) {
+        UNROLL
+        for (int32_t i = 0; i < QUADS; i++) {
+            const FloatQuad quad = partials[(slice * QUADS + i) * WARP];
+            UNROLL
+            for (int32_t j = 0; j < 4; j++)
+                scores[4 * i + j] += quad.value[j];
+        }
+    }
+}
+
+/* `k` is the warp's slice of the step's first band. */
+DEVICE void take_step(Strip *s, const DirectParams *params, const Vector *k, int32_t first_key) {
+    const Problem *p = &params->problem;
+    const Geometry *g = &params->geometry;
+    const int32_t first_column = s->slice * V_WIDTH;
+    uint32_t overlay[SCORE_COUNT] = {0};
+    read_overlay(overlay, params, &s->pair, s->rows, first_key);
+    float scores[SCORE_COUNT] = {0};
+    add_scores(scores, shared_at(s->number * g->band + s->slice * SLICE_VECTORS), k, 2 * g->band,
+               min_i32(p->qk_width - first_column, V_WIDTH));
+    if (g->slices > 1) join_scores(scores, s, g);
+    const uint32_t seen = make_logits(scores, overlay, params, s->rows, first_key);
+    if (!seen) return;
+    weigh_scores(scores, s->values, &s->totals, settle_maxima(&s->totals, scores, LOG2_E), LOG2_E);
+    const Sequence sequence = whole_sequence(p, s->pair.batch);
+    const ScoreTile tile = {&sequence, 0, first_key, {s->rows[0], s->rows[1]}};
+    if (p->dropout_threshold) apply_dropout(scores, p, &tile);
+    UNROLL
+    for (int32_t i = 0; i < TILE_KEYS / 16; i++)
+        if (seen >> 16 * i & 0xffff)
+            add_sums(s->values, VALUE_COUNT, left_from_sums(scores + 8 * i),
+                     k + (2 * i + 1) * g->band, p->v_width - first_column,
+                     seen >> (16 * i + quad_column()));
+}
+
+KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
+    const Problem *p = &params.problem;
+    const Geometry *g = &params.geometry;
+    const int32_t warp = uniform_warp();
+    Strip s = {find_pair(&params), forward_places(g, p->k_len, TILE_KEYS), warp & (g->strips - 1),
+               warp >> highest_bit(g->strips)};
+    s.totals = no_totals();
+    const int32_t first_row = (g->row_splits - 1 - s.pair.block) * g->strips * WARP_ROWS,
+                  own_row = first_row + s.number * WARP_ROWS; /* the longest tiles go first */
+    UNROLL
+    for (int32_t i = 0; i < 2; i++)
+        s.rows[i] = row_at(&params, &s.pair, own_row + lane_index() / 4 + 8 * i);
+    const Range keys = keys_of_tile(&params, &s.pair, first_row, g->strips);
+    /* Warps that join their scores meet the whole block at every step. */
+    const int32_t own_end = g->slices > 1           ? keys.end
+                            : own_row < s.pair.rows ? keys_of_tile(&params, &s.pair, own_row, 1).end
+                                                    : 0;
+    const Row named = row_at(&params, &s.pair, own_row + named_row());
+    begin_launch(false);
+    copy_slice(shared_at(s.number * g->band), s.slice, &p->q, s.pair.batch, named, p->qk_width);
+
+    /* Each round starts to copy the stage from `next` on, and takes the one before it. */
+    const int32_t stage_vectors = (g->keys >> 3) * g->band;
+    NO_UNROLL
+    for (int32_t key = keys.begin, next = key, stage = 0;; next += g->keys, stage ^= 1) {
+        NO_UNROLL
+        for (int32_t n = s.number; (n >> 1) * 16 < min_i32(g->keys, keys.end - next);
+             n += g->strips)
+            copy_key_slice(shared_at(s.at.keys + stage * stage_vectors), n, s.slice, &params,
+                           &s.pair, next);
+        if (!s.slice) prefetch_overlay(&params, &s.pair, named, next);
+        const Vector *k =
+            shared_at(s.at.keys + (stage ^ 1) * stage_vectors + s.slice * SLICE_VECTORS);
+        NO_UNROLL
+        for (; key < min_i32(next, own_end); key += TILE_KEYS, k += TILE_KEYS / 8 * g->band)
+            take_step(&s, &params, k, key);
+        if (next >= keys.end && next > keys.begin) break;
+        await_copies();
+    }
+    const Sequence sequence = whole_sequence(p, s.pair.batch);
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        store_row(p, &sequence, s.rows[row], s.slice * V_WIDTH, s.values, row,
+                  row_total(&s.totals, row), 1);
+}

@@ -24,7 +24,7 @@ while len(shapes) < 2000:
     group, backward = draw.choice((1, 1, 4, 8)), draw.random() < 0.45
     batch, kv_heads, keys = (round(limit ** draw.random()) for limit in (256, 32, 16384))
     queries = draw.choice((keys, keys, draw.choice((1, 4, 16)), round(4096 ** draw.random())))
-    width = draw.choice((32, 64, 64, 64, 80, 96, 128, 128, 128, 160, 256, 512))
+    width = draw.choice((32, 48, 64, 64, 64, 80, 96, 128, 128, 128, 160, 192, 256, 512))
     element, causal = draw.choice((2, 2, 2, 4)), draw.random() < 0.4
     overlay = draw.choice((NONE, NONE, NONE, MASK, BIAS))
     work = (

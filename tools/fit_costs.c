@@ -10,7 +10,7 @@ enum { MOST_SHAPES = 4096, CONSTANTS = sizeof(Costs) / sizeof(double), ROUNDS = 
 
 typedef struct Timing {
     const Variant *variant;
-    bool is_split;
+    int32_t way;
     double time;
 } Timing;
 
@@ -45,8 +45,8 @@ static bool read_sample(char *line, Sample *s) {
         (Device){&rapt_cuda_platform, RAPT_CUDA, 0, 90, 132, 50 << 20, 227 << 10, &fitted.costs};
     s->best = INFINITY;
     for (const char *name; (name = strtok_r(rest, " \n", &rest)); s->count++) {
-        const bool is_split = strtol(rest, &rest, 10) != 1;
-        s->timings[s->count] = (Timing){variant_named(name), is_split, strtod(rest, &rest)};
+        const int32_t way = (int32_t)strtol(rest, &rest, 10);
+        s->timings[s->count] = (Timing){variant_named(name), way, strtod(rest, &rest)};
         s->best = fmin(s->best, s->timings[s->count].time);
     }
     return s->count;
@@ -55,8 +55,7 @@ static bool read_sample(char *line, Sample *s) {
 /* Candidates that were too slow to be timed count as three times the best. */
 static double measured_time(const Sample *s, const Candidate *c, bool *is_known) {
     for (const Timing *t = s->timings; t < s->timings + s->count; t++)
-        if ((*is_known = t->variant == c->variant && t->is_split == (c->splits != 1)))
-            return t->time;
+        if ((*is_known = t->variant == c->variant && t->way == way_of(c))) return t->time;
     return 3 * s->best;
 }
 
@@ -122,13 +121,14 @@ static void descend(double factor) {
 }
 
 static void print_member(const char *name, size_t offset, size_t bytes) {
+    const size_t effort = bytes == sizeof(DirectCosts) ? sizeof(Effort) / sizeof(double) : 0;
     printf(bytes == sizeof(double) ? ".%s = " : ".%s = {", name);
-    for (size_t i = 0; i < bytes / sizeof(double); i++)
-        printf("%s%.3g",
-               !i      ? ""
-               : i % 6 ? ", "
-                       : ",\n    ",
-               fitted.constants[offset / sizeof(double) + i]);
+    for (size_t i = 0; i < bytes / sizeof(double); i++) {
+        if (i) printf(i % 8 ? ", " : ",\n    ");
+        if (i < 2 * effort && i % effort == 0) printf("{");
+        printf("%.3g", fitted.constants[offset / sizeof(double) + i]);
+        if (i < 2 * effort && i % effort == effort - 1) printf("}");
+    }
     puts(bytes == sizeof(double) ? "," : "},");
 }
 

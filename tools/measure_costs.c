@@ -1,5 +1,5 @@
 /* Usage: measure_costs < SHAPES > TIMES. Times each of the planner's candidates for each shape on
- * the GPU, and adds their kernels, splits and microseconds to its line. */
+ * the GPU, and adds their kernels, ways and microseconds to its line. */
 #include "shape.h"
 #include <cuda.h>
 #include <dlfcn.h>
@@ -33,7 +33,7 @@ static void *take(Ring *ring, uint64_t bytes) {
 }
 
 static Ring inputs, outputs;
-static CUdeviceptr trues; /* a mask that hides nothing, as most tiles of real ones */
+static CUdeviceptr mask;
 enum { MASK_BYTES = 64 << 20 };
 
 /* Roughly normal bfloat16 numbers. In pairs they are such floats. */
@@ -46,11 +46,16 @@ static void fill_inputs(void) {
     }
     CUDA(cuMemAlloc, &inputs.start, RING_BYTES);
     CUDA(cuMemAlloc, &outputs.start, RING_BYTES);
-    CUDA(cuMemAlloc, &trues, MASK_BYTES);
-    CUDA(cuMemsetD8, trues, 1, MASK_BYTES);
+    CUDA(cuMemAlloc, &mask, MASK_BYTES);
     CUDA(cuMemcpyHtoD, inputs.start, numbers, sizeof numbers);
     for (uint64_t done = sizeof numbers; done < RING_BYTES; done *= 2)
         CUDA(cuMemcpyDtoD, inputs.start + done, inputs.start, min_i64(done, RING_BYTES - done));
+}
+
+/* Hides each sequence's last few keys, which is too few for any tile to be skipped. */
+static void pad_keys(Shape s) {
+    CUDA(cuMemsetD8, mask, 0, s.batch * s.keys);
+    CUDA(cuMemsetD2D8, mask, s.keys, 1, s.keys - min_i64(s.keys / 8, 11), s.batch);
 }
 
 static CUgraphExec capture(const rapt_plan *plan, int32_t calls) {
@@ -66,7 +71,7 @@ static CUgraphExec capture(const rapt_plan *plan, int32_t calls) {
             const bool written =
                 rapt_operands[i].use == (a.gradients.size ? WRITTEN_BACKWARD : WRITTEN_FORWARD);
             if (t->dtype == RAPT_BOOL)
-                t->data = (void *)trues;
+                t->data = (void *)mask;
             else if (t->dtype)
                 t->data = take(written ? &outputs : &inputs,
                                t->shape[0] * t->stride[0] * dtype_bytes(t->dtype));
@@ -117,6 +122,7 @@ int main(void) {
     for (char line[LINE_BYTES]; fgets(line, sizeof line, stdin); fflush(stdout)) {
         Shape shape;
         printf("%.*s", (int)(read_shape(line, &shape) - line), line);
+        if (shape.overlay == KEY_MASK) pad_keys(shape);
         plan.arguments = arguments_of(shape, RAPT_CUDA);
         require(!rapt_open_plan(&plan), "validating");
         Candidate candidates[MOST_CANDIDATES];
@@ -125,10 +131,13 @@ int main(void) {
         for (int32_t i = 0; i < count; i++)
             best = fmin(best, candidates[i].time);
         for (const Candidate *c = candidates; c < candidates + count; c++) {
-            if (c->time > fmin(6 * best, 2.2 * best + 300)) continue;
+            /* Geometries are many, and their estimates are close. */
+            if (c->time >
+                (c->family->is_auxiliary ? 1.5 * best + 1 : fmin(6 * best, 2.2 * best + 300)))
+                continue;
             rapt_start_plan(&plan.plan);
             rapt_add_candidate(&plan.plan, &plan.request, c);
-            printf(" %s %d %.2f", c->variant->name, c->splits, time_plan(&plan, start, end));
+            printf(" %s %d %.2f", c->variant->name, way_of(c), time_plan(&plan, start, end));
         }
         printf("\n");
     }

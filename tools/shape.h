@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { LINE_BYTES = 4096 };
+enum { LINE_BYTES = 16384 };
 
 typedef struct Shape {
     int64_t batch, heads, kv_heads, queries, keys, width, element_bytes, causal, overlay, backward;
@@ -46,3 +46,6 @@ static inline Arguments arguments_of(Shape s, int32_t device) {
     a.gradients = (rapt_gradient_args){sizeof a.gradients, .d_out = q, .d_q = q, k, k};
     return a;
 }
+
+/* Tells a variant's candidates apart, whatever number of splits the constants give them. */
+static inline int32_t way_of(const Candidate *c) { return 2 * c->geometry + (c->splits != 1); }

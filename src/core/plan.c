@@ -67,7 +67,7 @@ int32_t rapt_find_candidates(const Request *r, Candidate *candidates) {
         const Variant *first = first_variant(family, p);
         const int32_t earlier = count;
         for (const Variant *v = first; v; v = next_variant(v, first, p)) {
-            assert(count + 2 <= MOST_CANDIDATES);
+            assert(count + MOST_OFFERS <= MOST_CANDIDATES);
             candidates[count] = candidates[count + 1] = (Candidate){family, v, 1, 0};
             count += family->offer ? family->offer(r, v, &candidates[count]) : 1;
             /* Costs depend on the batch, so an invariant call takes the first that serves. */

@@ -80,7 +80,8 @@ struct Launch {
     int32_t params_offset, params_bytes;
 };
 
-enum { MOST_LAUNCHES = 24, MOST_PARAMS_BYTES = 4096, MOST_CANDIDATES = 48 };
+enum { MOST_LAUNCHES = 24, MOST_PARAMS_BYTES = 4096 };
+enum { MOST_OFFERS = 72 /* of one variant */, MOST_CANDIDATES = 192 };
 
 typedef struct Plan {
     int32_t backend, splits; /* of its longest part, like the next two */
@@ -98,8 +99,9 @@ enum { SPLITS_ON_DEVICE = 0 };
 typedef struct Candidate {
     const struct Family *family;
     const Variant *variant;
-    int32_t splits; /* of the keys */
-    double time;    /* in microseconds; INFINITY for a last resort */
+    int32_t splits;   /* of the keys */
+    double time;      /* in microseconds; INFINITY for a last resort */
+    int32_t geometry; /* its number, where the variant takes its tile sizes as arguments */
 } Candidate;
 
 /* Its functions read no tensor's data, and are only given problems with at least one query row. */
@@ -110,8 +112,9 @@ typedef struct Family {
     const Variant *variants; /* from the narrowest, ended by one without a name */
     /* Optional. NULL, or a limit on size that the request exceeds, to follow "<backend>: ". */
     const char *(*refusal)(const Request *);
-    /* Optional. Sets the splits and times of up to two ways to use a variant, and returns how many.
-     * Neither may depend on strides or alignment, or the layout would change the bits. */
+    /* Optional. Sets the splits and times of the ways to use a variant, and returns how many. The
+     * first two are filled in otherwise. None may depend on strides or alignment, or the layout
+     * would change the bits. */
     int32_t (*offer)(const Request *, const Variant *, Candidate *);
     void (*lay_out)(const Request *, const Candidate *, Plan *);
     /* Optional, where a smaller problem may need more than this one's `unsplit_bytes`. */

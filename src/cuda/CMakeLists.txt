@@ -96,10 +96,12 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
   endforeach()
 endmacro()
 
-foreach(name append backward_postprocess backward_preprocess combine merge repack
+foreach(name append backward_postprocess backward_preprocess merge repack
              share_processors sink_gradient small_layer task)
   add_kernel(${name} support/${name} sm80)
 endforeach()
+add_kernel(combine support/combine sm80 RAGGED=0)
+add_kernel(combine_ragged support/combine sm80 RAGGED=1)
 add_kernel(prepare_masks support/prepare_masks sm80 BLOCKS=0)
 add_kernel(prepare_block_masks support/prepare_masks sm80 BLOCKS=1)
 foreach(family sm80/backward sm80/decode sm80/direct sm80/direct_backward sm80/prefill sm80/tangent

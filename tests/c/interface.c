@@ -30,11 +30,11 @@ static Tensor give_workspace(rapt_attention_args *args) {
 
 static void check_refusals(void) {
     Call call = make_call(&(Case){"masked", 1, 2, 2, 70, 20, 16, .dtype = RAPT_FLOAT16,
-                                  .mask = {SCATTERED}, .backward = true},
+                                  .mask = {SCATTERED}, .bias = {SMOOTH}, .backward = true},
                           true);
     rapt_attention_args good = args_on_target(&call);
     if (target.device == RAPT_CUDA)
-        good.backend = RAPT_BACKEND_MMA; /* which cannot do without a workspace */
+        good.backend = RAPT_BACKEND_MMA; /* which needs a workspace for a mask with a bias */
     rapt_attention_workspace(&good, &good.workspace_bytes);
     Tensor workspace = give_workspace(&good);
     expect_refusal(rapt_attention(NULL), "args is NULL");

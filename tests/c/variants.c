@@ -97,7 +97,8 @@ int main(int count, char **words) {
         for (forced = (*family)->variants; forced->name; forced++) {
             if (count > 1 && !strstr(forced->name, words[1])) continue;
             Case c = case_for(forced);
-            if (strstr(forced->name, "direct")) narrow_to_direct(&c), c.q_len = 45, c.k_len = 71;
+            if (strstr(forced->name, "direct"))
+                narrow_to_direct(&c), c.q_len = 45, c.k_len = 71, c.width = 168, c.v_width = 200;
             launches = 0;
             check_case(&c);
             checked += EXPECT(launches == 2, "%s was not launched", forced->name);

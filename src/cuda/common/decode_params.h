@@ -114,3 +114,8 @@ SHARED_INLINE int32_t choose_ragged_blocks(float total, int32_t processors, int3
 SHARED_INLINE int32_t count_splits(Demand demand, int32_t split_blocks) {
     return max_i32((int32_t)((uint32_t)(demand.key_blocks + split_blocks - 1) / split_blocks), 1);
 }
+
+/* Whether a block's number tells its tile, whatever the lengths. */
+SHARED_INLINE bool has_even_tiles(const DecodeParams *params) {
+    return params->split_blocks && !params->problem.q_offsets.dtype;
+}

@@ -108,9 +108,8 @@ DEVICE DecodeTile find_ragged_tile(const DecodeParams *params, uint32_t number, 
 
 /* For a whole block of so many threads. It overwrites the start of shared memory. */
 DEVICE DecodeTile find_decode_tile(const DecodeParams *params, int32_t number, int32_t threads) {
-    return params->split_blocks && !params->problem.q_offsets.dtype
-               ? find_even_tile(params)
-               : find_ragged_tile(params, number, threads);
+    return has_even_tiles(params) ? find_even_tile(params)
+                                  : find_ragged_tile(params, number, threads);
 }
 
 DEVICE int32_t position_of(const Problem *p, const DecodeTile *work, int32_t row) {

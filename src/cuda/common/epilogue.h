@@ -30,10 +30,11 @@ DEVICE void store_in_fours(Destination to, const float *values, int32_t count, i
         if (column < to.width - first) *(FourElements *)(out + column) = four;
     }
 }
-#else
+#endif
+
 DEVICE bool takes_float_pairs(const View *view, int32_t width) {
     const int64_t *stride = view->stride;
-    return stride[COLUMN] == 1 &&
+    return view->dtype == RAPT_FLOAT32 && stride[COLUMN] == 1 &&
            ((uintptr_t)view->data / 4 | stride[BATCH] | stride[HEAD] | stride[ROW] | width) % 2 ==
                0;
 }
@@ -47,7 +48,6 @@ DEVICE void store_in_pairs(Destination to, const float *values, int32_t count, i
         if (column_of(i) < to.width - quad_column()) *(FloatPair *)(out + column_of(i)) = pair;
     }
 }
-#endif
 
 /* `width` is the same for the whole warp. */
 DEVICE void store_values(Destination to, int32_t width, const float *values, int32_t count,
@@ -75,6 +75,15 @@ DEVICE void store_values(Destination to, int32_t width, const float *values, int
             ((Element *)to.view->data)[index] = element_from_float(x);
         index += (i % 2 ? 7 : 1) * stride;
     }
+}
+
+/* The same for gradients, which go to floats in any kernel that is split. */
+DEVICE void store_gradient(Destination to, int32_t width, const float *values, int32_t count,
+                           int32_t row) {
+    if (ELEMENT_BYTES == 2 && takes_float_pairs(to.view, width))
+        store_in_pairs(to, values, count, row);
+    else
+        store_values(to, width, values, count, row);
 }
 
 /* The values are the row's from `first_column` on. */

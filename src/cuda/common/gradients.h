@@ -227,6 +227,9 @@ DEVICE void store_sums(const GradientParams *params, const WorkTile *work, int32
                        column_slice * V_WIDTH),
             own.real ? width - column_slice * V_WIDTH : 0, which ? p->kept_scale : (float)p->scale,
             false};
-        store_values(to, width, sums, VALUE_COUNT, row);
+        if (FUSED) /* has no registers for a third way to store */
+            store_values(to, width, sums, VALUE_COUNT, row);
+        else
+            store_gradient(to, width, sums, VALUE_COUNT, row);
     }
 }

@@ -53,33 +53,42 @@ DEVICE Range keys_of_tile(const DirectParams *params, const Pair *pair, int32_t 
                         row_at(params, pair, first_row + strips * WARP_ROWS - 1));
 }
 
-/* ---- Copies. Lane l names row l % 16 of a band. ---- */
+/* ---- Copies. A warp takes one column slice of a band, four rows at a time. ---- */
 
+enum { COPIED_ROWS = WARP / ROW_VECTORS };
+
+DEVICE int32_t copied_column(void) { return lane_index() % ROW_VECTORS * VECTOR_ELEMENTS; }
+
+/* `source` is the lane's first vector. Zeros fill up the last panel, and a row that is not real. */
+DEVICE void copy_row(Vector *slice, int32_t row, const Element *source, int32_t columns,
+                     bool real) {
+    Vector *to =
+        slice +
+        swizzled(ROW_VECTORS, row % 8 + lane_index() / ROW_VECTORS, lane_index() % ROW_VECTORS) +
+        row / 8 * 8 * ROW_VECTORS;
+    UNROLL
+    for (int32_t first = 0; first < V_WIDTH; first += PANEL_WIDTH)
+        if (first < columns)
+            copy_async(to + first / PANEL_WIDTH * PANEL_VECTORS, source + first,
+                       real && first < columns - copied_column());
+}
+
+/* Each lane names this row of a strip. */
 DEVICE int32_t named_row(void) { return lane_index() % WARP_ROWS; }
 
-/* A warp copies one column slice of a band. Zeros fill up its last panel, and rows that are not
- * real. */
-DEVICE void copy_slice(Vector *band, int32_t slice, const View *view, int32_t batch, Row named,
-                       int32_t width) {
-    const int32_t column = lane_index() % ROW_VECTORS * VECTOR_ELEMENTS,
-                  columns = width - slice * V_WIDTH;
+DEVICE void copy_strip_slice(Vector *band, int32_t slice, const View *view, int32_t batch,
+                             Row named, int32_t width) {
     const int64_t own = named.position * view->stride[ROW] + named.head * view->stride[HEAD];
-    const Element *first =
-        (const Element *)view->data + batch * view->stride[BATCH] + (slice * V_WIDTH + column);
+    const Element *first = (const Element *)view->data + batch * view->stride[BATCH] +
+                           (slice * V_WIDTH + copied_column());
     const uint32_t real = warp_ballot(named.real) >> lane_index() / ROW_VECTORS;
     UNROLL
-    for (int32_t i = 0; i < WARP_ROWS; i += WARP / ROW_VECTORS) {
-        const int32_t row = i + lane_index() / ROW_VECTORS;
-        const Element *source =
-            first + (int64_t)((uint64_t)shuffle((uint32_t)(own >> 32), row) << 32 |
-                              shuffle((uint32_t)own, row));
-        Vector *to =
-            band + slice * SLICE_VECTORS + swizzled(ROW_VECTORS, row, lane_index() % ROW_VECTORS);
-        UNROLL
-        for (int32_t further = 0; further < V_WIDTH; further += PANEL_WIDTH)
-            if (further < columns)
-                copy_async(to + further / PANEL_WIDTH * PANEL_VECTORS, source + further,
-                           real >> i & 1 && further + column < columns);
+    for (int32_t row = 0; row < WARP_ROWS; row += COPIED_ROWS) {
+        const int32_t lane = row + lane_index() / ROW_VECTORS;
+        const uint64_t high = shuffle((uint32_t)(own >> 32), lane);
+        copy_row(band + slice * SLICE_VECTORS, row,
+                 first + (int64_t)(high << 32 | shuffle((uint32_t)own, lane)),
+                 width - slice * V_WIDTH, real >> row & 1);
     }
 }
 
@@ -87,10 +96,17 @@ DEVICE void copy_slice(Vector *band, int32_t slice, const View *view, int32_t ba
 DEVICE void copy_key_slice(Vector *tile, int32_t n, int32_t slice, const DirectParams *params,
                            const Pair *pair, int32_t first_key) {
     const Problem *p = &params->problem;
-    const int32_t key = first_key + (n >> 1) * 16 + named_row();
-    const Row named = {key, pair->kv_head, key < p->k_len};
-    copy_slice(tile + n * params->geometry.band, slice, n & 1 ? &p->v : &p->k, pair->batch, named,
-               n & 1 ? p->v_width : p->qk_width);
+    const View *view = n & 1 ? &p->v : &p->k;
+    const int32_t key = first_key + (n >> 1) * 16 + lane_index() / ROW_VECTORS,
+                  columns = (n & 1 ? p->v_width : p->qk_width) - slice * V_WIDTH;
+    const Element *source = (const Element *)view->data +
+                            view_index(view, pair->batch, pair->kv_head, key, 0) +
+                            (slice * V_WIDTH + copied_column());
+    const int64_t leap = opaque(COPIED_ROWS * view->stride[ROW]);
+    UNROLL
+    for (int32_t row = 0; row < WARP_ROWS; row += COPIED_ROWS, source += leap)
+        copy_row(tile + n * params->geometry.band + slice * SLICE_VECTORS, row, source, columns,
+                 row < p->k_len - key);
 }
 
 /* Also waits until every warp has finished with the tiles that it was reading. */

@@ -12,7 +12,7 @@
 enum { PANEL_VECTORS = 16 * 8, COLUMN_GRAIN = 32 /* products run over so many at a time */ };
 
 typedef struct Geometry {
-    int32_t warps, strips, keys;    /* of a block, and of its tiles; strips are a power of two */
+    int32_t warps, strips, keys;    /* of a block, and of its tiles */
     int32_t slices;                 /* of V_WIDTH columns; a warp holds the sums of one */
     int32_t band;                   /* in vectors */
     int32_t row_splits, key_splits; /* a pair has a block for each of both */
@@ -22,14 +22,14 @@ typedef struct DirectParams {
     Problem problem;
     View overlay; /* the mask or the bias, if there is either, with strides in bytes */
     Geometry geometry;
-    Divisor group, kv_heads, pair_blocks;
+    Divisor group, kv_heads, pair_blocks, slices;
     Range reach; /* of the keys that a query sees, from its position */
     float scale;
 } DirectParams;
 
 typedef struct DirectBackwardParams {
     DirectParams direct; /* with d_out in place of out */
-    Divisor slices, row_splits;
+    Divisor row_splits;
     const RowStats *stats;
     View sums[3], d_bias; /* d_q, d_k and d_v, or their SplitSums */
 } DirectBackwardParams;

@@ -32,6 +32,7 @@ DirectParams rapt_direct_params(Plan *plan, const Request *r, const Geometry *g,
                            divisor_of(p->group),
                            divisor_of(p->kv_heads),
                            divisor_of(g->row_splits * g->key_splits),
+                           divisor_of(g->slices),
                            {clamp_to_i32(shift - p->left, -MOST_EXTENT, MOST_EXTENT),
                             clamp_to_i32(shift + p->right + 1, -MOST_EXTENT, MOST_EXTENT)},
                            (float)p->scale};

@@ -1,5 +1,4 @@
-/* Host work that the two direct families share. Each lists the geometries that fit, and takes the
- * cheapest. */
+/* Host work that the two direct families share. Each offers the geometries that fit. */
 #pragma once
 
 #include "cuda/common/costs.h"
@@ -30,6 +29,11 @@ double rapt_direct_time(const DirectCosts *costs, const Request *request, const 
 
 /* Of a pair's keys, the mean share that a row sees. */
 double rapt_visible_share(const Problem *problem);
+
+/* Other families then win any long call, which is not worth costing here. */
+static inline bool has_fast_tiles(const Problem *p) {
+    return p->q.dtype != RAPT_FLOAT32 && max_i32(p->qk_width, p->v_width) <= 256;
+}
 
 static inline int32_t most_warps(const Variant *variant) { return variant->rows / WARP_ROWS; }
 static inline int32_t count_pair_rows(const Problem *p) { return p->q_len * p->group; }

@@ -118,6 +118,8 @@ DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t fi
     return b;
 }
 
+#endif
+
 DEVICE Fragment load_seen_columns(const Vector *tile, int32_t pitch, int32_t first_row,
                                   int32_t block, uint32_t seen) {
     Fragment b = load_right_columns(tile, pitch, first_row, block);
@@ -127,8 +129,6 @@ DEVICE Fragment load_seen_columns(const Vector *tile, int32_t pitch, int32_t fir
             (seen >> i % 2 * 8 & 1 ? 0xffff : 0) | (seen >> i % 2 * 8 & 2 ? 0xffff0000 : 0);
     return b;
 }
-
-#endif
 
 DEVICE Fragment left_from_sums(const float *sums) {
     Fragment a;
@@ -177,7 +177,7 @@ DEVICE Fragment load_right_rows(const Vector *tile, int32_t pitch, int32_t first
     return load_rows(tile, pitch, first_row, block, false);
 }
 
-/* These three take the depth in the order 0, 2, 4, 6, 1, 3, 5, 7, in which a thread has its sums.
+/* These two take the depth in the order 0, 2, 4, 6, 1, 3, 5, 7, in which a thread has its sums.
  */
 DEVICE Fragment load_seen_columns(const Vector *tile, int32_t pitch, int32_t first_row,
                                   int32_t block, uint32_t seen) {
@@ -191,11 +191,6 @@ DEVICE Fragment load_seen_columns(const Vector *tile, int32_t pitch, int32_t fir
         if (!(seen >> (i / 4 * 8 + i % 2) & 1)) bits[i] = 0;
     }
     return split_floats(bits);
-}
-
-DEVICE Fragment load_right_columns(const Vector *tile, int32_t pitch, int32_t first_row,
-                                   int32_t block) {
-    return load_seen_columns(tile, pitch, first_row, block, ~0U);
 }
 
 DEVICE Fragment left_from_sums(const float *sums) {
@@ -223,9 +218,10 @@ DEVICE void multiply(float *sums, const Fragment *a, const Fragment *b) {
 #endif
 
 /* values += weights V, for `row_blocks` runs of 16 rows, each with `count` values a thread and
- * SCORE_COUNT weights. With `precise`, a second product adds what rounding the weights left out. */
-DEVICE void add_weighted_rows(float *values, int32_t count, const float *weights,
-                              int32_t row_blocks, const Vector *tile, int32_t pitch, bool precise) {
+ * SCORE_COUNT weights. With `precise`, a second product adds what rounding the weights left out.
+ * `seen` is load_seen_columns's, in a word for each 32 rows, or NULL for all. */
+DEVICE void add_seen_rows(float *values, int32_t count, const float *weights, int32_t row_blocks,
+                          const Vector *tile, int32_t pitch, bool precise, const uint32_t *seen) {
     UNROLL
     for (int32_t pass = 0; pass < (ELEMENT_BYTES == 2 && PRECISE ? 2 : 1); pass++) {
         if (pass && !precise) break;
@@ -242,13 +238,19 @@ DEVICE void add_weighted_rows(float *values, int32_t count, const float *weights
             }
             UNROLL
             for (int32_t block = 0; block < count / 8; block++) {
-                const Fragment b = load_right_columns(tile, pitch, key, own_block(block));
+                const Fragment b = load_seen_columns(tile, pitch, key, own_block(block),
+                                                     seen ? seen[key / 32] >> key % 32 : ~0U);
                 UNROLL
                 for (int32_t r = 0; r < row_blocks; r++)
                     multiply(values + r * count + 8 * block, &a[r], &b);
             }
         }
     }
+}
+
+DEVICE void add_weighted_rows(float *values, int32_t count, const float *weights,
+                              int32_t row_blocks, const Vector *tile, int32_t pitch, bool precise) {
+    add_seen_rows(values, count, weights, row_blocks, tile, pitch, precise, NULL);
 }
 
 /* scores += (the first rows of `left`) (TILE_KEYS rows of `right`)^T, over whole rows. */

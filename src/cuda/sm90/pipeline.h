@@ -83,12 +83,24 @@ DEVICE int32_t next_work(const Schedule *schedule, int32_t round) {
     return (int32_t)shuffle(lane_index() == 0 ? atomic_add(schedule->counter, 1) : 0, 0);
 }
 
-DEVICE void zero_padding(const TiledParams *params, const WorkTile *work, Step step, Vector *tile,
-                         int32_t slabs) {
+/* Bit n is for the tile's row 32 n + lane. TMA itself zeroes those past the tensor's end. */
+DEVICE uint32_t find_padding(const TiledParams *params, const WorkTile *work, Step step) {
+    const Problem *p = &params->problem;
+    const int32_t rows =
+        p->pages.dtype ? TILE_KEYS
+                       : min_i32(p->k_rows - work->sequence.k_start - step.first_key, TILE_KEYS);
+    uint32_t padding = 0;
+    NO_UNROLL
+    for (int32_t row = lane_index(); row < rows; row += WARP)
+        padding |= (uint32_t)is_padding(params, work, step, row) << row / WARP;
+    return padding;
+}
+
+DEVICE void zero_padding(uint32_t padding, Vector *tile, int32_t slabs) {
     const Vector zeros = {{0}};
     NO_UNROLL
-    for (int32_t row = lane_index(); row < TILE_KEYS; row += WARP) {
-        if (!is_padding(params, work, step, row)) continue;
+    for (int32_t row = lane_index(); padding; row += WARP, padding >>= 1) {
+        if (!(padding & 1)) continue;
         UNROLL
         for (int32_t i = 0; i < slabs * ROW_VECTORS; i++)
             tile[(i / ROW_VECTORS * TILE_KEYS + row) * ROW_VECTORS + (i + row) % ROW_VECTORS] =

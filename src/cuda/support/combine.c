@@ -28,9 +28,11 @@ rapt_status rapt_run_decode_tiles(void *argument, const Launch *launch, const Ru
 void rapt_add_combine(Plan *plan, const DecodeParams *params, int64_t count) {
     DecodeParams own = *params;
     if (own.problem.v_width > 256 && own.partials.tiles) own.combine_shift = 2;
-    rapt_add_launch(
-        plan,
-        LAUNCH(combine, rapt_run_decode_tiles, count << own.combine_shift, COMBINE_THREADS,
-               own.partials.tiles || !is_ragged(&own.problem) ? 0 : KEPT_DEMANDS * sizeof(Demand)),
-        &own, sizeof own);
+    const int64_t blocks = count << own.combine_shift;
+    rapt_add_launch(plan,
+                    own.partials.tiles || has_even_tiles(&own)
+                        ? LAUNCH(combine, rapt_run_decode_tiles, blocks, COMBINE_THREADS)
+                        : LAUNCH(combine_ragged, rapt_run_decode_tiles, blocks, COMBINE_THREADS,
+                                 KEPT_DEMANDS * sizeof(Demand)),
+                    &own, sizeof own);
 }

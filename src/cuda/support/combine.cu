@@ -1,5 +1,8 @@
 /* Combines KV splits, with a block for each DecodeTile. Each of a tile's blocks takes an equal
- * share of its columns, so all read as much, however many splits there are. */
+ * share of its columns, so all read as much, however many splits there are.
+ *
+ * The code that finds tiles from lengths would cost other calls 0.5 us, so it is only in a second
+ * kernel, with RAGGED. */
 #include "cuda/common/decode_tiles.h"
 
 enum { IN_FLIGHT = 4 };
@@ -95,9 +98,9 @@ KERNEL(KERNEL_NAME, DecodeParams, COMBINE_THREADS, 1) {
     NO_UNROLL
     for (int32_t number = block_index() >> params.combine_shift;;
          number += block_count() >> params.combine_shift) {
-        const DecodeTile work = params.partials.tiles
-                                    ? params.partials.tiles[number]
-                                    : find_decode_tile(&params, number, COMBINE_THREADS);
+        const DecodeTile work = RAGGED ? find_ragged_tile(&params, number, COMBINE_THREADS)
+                                : params.partials.tiles ? params.partials.tiles[number]
+                                                        : find_even_tile(&params);
         if (work.splits > 1) combine_share(&params, &work, number);
         if (!work.has_successor) break;
     }

@@ -67,7 +67,7 @@ View rapt_make_readable(Plan *plan, const Request *r, int32_t input, RowNeeds ne
         copy.stride[dimension] = params.extent[dimension] > 1 ? vectors * parts * elements : 0;
     copy.data = params.destination =
         arena_take(&plan->arena, vectors * parts * (int64_t)sizeof(Vector));
-    const int64_t blocks = min_i64(ceil_div(vectors, REPACK_THREADS), 8L * r->device.processors);
+    const int64_t blocks = min_i64(ceil_div(vectors, REPACK_THREADS), 6L * r->device.processors);
     rapt_add_launch(plan, LAUNCH(repack, repack, blocks, REPACK_THREADS, .note = notes[input]),
                     &params, sizeof params);
     return copy;

@@ -42,7 +42,7 @@ DEVICE void copy_vector(const RepackParams *params, int32_t batch, int32_t head,
 }
 
 /* A cache goes sequence by sequence, so that the time follows the keys in use. */
-KERNEL(KERNEL_NAME, RepackParams, REPACK_THREADS, 4) {
+KERNEL(KERNEL_NAME, RepackParams, REPACK_THREADS, 6) {
     const Problem *p = &params.problem;
     const int32_t *extent = params.extent;
     pdl_wait();
@@ -55,13 +55,14 @@ KERNEL(KERNEL_NAME, RepackParams, REPACK_THREADS, 4) {
         for (int64_t number = (int64_t)block_index() * REPACK_THREADS + thread_index();
              number < vectors; number += (int64_t)block_count() * REPACK_THREADS) {
             // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): no rows means no vectors
-            const int64_t row = number / params.row_vectors, head = row / rows;
-            KeyPlace place = {(int32_t)(head / extent[HEAD]), (int32_t)(row % rows)};
+            const int64_t row = opaque(number / params.row_vectors), head = opaque(row / rows),
+                          batch = opaque(head / extent[HEAD]);
+            KeyPlace place = {(int32_t)batch, (int32_t)(row - head * rows)};
             if (params.is_cache) place = locate_key(p, &s, place.row);
             if (place.batch >= 0)
                 copy_vector(&params, min_i32(place.batch, extent[BATCH] - 1),
-                            (int32_t)(head % extent[HEAD]), place.row,
-                            (int32_t)(number % params.row_vectors));
+                            (int32_t)(head - batch * extent[HEAD]), place.row,
+                            (int32_t)(number - row * params.row_vectors));
         }
     }
 }

@@ -78,8 +78,9 @@ DEVICE void join_scores(float *scores, Shared *shared) {
 #endif
 }
 
-DEVICE void weigh(float *scores, float *values, Totals *totals, const DecodeParams *params,
-                  const DecodeTile *work, const ScoreTile *tile, bool is_cut) {
+DEVICE void weigh(float *scores, uint32_t *seen, float *values, Totals *totals,
+                  const DecodeParams *params, const DecodeTile *work, const ScoreTile *tile,
+                  bool is_cut) {
     const Problem *p = &params->problem;
     const float log2_unit = params->scaling.log2_unit;
     uint32_t dropped = 0;
@@ -87,6 +88,7 @@ DEVICE void weigh(float *scores, float *values, Totals *totals, const DecodePara
         dropped = shape_listed(scores, params, work, tile);
     else
         shape_scores(scores, params, tile, is_cut);
+    if (ZEROES_UNSEEN) find_seen_keys(seen, scores);
     weigh_scores(scores, values, totals, settle_maxima(totals, scores, log2_unit), log2_unit);
     if (LISTED && p->dropout_threshold)
         drop_listed(scores, dropped);
@@ -194,6 +196,7 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
     float values[VALUE_COUNT] = {0};
     Totals totals = no_totals();
     float scores[SCORE_COUNT] = {0};
+    uint32_t seen[VISIBILITY_WORDS] = {0};
     NO_UNROLL
     for (uint32_t n = 0; contents_of(&queue, p, n).offset < (uint32_t)keys; n++) {
         const uint32_t ahead = n + STAGES - 1;
@@ -217,9 +220,11 @@ DEVICE void attend(const DecodeParams *params, DecodeTile work, int32_t number) 
                                     p->bias.dtype != 0};
             score_keys(scores, &queries, k, factors.scores);
             join_scores(scores, shared);
-            weigh(scores, values, &totals, params, &work, &tile, contents.is_cut);
+            weigh(scores, seen, values, &totals, params, &work, &tile, contents.is_cut);
         }
-        if (contents.has_v) add_weighted_rows(values, VALUE_COUNT, scores, 1, v, PITCH, p->precise);
+        if (contents.has_v)
+            add_seen_rows(values, VALUE_COUNT, scores, 1, v, PITCH, p->precise,
+                          ZEROES_UNSEEN ? seen : NULL);
     }
     sync_block();
     share_results(shared, values, &totals, factors.values);

@@ -33,6 +33,42 @@ DEVICE void restrict_to_tree(uint32_t *words, const Problem *p, const ScoreTile 
         words[i] &= ~(uint32_t)(hidden >> 32 * i);
 }
 
+/* Adding -inf to a NaN does not hide it. */
+DEVICE void hide_biased_nans(float *scores, const Problem *p, const ScoreTile *tile) {
+    const Sequence *s = tile->sequence;
+    float sum = 0;
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        sum += scores[i];
+    if (!warp_any(isnan(sum))) return;
+    uint32_t hidden = 0;
+    NO_UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        const Row query = row_of(i) ? tile->rows[1] : tile->rows[0];
+        const int32_t key =
+            min_i32(quad_column() + column_of(i), s->k_len - 1 - tile->first_key) + tile->first_key;
+        hidden |= (uint32_t)(load_float(&p->bias, view_index(&p->bias, s->q_batch, query.head,
+                                                             s->q_start + query.position,
+                                                             s->k_start + key)) == -INFINITY)
+                  << i;
+    }
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        if (hidden >> i & 1) scores[i] = -INFINITY;
+}
+
+/* As add_seen_rows takes them. */
+DEVICE void find_seen_keys(uint32_t *seen, const float *logits) {
+    UNROLL
+    for (int32_t word = 0; word < VISIBILITY_WORDS; word++) {
+        uint32_t own = 0;
+        UNROLL
+        for (int32_t i = 0; i < SCORE_COUNT; i++)
+            if (column_of(i) / 32 == word && logits[i] != -INFINITY) own |= 1U << column_of(i) % 32;
+        seen[word] = warp_or(own << quad_column()) >> quad_column();
+    }
+}
+
 DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreTile *tile,
                          bool is_cut) {
     const Problem *p = &params->problem;
@@ -40,6 +76,7 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreT
     const Row *rows = tile->rows;
     const int32_t first_key = tile->first_key;
     if (SCORE_MODS) apply_score_mods(scores, NULL, p, &params->scaling, tile);
+    if (SCORE_MODS && tile->biased) hide_biased_nans(scores, p, tile);
     UNROLL
     for (int32_t row = 0; SCORE_MODS && p->mask.dtype && row < 2; row++)
         apply_mask(scores, row, p, s, rows[row], first_key);

@@ -10,6 +10,7 @@ typedef struct Strip {
     Places at;
     int32_t number, slice;
     Row rows[2];
+    Range plain; /* the keys that all its rows see, without an overlay */
     uint32_t steps;
     Totals totals;
     float values[VALUE_COUNT];
@@ -41,6 +42,16 @@ DEVICE void join_scores(float *scores, Strip *s, const Geometry *g) {
     }
 }
 
+DEVICE void add_values(Strip *s, const DirectParams *params, const float *weights, const Vector *k,
+                       uint32_t seen, int32_t shift) {
+    UNROLL
+    for (int32_t i = 0; i < TILE_KEYS / 16; i++)
+        if (seen >> 16 * i & 0xffff)
+            add_sums(s->values, VALUE_COUNT, left_from_sums(weights + 8 * i),
+                     k + (2 * i + 1) * params->geometry.band,
+                     params->problem.v_width - s->slice * V_WIDTH, seen >> (16 * i + shift));
+}
+
 /* `k` is the warp's slice of the step's first band. */
 DEVICE void take_step(Strip *s, const DirectParams *params, const Vector *k, int32_t first_key) {
     const Problem *p = &params->problem;
@@ -52,32 +63,37 @@ DEVICE void take_step(Strip *s, const DirectParams *params, const Vector *k, int
     add_scores(scores, shared_at(s->number * g->band + s->slice * SLICE_VECTORS), k, 2 * g->band,
                min_i32(p->qk_width - first_column, V_WIDTH));
     if (g->slices > 1) join_scores(scores, s, g);
-    const uint32_t seen = make_logits(scores, overlay, params, s->rows, first_key);
+    uint32_t seen = ~0U;
+    if (first_key >= s->plain.begin && first_key + TILE_KEYS <= s->plain.end)
+        scale_scores(scores, params->scale);
+    else
+        seen = make_logits(scores, overlay, params, s->rows, first_key);
     if (!seen) return;
     weigh_scores(scores, s->values, &s->totals, settle_maxima(&s->totals, scores, LOG2_E), LOG2_E);
     const Sequence sequence = whole_sequence(p, s->pair.batch);
     const ScoreTile tile = {&sequence, 0, first_key, {s->rows[0], s->rows[1]}};
     if (p->dropout_threshold) apply_dropout(scores, p, &tile);
-    UNROLL
-    for (int32_t i = 0; i < TILE_KEYS / 16; i++)
-        if (seen >> 16 * i & 0xffff)
-            add_sums(s->values, VALUE_COUNT, left_from_sums(scores + 8 * i),
-                     k + (2 * i + 1) * g->band, p->v_width - first_column,
-                     seen >> (16 * i + quad_column()));
+    if (seen == ~0U) /* a constant spares the masks */
+        add_values(s, params, scores, k, ~0U, 0);
+    else
+        add_values(s, params, scores, k, seen, quad_column());
 }
 
 KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
     const Problem *p = &params.problem;
     const Geometry *g = &params.geometry;
-    const int32_t warp = uniform_warp();
-    Strip s = {find_pair(&params), forward_places(g, p->k_len, TILE_KEYS), warp & (g->strips - 1),
-               warp >> highest_bit(g->strips)};
+    const int32_t warp = uniform_warp(), number = (int32_t)quotient(warp, params.slices);
+    Strip s = {find_pair(&params), forward_places(g, p->k_len, TILE_KEYS), number,
+               warp - number * g->slices};
     s.totals = no_totals();
     const int32_t first_row = (g->row_splits - 1 - s.pair.block) * g->strips * WARP_ROWS,
                   own_row = first_row + s.number * WARP_ROWS; /* the longest tiles go first */
     UNROLL
     for (int32_t i = 0; i < 2; i++)
         s.rows[i] = row_at(&params, &s.pair, own_row + lane_index() / 4 + 8 * i);
+    if (!params.overlay.dtype)
+        s.plain = keys_of_rows(&params, row_at(&params, &s.pair, own_row + WARP_ROWS - 1),
+                               row_at(&params, &s.pair, own_row));
     const Range keys = keys_of_tile(&params, &s.pair, first_row, g->strips);
     /* Warps that join their scores meet the whole block at every step. */
     const int32_t own_end = g->slices > 1           ? keys.end
@@ -85,7 +101,8 @@ KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
                                                     : 0;
     const Row named = row_at(&params, &s.pair, own_row + named_row());
     begin_launch(false);
-    copy_slice(shared_at(s.number * g->band), s.slice, &p->q, s.pair.batch, named, p->qk_width);
+    copy_strip_slice(shared_at(s.number * g->band), s.slice, &p->q, s.pair.batch, named,
+                     p->qk_width);
 
     /* Each round starts to copy the stage from `next` on, and takes the one before it. */
     const int32_t stage_vectors = (g->keys >> 3) * g->band;

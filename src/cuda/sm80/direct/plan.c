@@ -7,7 +7,12 @@ static const Variant variants[] = {
 #include "cuda/sm80/direct/variants.h"
     {0}};
 
-enum { MOST_STRIPS = 8, MOST_GEOMETRIES = 12 };
+enum { MOST_STRIPS = 8, MOST_KEYS = 1024 };
+
+static const char *refusal(const Request *r) {
+    if (has_fast_tiles(&r->problem) && r->problem.k_len > MOST_KEYS) return "there are many keys";
+    return rapt_direct_refusal(r);
+}
 
 static int32_t shared_bytes(const Problem *p, const Variant *v, const Geometry *g) {
     return forward_places(g, p->k_len, v->keys).end * (int32_t)sizeof(Vector);
@@ -16,15 +21,15 @@ static int32_t shared_bytes(const Problem *p, const Variant *v, const Geometry *
 /* A stage has one step's keys, those of two, or all of a few. */
 static int32_t list_geometries(const Request *r, const Variant *v, Geometry *list) {
     const Problem *p = &r->problem;
-    const int32_t steps = (int32_t)ceil_div(p->k_len, v->keys);
+    const int32_t steps = (int32_t)ceil_div(p->k_len, v->keys),
+                  strips = (int32_t)ceil_div(count_pair_rows(p), WARP_ROWS);
     const int32_t stages[] = {steps <= 16 ? steps : 0, steps > 4 ? 2 : 0, steps > 2};
     Geometry g = rapt_start_geometry(p, v);
     int32_t count = 0;
-    for (g.strips = 1; g.strips <= MOST_STRIPS && g.strips * g.slices <= most_warps(v) &&
-                       g.strips / 2 * WARP_ROWS < count_pair_rows(p);
-         g.strips *= 2) {
+    for (g.strips = min_i32(MOST_STRIPS, most_warps(v) / g.slices); g.strips; g.strips--) {
+        g.row_splits = (strips + g.strips - 1) / g.strips;
+        g.strips = (strips + g.row_splits - 1) / g.row_splits; /* the fewest for so many blocks */
         g.warps = g.strips * g.slices;
-        g.row_splits = (int32_t)ceil_div(count_pair_rows(p), (int64_t)g.strips * WARP_ROWS);
         for (int32_t i = 0; i < 3; i++) {
             g.keys = stages[i] * v->keys;
             if (g.keys && shared_bytes(p, v, &g) <= r->device.shared_bytes) list[count++] = g;
@@ -52,24 +57,18 @@ static BlockEffort effort_of(const Problem *p, const Variant *v, const Geometry 
                          shared_bytes(p, v, g)};
 }
 
-/* Returns its time, which is infinite if none fits. */
-static double choose_geometry(const Request *r, const Variant *v, Geometry *best) {
+static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Problem *p = &r->problem;
     const DirectCosts *costs = &r->device.costs->direct[p->q.dtype == RAPT_FLOAT32];
     const double share = rapt_visible_share(p);
-    Geometry list[MOST_GEOMETRIES];
-    double least = INFINITY;
-    for (int32_t i = list_geometries(r, v, list); i--;) {
+    Geometry list[MOST_OFFERS];
+    const int32_t count = list_geometries(r, v, list);
+    for (int32_t i = 0; i < count; i++) {
         const BlockEffort effort = effort_of(p, v, &list[i], share);
-        const double time = rapt_direct_time(costs, r, v, &list[i], &effort);
-        if (time < least) least = time, *best = list[i];
+        offers[i] =
+            (Candidate){offers->family, v, 1, rapt_direct_time(costs, r, v, &list[i], &effort), i};
     }
-    return least;
-}
-
-static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
-    offers->time = choose_geometry(r, v, &(Geometry){0});
-    return offers->time < INFINITY;
+    return count;
 }
 
 static rapt_status attend(void *params, const Launch *launch, const Run *run) {
@@ -77,20 +76,16 @@ static rapt_status attend(void *params, const Launch *launch, const Run *run) {
     return launch_bound(launch, run, params);
 }
 
-static void add_launches(Plan *plan, const Request *r, const Variant *v, const Geometry *g) {
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Problem *p = &r->problem;
+    const Variant *v = chosen->variant;
+    Geometry list[MOST_OFFERS], *g = &list[chosen->geometry];
+    if (refusal(r) || !list_geometries(r, v, list)) return; /* the workspace's bound asks anyway */
     const DirectParams params = rapt_direct_params(plan, r, g, INPUT_V);
     rapt_add_launch(
         plan, launch_of(v, attend, count_blocks(p, g), g->warps * WARP, shared_bytes(p, v, g)),
         &params, sizeof params);
 }
 
-/* The workspace's bound also lays out calls that were not offered. */
-static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
-    Geometry g;
-    if (!rapt_direct_refusal(r) && choose_geometry(r, chosen->variant, &g) < INFINITY)
-        add_launches(plan, r, chosen->variant, &g);
-}
-
-const Family rapt_sm80_direct = {RAPT_BACKEND_MMA,    MODE_FORWARD, 0,       variants,
-                                 rapt_direct_refusal, offer,        lay_out, .is_auxiliary = true};
+const Family rapt_sm80_direct = {RAPT_BACKEND_MMA, MODE_FORWARD, 0,       variants,
+                                 refusal,          offer,        lay_out, .is_auxiliary = true};

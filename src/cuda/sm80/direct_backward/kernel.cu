@@ -21,7 +21,8 @@ typedef struct Work {
     int32_t row_split, key_split, first_row, first_key;
 } Work;
 
-/* Piece n has strip n % strips and key block n / strips. Its weights follow its d_logits. */
+/* Piece n has strip n % strips, which are a power of two, and key block n / strips. Its weights
+ * follow its d_logits. */
 DEVICE Vector *piece_at(const Work *w, int32_t n) {
     return shared_at(w->at.scores + 2 * n * PIECE_VECTORS);
 }
@@ -42,8 +43,8 @@ DEVICE void copy_rows(const Work *w) {
         const int32_t strip = n & (g->strips - 1), slice = n >> highest_bit(g->strips);
         const Row named = tile_row(w, strip * WARP_ROWS + named_row());
         Vector *band = shared_at(2 * strip * g->band);
-        copy_slice(band, slice, &p->q, w->pair.batch, named, p->qk_width);
-        copy_slice(band + g->band, slice, &p->out, w->pair.batch, named, p->v_width);
+        copy_strip_slice(band, slice, &p->q, w->pair.batch, named, p->qk_width);
+        copy_strip_slice(band + g->band, slice, &p->out, w->pair.batch, named, p->v_width);
         if (!slice) prefetch_overlay(params, &w->pair, named, w->first_key);
     }
     begin_launch(false);
@@ -81,7 +82,8 @@ DEVICE void weigh(float *x, float *y, const Problem *p, const RowStats *stats, i
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++) { /* a hidden key's Y may be NaN */
         x[i] = fast_exp2(fmaf(x[i], LOG2_E, -stats[row_of(i)].offset));
-        y[i] = x[i] == 0 ? 0 : x[i] * fmaf(y[i], p->kept_scale, stats[row_of(i)].minus_delta);
+        y[i] = fmaf(y[i], p->kept_scale, stats[row_of(i)].minus_delta);
+        y[i] = (x[i] == 0 ? 0 : y[i]) * x[i];
     }
     UNROLL
     for (int32_t row = 0; p->dropout_threshold && row < 2; row++)
@@ -155,7 +157,7 @@ DEVICE void take_query_panel(const Work *w, int32_t n, bool adds) {
         if (adds)
             add_values(to, sums, PANEL_SUMS, row);
         else
-            store_values(to, width, sums, PANEL_SUMS, row);
+            store_gradient(to, width, sums, PANEL_SUMS, row);
     }
 }
 
@@ -188,7 +190,7 @@ DEVICE void store_key_sums(const Work *w, const float *sums, int32_t which) {
         const Destination to = {view, view_index(view, entry, w->pair.kv_head, key, column),
                                 key < params->problem.k_len ? key_width(w, which) - column : 0,
                                 which ? params->problem.kept_scale : params->scale, false};
-        store_values(to, key_width(w, which), sums, VALUE_COUNT, row);
+        store_gradient(to, key_width(w, which), sums, VALUE_COUNT, row);
     }
 }
 
@@ -210,7 +212,8 @@ DEVICE void take_key_tile(Work *w) {
         const Range keys = keys_of_tile(params, &w->pair, w->first_row, g->strips);
         if (!is_first && (keys.end <= w->first_key || keys.begin >= w->first_key + g->keys))
             continue;
-        copy_rows(w);
+        if (is_first || w->pair.rows > g->row_splits * tile_rows)
+            copy_rows(w); /* else it has them */
         await_copies();
         NO_UNROLL
         for (int32_t n = w->warp; n < pieces; n += g->warps) {
@@ -236,7 +239,7 @@ KERNEL(KERNEL_NAME, DirectBackwardParams, MOST_THREADS, 1) {
     const Geometry *g = &params.direct.geometry;
     Work w = {&params, find_pair(&params.direct), backward_places(g, ELEMENT_BYTES),
               uniform_warp()};
-    w.key_block = (int32_t)quotient(w.warp, params.slices);
+    w.key_block = (int32_t)quotient(w.warp, params.direct.slices);
     w.slice = w.warp - w.key_block * g->slices;
     w.key_split = (int32_t)quotient(w.pair.block, params.row_splits);
     w.row_split = w.pair.block - w.key_split * g->row_splits;

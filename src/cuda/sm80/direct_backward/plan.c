@@ -8,15 +8,15 @@ static const Variant variants[] = {
 #include "cuda/sm80/direct_backward/variants.h"
     {0}};
 
-enum { MOST_STRIPS = 8, KEY_TILINGS = 3, MOST_SPLITS = 64, MOST_GEOMETRIES = 24 * KEY_TILINGS };
+enum { MOST_STRIPS = 8, KEY_TILINGS = 3, MOST_SPLITS = 64 };
+static_assert(KEY_TILINGS * 4 * 2 * 3 <= MOST_OFFERS, "tilings, strips, warps and splits");
 
-/* In 16 bits the other families win once both sides are longer. */
 enum { LONGEST_SHORT_SIDE = 512, MOST_SUM_BYTES = 128 << 20 };
 
 static const char *refusal(const Request *r) {
     const Problem *p = &r->problem;
     if (r->gradients.deterministic && r->gradients.d_bias.dtype) return "d_bias is deterministic";
-    if (p->q.dtype != RAPT_FLOAT32 && min_i32(p->q_len, p->k_len) > LONGEST_SHORT_SIDE)
+    if (has_fast_tiles(p) && min_i32(p->q_len, p->k_len) > LONGEST_SHORT_SIDE)
         return "there are many queries and many keys";
     return rapt_direct_refusal(r);
 }
@@ -117,28 +117,21 @@ static BlockEffort effort_of(const Problem *p, const Geometry *g, double share) 
         shared_bytes(p, g)};
 }
 
-/* Returns its time, which is infinite if none fits. */
-static double choose_geometry(const Request *r, const Variant *v, Geometry *best) {
+static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Problem *p = &r->problem;
     const DirectCosts *costs = &r->device.costs->direct_backward[p->q.dtype == RAPT_FLOAT32];
     const double share = rapt_visible_share(p);
-    Geometry list[MOST_GEOMETRIES];
-    double least = INFINITY;
-    for (int32_t i = list_geometries(r, v, list); i--;) {
-        const BlockEffort effort = effort_of(p, &list[i], share);
-        const double bytes = count_sum_bytes(r, &list[i]);
-        const double time = rapt_direct_time(costs, r, v, &list[i], &effort) +
+    Geometry list[MOST_OFFERS];
+    const int32_t count = list_geometries(r, v, list);
+    for (int32_t i = 0; i < count; i++) {
+        const Geometry *g = &list[i];
+        const BlockEffort effort = effort_of(p, g, share);
+        const double bytes = count_sum_bytes(r, g);
+        const double time = rapt_direct_time(costs, r, v, g, &effort) +
                             (bytes > 0) * costs->sums_start + bytes * costs->sum_byte;
-        if (time < least) least = time, *best = list[i];
+        offers[i] = (Candidate){offers->family, v, g->row_splits * g->key_splits, time, i};
     }
-    return least;
-}
-
-static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
-    Geometry g = {0};
-    offers->time = choose_geometry(r, v, &g);
-    offers->splits = g.row_splits * g.key_splits;
-    return offers->time < INFINITY;
+    return count;
 }
 
 static rapt_status run_pass(void *argument, const Launch *launch, const Run *run) {
@@ -151,11 +144,14 @@ static rapt_status run_pass(void *argument, const Launch *launch, const Run *run
     return launch_bound(launch, run, params);
 }
 
-static void add_launches(Plan *plan, const Request *r, const Variant *v, const Geometry *g) {
+static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     const Problem *p = &r->problem;
+    const Variant *v = chosen->variant;
+    Geometry list[MOST_OFFERS], *g = &list[chosen->geometry];
+    list_geometries(r, v, list);
     const Gradients *wanted = &r->gradients;
     DirectBackwardParams params = {rapt_direct_params(plan, r, g, INPUT_D_OUT),
-                                   divisor_of(g->slices), divisor_of(g->row_splits),
+                                   divisor_of(g->row_splits),
                                    .sums = {wanted->d_q, wanted->d_k, wanted->d_v}, wanted->d_bias};
     PreprocessParams support = rapt_take_support(plan, r, params.direct.problem.out);
     params.stats = support.stats;
@@ -168,12 +164,6 @@ static void add_launches(Plan *plan, const Request *r, const Variant *v, const G
                     launch_of(v, run_pass, count_blocks(p, g), g->warps * WARP, shared_bytes(p, g)),
                     &params, sizeof params);
     rapt_add_postprocess(plan, &support);
-}
-
-static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
-    Geometry g;
-    if (choose_geometry(r, chosen->variant, &g) < INFINITY)
-        add_launches(plan, r, chosen->variant, &g);
 }
 
 const Family rapt_sm80_direct_backward = {

@@ -152,8 +152,9 @@ DEVICE void issue_step(const GradientParams *params, Shared *shared, Progress *p
     }
     if (TRANSPOSED) copy_columns(stats, present, &shared->columns[TRANSPOSED ? stage : 0], full);
     if (!(step.flags & STEP_PADDING)) return;
+    const uint32_t padding = find_padding(&params->tiled, entry, step);
     barrier_wait(landed, progress->padded_steps++ % 2);
-    zero_padding(&params->tiled, entry, step, stage_tile(shared, n, 0), 2 * SLABS);
+    zero_padding(padding, stage_tile(shared, n, 0), 2 * SLABS);
     if (lane_index() == 0) barrier_arrive(full);
 }
 

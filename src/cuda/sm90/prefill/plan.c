@@ -179,7 +179,8 @@ static bool wants_counter(const Request *r, const Candidate *chosen) {
         return count_work_tiles(p, v->rows) > r->device.processors;
     if (!r->has_workspace || rounds <= 1) return false;
     return (chosen->time > 100 && load.mean >= 4) ||
-           (!rapt_is_uniform(p) && (launches_anyway || rounds > 3));
+           (!rapt_is_uniform(p) &&
+            (launches_anyway || (rounds > 3 && (is_ragged(p) || load.most > load.mean))));
 }
 
 static rapt_status share(void *argument, const Launch *launch, const Run *run) {

@@ -215,8 +215,9 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
         load_keys(params, work, step, tile, V_SLABS, &params->v_map, &params->tiled.problem.v,
                   landed, V_BYTES, n == 0);
         if (!(step.flags & STEP_PADDING)) continue;
+        const uint32_t padding = find_padding(&params->tiled, work, step);
         barrier_wait(landed, padded_steps++ % 2);
-        zero_padding(&params->tiled, work, step, tile, V_SLABS);
+        zero_padding(padding, tile, V_SLABS);
         if (lane_index() == 0) barrier_arrive(full);
     }
 }

@@ -132,8 +132,9 @@ DEVICE void issue_step(const HopperTangentParams *params, Shared *shared, Progre
         load_pair(params, work, step, true, shared->value_stages[stage], landed);
     }
     if (!(step.flags & STEP_PADDING)) return;
+    const uint32_t padding = find_padding(&params->pass.tiled, work, step);
     barrier_wait(landed, progress->padded_steps++ % 2);
-    zero_padding(&params->pass.tiled, work, step, shared->value_stages[stage], 2 * SLABS);
+    zero_padding(padding, shared->value_stages[stage], 2 * SLABS);
     if (lane_index() == 0) barrier_arrive(full);
 }
 

@@ -1,8 +1,9 @@
 /* Usage: fit_costs < TIMES > hopper_costs.inc. Fits the planner's constants to what measure_costs
  * timed on an H100, starting from the present ones. It needs no GPU.
  *
- * Only the choice matters, so the loss is mostly the time that wrong choices would lose. Long
- * calls count for more. Every fifth shape is held out, and reported apart. */
+ * The loss is the time that wrong choices would lose, and the estimates' error, which keeps the
+ * constants near their meanings. Long calls count for more. Every fifth shape is held out, and
+ * reported apart. */
 #include "cuda/common/costs.h"
 #include "shape.h"
 
@@ -76,7 +77,7 @@ static double loss_of(const Sample *s, double *regret) {
         shares += share, lost += share * excess * (1 + 12 * excess);
         weights += weight, errors += weight * pow(log(c->time / time), 2);
     }
-    return lost / shares + 0.3 * errors / weights;
+    return lost / shares + 2 * errors / weights;
 }
 
 static double total_loss(bool backward) {
@@ -146,10 +147,11 @@ int main(void) {
 #define PRINT(member) print_member(#member, offsetof(Costs, member), sizeof fitted.costs.member)
     PRINT(hopper), PRINT(decode[0]), PRINT(decode[1]), PRINT(mma[0]), PRINT(mma[1]);
     PRINT(combine), PRINT(partial), PRINT(many_queries), PRINT(part_byte);
+    PRINT(preparing), PRINT(bias_copy), PRINT(bias_byte), PRINT(biased_score);
     PRINT(direct[0]), PRINT(direct[1]), PRINT(mma_backward[0]), PRINT(mma_backward[1]);
     PRINT(direct_backward[0]), PRINT(direct_backward[1]);
     PRINT(hopper_backward[0]), PRINT(hopper_backward[1]), PRINT(hopper_backward[2]);
     PRINT(dq_accum_byte), PRINT(spilled_dq_accum_byte), PRINT(split_start), PRINT(split_byte),
-        PRINT(crowding);
+        PRINT(backward_preparing), PRINT(crowding);
     return 0;
 }

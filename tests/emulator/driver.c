@@ -157,12 +157,12 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     const struct CUkern_st *kernel = (CUkernel)function;
     if (!context_depth) return CUDA_ERROR_INVALID_CONTEXT;
     const EmulatedKernel code = {kernel->code->body, (int)config->blockDimX};
-    if ((int)config->gridDimX <= 0 || code.threads <= 0 || code.threads % WARP || code.threads > kernel->code->threads ||
+    if ((int)config->gridDimX <= 0 || code.threads <= 0 || code.threads % WARP ||
+        code.threads > kernel->code->threads ||
         (int)config->sharedMemBytes > min_i32(kernel->shared_limit, shared_limit()))
         return CUDA_ERROR_INVALID_VALUE;
     if (kernel->arguments) *kernel->arguments = arguments[1];
-    run_grid(kernel->name, &code, (int)config->gridDimX, (int)config->sharedMemBytes,
-             arguments[0]);
+    run_grid(kernel->name, &code, (int)config->gridDimX, (int)config->sharedMemBytes, arguments[0]);
     return CUDA_SUCCESS;
 }
 

@@ -50,12 +50,16 @@ typedef struct Costs {
     double combine, partial;      /* after decoding */
     double many_queries; /* for each column, as the decode kernel's tiles then read the same keys */
     double part_byte;    /* of a copy in bfloat16 parts */
+    double preparing;    /* the launch that prepares a mask or a bias */
+    double bias_copy, bias_byte,
+        biased_score; /* on Hopper; the first two for rows that end inside a vector */
     DirectCosts direct[2];
     BlockCosts mma_backward[2];
     DirectCosts direct_backward[2];
     BlockCosts hopper_backward[3];               /* for each Pass, from PASS_DQ */
     double dq_accum_byte, spilled_dq_accum_byte; /* the second past half of the L2 cache */
     double split_start, split_byte;              /* for adding the splits' sums */
+    double backward_preparing;
     double crowding; /* of two passes that run side by side, for each round of their work tiles */
 } Costs;
 
@@ -97,6 +101,8 @@ static inline int32_t greatest_common_divisor(int32_t a, int32_t b) {
     }
     return a;
 }
+
+static inline bool has_overlay(const Problem *p) { return p->mask.dtype || p->bias.dtype; }
 
 static inline bool hides_keys(const Problem *p) {
     return p->features & (FEATURE_BOUNDS | FEATURE_MASK);

@@ -50,11 +50,6 @@ void rapt_bind_direct(const Run *run, DirectParams *params) {
     BIND(run, params->overlay.data);
 }
 
-double rapt_visible_share(const Problem *p) {
-    if (!(p->features & FEATURE_BOUNDS)) return 1;
-    return rapt_estimate_load(p, 1, 1).mean / p->k_len;
-}
-
 static double price(const Effort *prices, const Effort *e) {
     return prices->starts * e->starts + prices->stages * e->stages +
            prices->products * e->products + prices->pieces * e->pieces +
@@ -69,7 +64,8 @@ double rapt_direct_time(const DirectCosts *c, const Request *r, const Variant *v
     const double each = ceil((double)count_blocks(p, g) / r->device.processors);
     const int32_t resident = count_resident_blocks(&r->device, v, g, effort->shared_bytes);
     const double busy =
-        overlapped(each * price(&c->shared, &effort->all),
-                   ceil(each / resident) * price(&c->lone, &effort->serial), c->crowding);
+        overlapped((each - 1 + effort->longest) * price(&c->shared, &effort->all),
+                   (ceil(each / resident) - 1 + effort->longest) * price(&c->lone, &effort->serial),
+                   c->crowding);
     return c->start + overlapped(busy, c->byte * rapt_estimate_bytes(p), c->overlap);
 }

@@ -18,17 +18,15 @@ DirectParams rapt_direct_params(Plan *plan, const Request *request, const Geomet
                                 int32_t last_input);
 void rapt_bind_direct(const Run *run, DirectParams *params);
 
-/* What one block does: in all its warps, and one thing after another. */
+/* What the mean block does: in all its warps, and one thing after another. */
 typedef struct BlockEffort {
     Effort all, serial;
+    double longest; /* the longest block takes so many times as long */
     int32_t shared_bytes;
 } BlockEffort;
 
 double rapt_direct_time(const DirectCosts *costs, const Request *request, const Variant *variant,
                         const Geometry *geometry, const BlockEffort *effort);
-
-/* Of a pair's keys, the mean share that a row sees. */
-double rapt_visible_share(const Problem *problem);
 
 /* Other families then win any long call, which is not worth costing here. */
 static inline bool has_fast_tiles(const Problem *p) {

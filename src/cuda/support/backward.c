@@ -141,7 +141,8 @@ static void estimate(const Request *r, bool may_split, Candidate *offer) {
         each[i] = estimate_pass(family, r, passes[i], may_split);
     const double rounds = (each[0].tiles + each[1].tiles) / r->device.processors;
     offer->splits = max_i32(max_i32(each[0].splits, each[1].splits), 1);
-    offer->time = overlapped(each[0].time, each[1].time, fmin(costs->crowding * rounds, 1));
+    offer->time = overlapped(each[0].time, each[1].time, fmin(costs->crowding * rounds, 1)) +
+                  has_overlay(&r->problem) * costs->backward_preparing;
     if (offer->variant->pass == PASS_DKV) {
         offer->time += (offer->splits > 1) * costs->split_start;
         return;

@@ -38,33 +38,40 @@ static int32_t list_geometries(const Request *r, const Variant *v, Geometry *lis
     return count;
 }
 
-static BlockEffort effort_of(const Problem *p, const Variant *v, const Geometry *g, double share) {
-    const double all_steps = ceil((double)p->k_len / v->keys),
-                 mean_steps = fmin(share * p->k_len / v->keys + 0.5, all_steps),
-                 steps = share < 1 ? mean_steps : all_steps, pieces = steps * v->keys / 16;
+/* `seen` has the keys that a row sees. */
+static BlockEffort effort_of(const Problem *p, const Variant *v, const Geometry *g, Load seen) {
+    const double most_steps = ceil(seen.most / v->keys),
+                 tile_positions = (double)g->strips * WARP_ROWS / p->group,
+                 steps =
+                     seen.mean == seen.most
+                         ? most_steps
+                         : fmin((seen.mean + (g->slices > 1 ? tile_positions / 2 : 0)) / v->keys +
+                                    0.5,
+                                most_steps),
+                 pieces = steps * v->keys / 16;
     const double strips = ceil(count_pair_rows(p) / 16.0) / g->row_splits,
                  columns = count_column_blocks(p->qk_width) + count_column_blocks(p->v_width),
                  own_columns = fmin(columns, v->v_width / 8.0),
                  stages = ceil(16 * pieces / g->keys);
-    const bool has_overlay = p->mask.dtype || p->bias.dtype;
     const double joins = (g->slices > 1) * steps * g->slices;
     return (BlockEffort){{g->warps, stages * g->warps, strips * pieces * columns,
-                          strips * pieces * g->slices, strips * pieces * g->slices * has_overlay,
+                          strips * pieces * g->slices, strips * pieces * g->slices * has_overlay(p),
                           joins * g->warps, (g->strips / 2.0 + pieces) * columns,
                           strips * columns / 2},
-                         {1, stages, pieces * own_columns, pieces, pieces * has_overlay, joins,
+                         {1, stages, pieces * own_columns, pieces, pieces * has_overlay(p), joins,
                           (0.5 + pieces / g->strips) * own_columns, own_columns / 2},
+                         most_steps / steps,
                          shared_bytes(p, v, g)};
 }
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Problem *p = &r->problem;
     const DirectCosts *costs = &r->device.costs->direct[p->q.dtype == RAPT_FLOAT32];
-    const double share = rapt_visible_share(p);
+    const Load seen = rapt_estimate_load(p, 1, 1);
     Geometry list[MOST_OFFERS];
     const int32_t count = list_geometries(r, v, list);
     for (int32_t i = 0; i < count; i++) {
-        const BlockEffort effort = effort_of(p, v, &list[i], share);
+        const BlockEffort effort = effort_of(p, v, &list[i], seen);
         offers[i] =
             (Candidate){offers->family, v, 1, rapt_direct_time(costs, r, v, &list[i], &effort), i};
     }

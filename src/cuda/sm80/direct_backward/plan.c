@@ -91,6 +91,7 @@ static int32_t list_geometries(const Request *r, const Variant *v, Geometry *lis
     return count;
 }
 
+/* `share` is that of the keys which a row sees. */
 static BlockEffort effort_of(const Problem *p, const Geometry *g, double share) {
     const double key_blocks = ceil(p->k_len / 16.0), strips = ceil(count_pair_rows(p) / 16.0),
                  own_keys = g->keys / 16.0, warps = g->warps,
@@ -104,23 +105,23 @@ static BlockEffort effort_of(const Problem *p, const Geometry *g, double share) 
     /* Of one warp, in a step. */
     const double own_pieces = ceil(g->strips * own_keys / warps),
                  own_d_q = ceil(g->strips * panels / warps) * qk / panels, slice = both / g->slices;
-    const bool has_overlay = p->mask.dtype || p->bias.dtype;
     const double added = fmax(steps - row_tiles, 0);
     return (BlockEffort){
-        {warps, steps * warps, pieces * (2 * both + qk), pieces, pieces * has_overlay,
+        {warps, steps * warps, pieces * (2 * both + qk), pieces, pieces * has_overlay(p),
          added * g->strips * qk, (key_tiles * own_keys + steps * g->strips) * both,
          key_tiles * own_keys * both + row_tiles * g->strips * qk},
         {1, steps, steps * (own_pieces * both + own_d_q * own_keys + g->strips * slice),
-         steps * own_pieces, steps * own_pieces * has_overlay, added * own_d_q,
+         steps * own_pieces, steps * own_pieces * has_overlay(p), added * own_d_q,
          (key_tiles + steps * ceil(g->strips * g->slices / warps)) * slice,
          key_tiles * slice + row_tiles * own_d_q},
+        1,
         shared_bytes(p, g)};
 }
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Problem *p = &r->problem;
     const DirectCosts *costs = &r->device.costs->direct_backward[p->q.dtype == RAPT_FLOAT32];
-    const double share = rapt_visible_share(p);
+    const double share = rapt_estimate_load(p, 1, 1).mean / p->k_len;
     Geometry list[MOST_OFFERS];
     const int32_t count = list_geometries(r, v, list);
     for (int32_t i = 0; i < count; i++) {

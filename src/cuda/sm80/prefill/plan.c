@@ -29,6 +29,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
                        rapt_estimate_time(&r->device.costs->mma[p->q.dtype == RAPT_FLOAT32], r, v,
                                           (Load){load.tiles * (double)count_column_slices(p, v),
                                                  load.most * passes, load.mean * passes}) +
+                   has_overlay(p) * r->device.costs->preparing +
                    spare_blocks_time(p, count_work_tiles(p, v->rows), load.tiles);
     return 1;
 }

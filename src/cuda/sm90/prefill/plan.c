@@ -21,8 +21,13 @@ typedef struct Pace {
     double step, tile;
 } Pace;
 
+/* A mask's edges are unknown, and the taller a tile is, the more of its steps they cross. The masks
+ * that costs are fitted to have none. */
+static const double edge_time = 1.1;
+
 /* A step is bound by its products, its softmax, the L2 cache or latency. */
-static Pace pace_of(const PipelineCosts *c, const Problem *p, const Variant *v) {
+static Pace pace_of(const Costs *all, const Problem *p, const Variant *v) {
+    const PipelineCosts *c = &all->hopper;
     const double keys = v->keys * v->key_warps, scores = v->rows * keys,
                  widths = v->qk_width + v->v_width;
     const double products = c->product * (is_bf16x3(p) ? 6 : 1) * scores * widths,
@@ -30,15 +35,16 @@ static Pace pace_of(const PipelineCosts *c, const Problem *p, const Variant *v) 
     const double softmax = c->softmax + scores * (c->score + c->score_value * v->v_width);
     const double latency =
         v->rows * v->key_warps == 128 ? c->latency + c->exposed_product * products : 0;
-    /* A mask's edges are unknown, and the taller a tile is, the more of its steps they cross. */
     const double aspect = (double)v->rows / v->keys;
+    const bool may_have_edges = p->mask.dtype && p->k_len > 4 * v->rows;
     const double masking =
-        hides_keys(p) * c->masking * (aspect + (p->mask.dtype ? 2 * fmax(aspect - 1, 0) : 0));
+        hides_keys(p) * c->masking * aspect + may_have_edges * edge_time * fmax(aspect - 1, 0);
     const double dead_step = v->key_warps > 1 && p->k_len <= v->keys ? c->dead_step : 0;
     const double extras =
         (has_score_mods(v) && !is_bf16x3(p)) + (v->features & FEATURE_PRECISE ? 1 : 0);
     return (Pace){fmax(fmax(products, softmax), fmax(loads, latency)) *
-                      (1 + extras * c->score_mods),
+                          (1 + extras * c->score_mods) +
+                      (p->bias.dtype ? all->biased_score * scores : 0),
                   c->tile + v->rows * (c->row + c->value * v->v_width) + masking + dead_step};
 }
 
@@ -58,7 +64,7 @@ static int32_t most_splits(const Request *r, const Variant *v) {
         return 1;
     const PipelineCosts *costs = &r->device.costs->hopper;
     const int64_t steps = ceil_div(p->k_len, (int64_t)v->keys * v->key_warps);
-    return (double)steps * pace_of(costs, p, v).step > costs->combine
+    return (double)steps * pace_of(r->device.costs, p, v).step > costs->combine
                ? (int32_t)min_i64(steps, MOST_SPLITS)
                : 1;
 }
@@ -87,6 +93,13 @@ static bool counts_vectors(const Problem *p, const View *cache) {
     return view_index(cache, p->k_batch - 1, 0, p->k_rows - 1, 0) / 8 < UINT32_MAX;
 }
 
+/* Costs cannot depend on strides, so a bias is taken to be dense. */
+static double overlay_time(const Costs *c, const Problem *p) {
+    const bool copies = p->bias.dtype && !is_bf16x3(p) && p->k_len % 8;
+    return has_overlay(p) * c->preparing +
+           copies * (c->bias_copy + c->bias_byte * 2 * p->heads * p->q_len * p->k_len);
+}
+
 static double whole_time(const Request *r, double busy) {
     const Problem *p = &r->problem;
     const Costs *c = r->device.costs;
@@ -96,7 +109,8 @@ static double whole_time(const Request *r, double busy) {
         (p->q_len <= MOST_SHORT_QUERIES ? c->hopper.few_queries : 1);
     const bool may_copy_cache = p->features & FEATURE_CACHE && has_odd_widths(p);
     return (may_copy_cache ? 16 : raggedness(p)) *
-           (time + (is_bf16x3(p) ? 3 * c->hopper.start + c->part_byte * bytes : 0));
+           (time + overlay_time(c, p) +
+            (is_bf16x3(p) ? 3 * c->hopper.start + c->part_byte * bytes : 0));
 }
 
 /* Parts seldom pay for these, and would swell the workspace's bound. */
@@ -115,7 +129,7 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const PipelineCosts *costs = &r->device.costs->hopper;
     const int32_t processors = r->device.processors, most = most_splits(r, v),
                   last = count_split_tiles(r, v);
-    const Pace pace = pace_of(costs, &r->problem, v);
+    const Pace pace = pace_of(r->device.costs, &r->problem, v);
     const Load load = load_of(&r->problem, v);
     const double unsplit = makespan(load, pace.step, pace.tile, costs->tail, processors);
     double best = INFINITY;
@@ -173,7 +187,7 @@ static bool wants_counter(const Request *r, const Candidate *chosen) {
     const Variant *v = chosen->variant;
     const Load load = load_of(p, v);
     const double rounds = load.tiles / r->device.processors;
-    const bool launches_anyway = p->mask.dtype || p->bias.dtype;
+    const bool launches_anyway = has_overlay(p);
     if (p->block_mask.dtype) return rounds > 1;
     if (r->has_workspace && p->batch_invariant && is_ragged(p)) /* no split evens out the lengths */
         return count_work_tiles(p, v->rows) > r->device.processors;
@@ -209,7 +223,7 @@ static const double read_byte_time = 3.3e-7;
 /* Returns the counter. */
 static int32_t *add_sharing(Plan *plan, const Request *r, const Variant *v) {
     const Problem *p = &r->problem;
-    const Pace pace = pace_of(&r->device.costs->hopper, p, v);
+    const Pace pace = pace_of(r->device.costs, p, v);
     ShareParams params = {*p,
                           arena_take(&plan->arena, 2 * sizeof(int32_t)),
                           p->last_skipped,

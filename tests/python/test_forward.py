@@ -313,6 +313,17 @@ def test_huge_half_scores_have_their_gradient(gpu, gpu_backend, queries, keys, w
 
 
 @pytest.mark.emulated
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("queries, keys, width", [(3, 90, 512), (40, 40, 160), (40, 40, 512)])
+def test_huge_wide_scores_have_their_gradient(gpu, dtype, queries, keys, width):
+    """Several warps could share such a head's columns."""
+    shapes = (1, 2, queries, width), (1, 2, keys, width)
+    q, k, d_out, v = normal(*shapes, *shapes, dtype=dtype, device=gpu)
+    d_v = d_v_of_huge_scores(q, k, v, d_out, "auto")
+    assert relative_error(d_v.double().sum(2), d_out.double().sum(2)) < 1e-2
+
+
+@pytest.mark.emulated
 def test_a_short_sequence_is_batch_invariant(gpu):
     """By default, it alone would take a smaller tile than with padding."""
     q, k, v = normal(*[(2, 4, 200, 64)] * 3, dtype=HALVES[0], device=gpu)
@@ -331,9 +342,10 @@ def test_a_forced_backend_overrides_the_costs(gpu, gpu_backend, dtype):
 
 @pytest.mark.emulated
 def test_calls_with_and_without_workspace_alternate(gpu):
-    """On mma, a mask alone needs one."""
-    q, k, v = normal(*[(1, 4, 200, 64)] * 3, dtype=torch.float16, device=gpu)
-    mask = torch.rand(1, 1, 200, 200, device=gpu) < 0.5
+    """On mma, only a mask over so many keys needs one."""
+    q, k, v = normal((1, 4, 70, 64), *[(1, 4, 1100, 64)] * 2, dtype=torch.float16, device=gpu)
+    mask = torch.rand(1, 1, 70, 1100, device=gpu) < 0.5
+    assert rapt.explain(q, k, v, mask=mask, backend="mma").workspace_bytes
     for given_mask in (None, None, mask, mask, None, mask, None):
         assert_near(
             rapt.attention(q, k, v, mask=given_mask, backend="mma"),

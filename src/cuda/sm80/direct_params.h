@@ -12,9 +12,10 @@
 enum { PANEL_VECTORS = 16 * 8, COLUMN_GRAIN = 32 /* products run over so many at a time */ };
 
 typedef struct Geometry {
-    int32_t warps, strips, keys;    /* of a block, and of its tiles */
-    int32_t slices;                 /* of V_WIDTH columns; a warp holds the sums of one */
-    int32_t band;                   /* in vectors */
+    int32_t warps, strips, keys; /* of a block, and of its tiles */
+    int32_t slices;              /* of V_WIDTH columns; a warp holds the sums of one */
+    int32_t sharers;             /* of a strip's Q K^T in the forward pass: all its slices, or 1 */
+    int32_t band;                /* in vectors */
     int32_t row_splits, key_splits; /* a pair has a block for each of both */
 } Geometry;
 
@@ -43,7 +44,7 @@ typedef struct Places {
 SHARED_INLINE Places forward_places(const Geometry *g, int32_t k_len, int32_t step_keys) {
     Places at = {g->strips * g->band};
     at.scores = at.keys + (k_len > g->keys ? 2 : 1) * (g->keys >> 3) * g->band;
-    at.end = at.scores + (g->slices > 1 ? 2 * g->warps * (WARP_ROWS * step_keys / 4) : 0);
+    at.end = at.scores + (g->sharers > 1 ? 2 * g->warps * (WARP_ROWS * step_keys / 4) : 0);
     return at;
 }
 

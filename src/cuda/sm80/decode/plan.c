@@ -140,6 +140,9 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t mean = p->q_len / (p->q_offsets.dtype ? max_i32(p->sequences, 1) : 1);
     if (p->batch_invariant && !r->backend && !takes_prefills(p) && !p->tree_size) return 0;
+    /* Wide tiles add up a score in another order than a backward pass, so huge ones would not
+     * cancel. */
+    if (is_wide(p) && p->features & FEATURE_LSE_REST && !r->backend && !takes_prefills(p)) return 0;
     /* Every block would read all the lengths, even if there were no long sequence. */
     if (is_long_part(p) && mean <= MOST_SHORT_QUERIES && r->has_workspace && !takes_prefills(p))
         return 0;

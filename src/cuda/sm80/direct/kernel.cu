@@ -1,7 +1,7 @@
 /* The forward pass for calls that are too small, too short or too wide for fixed tiles, in one
  * launch. A block takes a few strips of one pair, and streams their keys through two stages, or
  * holds them in one. A warp has one column slice of one strip. Where there are several slices,
- * their warps add up their scores at each step. */
+ * their warps each take a share of Q K^T, and add up their scores at each step. */
 #include "cuda/sm80/direct.h"
 
 /* What a warp works on, and has summed. */
@@ -48,21 +48,22 @@ DEVICE void add_values(Strip *s, const DirectParams *params, const float *weight
     for (int32_t i = 0; i < TILE_KEYS / 16; i++)
         if (seen >> 16 * i & 0xffff)
             add_sums(s->values, VALUE_COUNT, left_from_sums(weights + 8 * i),
-                     k + (2 * i + 1) * params->geometry.band,
+                     k + (2 * i + 1) * params->geometry.band + s->slice * SLICE_VECTORS,
                      params->problem.v_width - s->slice * V_WIDTH, seen >> (16 * i + shift));
 }
 
-/* `k` is the warp's slice of the step's first band. */
+/* `k` is the step's first band. */
 DEVICE void take_step(Strip *s, const DirectParams *params, const Vector *k, int32_t first_key) {
     const Problem *p = &params->problem;
     const Geometry *g = &params->geometry;
-    const int32_t first_column = s->slice * V_WIDTH;
     uint32_t overlay[SCORE_COUNT] = {0};
     read_overlay(overlay, params, &s->pair, s->rows, first_key);
     float scores[SCORE_COUNT] = {0};
-    add_scores(scores, shared_at(s->number * g->band + s->slice * SLICE_VECTORS), k, 2 * g->band,
-               min_i32(p->qk_width - first_column, V_WIDTH));
-    if (g->slices > 1) join_scores(scores, s, g);
+    const int32_t share = g->sharers > 1 ? s->slice : 0;
+    add_scores(scores, shared_at(s->number * g->band + share * SLICE_VECTORS),
+               k + share * SLICE_VECTORS, 2 * g->band,
+               g->sharers > 1 ? min_i32(p->qk_width - share * V_WIDTH, V_WIDTH) : p->qk_width);
+    if (g->sharers > 1) join_scores(scores, s, g);
     uint32_t seen = ~0U;
     if (first_key >= s->plain.begin && first_key + TILE_KEYS <= s->plain.end)
         scale_scores(scores, params->scale);
@@ -96,7 +97,7 @@ KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
                                row_at(&params, &s.pair, own_row));
     const Range keys = keys_of_tile(&params, &s.pair, first_row, g->strips);
     /* Warps that join their scores meet the whole block at every step. */
-    const int32_t own_end = g->slices > 1           ? keys.end
+    const int32_t own_end = g->sharers > 1          ? keys.end
                             : own_row < s.pair.rows ? keys_of_tile(&params, &s.pair, own_row, 1).end
                                                     : 0;
     const Row named = row_at(&params, &s.pair, own_row + named_row());
@@ -114,8 +115,7 @@ KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
             copy_key_slice(shared_at(s.at.keys + stage * stage_vectors), n, s.slice, &params,
                            &s.pair, next);
         if (!s.slice) prefetch_overlay(&params, &s.pair, named, next);
-        const Vector *k =
-            shared_at(s.at.keys + (stage ^ 1) * stage_vectors + s.slice * SLICE_VECTORS);
+        const Vector *k = shared_at(s.at.keys + (stage ^ 1) * stage_vectors);
         NO_UNROLL
         for (; key < min_i32(next, own_end); key += TILE_KEYS, k += TILE_KEYS / 8 * g->band)
             take_step(&s, &params, k, key);

@@ -25,6 +25,8 @@ static int32_t list_geometries(const Request *r, const Variant *v, Geometry *lis
                   strips = (int32_t)ceil_div(count_pair_rows(p), WARP_ROWS);
     const int32_t stages[] = {steps <= 16 ? steps : 0, steps > 4 ? 2 : 0, steps > 2};
     Geometry g = rapt_start_geometry(p, v);
+    /* Huge scores cancel in a backward pass only if both passes add them up in the same order. */
+    g.sharers = p->features & FEATURE_LSE_REST ? 1 : g.slices;
     int32_t count = 0;
     for (g.strips = min_i32(MOST_STRIPS, most_warps(v) / g.slices); g.strips; g.strips--) {
         g.row_splits = (strips + g.strips - 1) / g.strips;
@@ -38,30 +40,38 @@ static int32_t list_geometries(const Request *r, const Variant *v, Geometry *lis
     return count;
 }
 
-/* `seen` has the keys that a row sees. */
+/* `seen` has the keys that a row sees. Sharers take the steps of their whole block. */
+static double count_mean_steps(const Problem *p, const Variant *v, const Geometry *g, Load seen) {
+    const double most = ceil(seen.most / v->keys),
+                 further = g->sharers > 1 ? 0.5 * g->strips * WARP_ROWS / p->group : 0;
+    return seen.mean == seen.most ? most : fmin((seen.mean + further) / v->keys + 0.5, most);
+}
+
 static BlockEffort effort_of(const Problem *p, const Variant *v, const Geometry *g, Load seen) {
-    const double most_steps = ceil(seen.most / v->keys),
-                 tile_positions = (double)g->strips * WARP_ROWS / p->group,
-                 steps =
-                     seen.mean == seen.most
-                         ? most_steps
-                         : fmin((seen.mean + (g->slices > 1 ? tile_positions / 2 : 0)) / v->keys +
-                                    0.5,
-                                most_steps),
-                 pieces = steps * v->keys / 16;
+    const double steps = count_mean_steps(p, v, g, seen), pieces = steps * v->keys / 16,
+                 stages = ceil(16 * pieces / g->keys), joins = (g->sharers > 1) * steps * g->slices;
     const double strips = ceil(count_pair_rows(p) / 16.0) / g->row_splits,
-                 columns = count_column_blocks(p->qk_width) + count_column_blocks(p->v_width),
-                 own_columns = fmin(columns, v->v_width / 8.0),
-                 stages = ceil(16 * pieces / g->keys);
-    const double joins = (g->slices > 1) * steps * g->slices;
-    return (BlockEffort){{g->warps, stages * g->warps, strips * pieces * columns,
-                          strips * pieces * g->slices, strips * pieces * g->slices * has_overlay(p),
-                          joins * g->warps, (g->strips / 2.0 + pieces) * columns,
-                          strips * columns / 2},
-                         {1, stages, pieces * own_columns, pieces, pieces * has_overlay(p), joins,
-                          (0.5 + pieces / g->strips) * own_columns, own_columns / 2},
-                         most_steps / steps,
-                         shared_bytes(p, v, g)};
+                 all_pieces = strips * pieces * g->slices;
+    const double qk = count_column_blocks(p->qk_width), both = qk + count_column_blocks(p->v_width),
+                 own = fmin(both, v->v_width / 8.0),
+                 repeated = g->sharers < g->slices ? qk - qk / g->slices : 0; /* by each warp */
+    const Effort all = {g->warps,
+                        stages * g->warps,
+                        strips * pieces * both + all_pieces * repeated,
+                        all_pieces,
+                        all_pieces * has_overlay(p),
+                        joins * g->warps,
+                        (g->strips / 2.0 + pieces) * both,
+                        strips * both / 2};
+    const Effort serial = {1,
+                           stages,
+                           pieces * (own + repeated),
+                           pieces,
+                           pieces * has_overlay(p),
+                           joins,
+                           (0.5 + pieces / g->strips) * own,
+                           own / 2};
+    return (BlockEffort){all, serial, ceil(seen.most / v->keys) / steps, shared_bytes(p, v, g)};
 }
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {

@@ -51,8 +51,7 @@ static const Variant *first_variant(const Family *family, const Problem *p) {
     return variant->name ? variant : NULL;
 }
 
-/* Those much wider than the first, or with rows of more 64-column slabs, are never worth costing.
- */
+/* Those much wider than the first, or with more slabs of 64 columns, are never worth costing. */
 static const Variant *next_variant(const Variant *variant, const Variant *first, const Problem *p) {
     const int64_t widest = min_i64(first->qk_width + 32, round_up(first->qk_width, 64));
     while ((++variant)->name)

@@ -113,8 +113,8 @@ typedef struct Family {
     /* Optional. NULL, or a limit on size that the request exceeds, to follow "<backend>: ". */
     const char *(*refusal)(const Request *);
     /* Optional. Sets the splits and times of the ways to use a variant, and returns how many. The
-     * first two are filled in otherwise. None may depend on strides or alignment, or the layout
-     * would change the bits. */
+     * first two come with their other fields set. None may depend on strides or alignment, or the
+     * layout would change the bits. */
     int32_t (*offer)(const Request *, const Variant *, Candidate *);
     void (*lay_out)(const Request *, const Candidate *, Plan *);
     /* Optional, where a smaller problem may need more than this one's `unsplit_bytes`. */

@@ -29,8 +29,8 @@ typedef struct PipelineCosts {
     double few_queries; /* a factor, where the time goes to reading keys */
 } PipelineCosts;
 
-/* Counts of what a direct kernel's warps do, or the time of each. The last three count blocks of 16
- * x 16 elements, as the products do. */
+/* Counts of what a direct kernel's warps do, or the time of each. Products, copies and stores count
+ * blocks of 16 x 16 elements. */
 typedef struct Effort {
     double starts, stages, products;
     double pieces, overlays; /* 16 x 16 scores; those with a mask or a bias */
@@ -51,8 +51,8 @@ typedef struct Costs {
     double many_queries; /* for each column, as the decode kernel's tiles then read the same keys */
     double part_byte;    /* of a copy in bfloat16 parts */
     double preparing;    /* the launch that prepares a mask or a bias */
-    double bias_copy, bias_byte,
-        biased_score; /* on Hopper; the first two for rows that end inside a vector */
+    double biased_score; /* more on Hopper */
+    double bias_copy, bias_byte; /* likewise, if its rows end inside a vector */
     DirectCosts direct[2];
     BlockCosts mma_backward[2];
     DirectCosts direct_backward[2];

@@ -66,8 +66,7 @@ typedef struct PreprocessParams {
     int32_t *counters;       /* to clear: one for each pass, and then a Relay's */
     int32_t counter_count;
     Divisor heads, head_warps; /* the second counts the warps that take one head's rows */
-    bool
-        in_vectors; /* out and d_out have one dtype, and aligned rows of a multiple of 8 elements */
+    bool in_vectors;           /* out and d_out have one dtype, and aligned rows of 8 n elements */
     bool d_q_in_vectors;
     bool runs_beside; /* the launches that prepare masks */
 } PreprocessParams;

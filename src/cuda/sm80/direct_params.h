@@ -48,8 +48,8 @@ SHARED_INLINE Places forward_places(const Geometry *g, int32_t k_len, int32_t st
     return at;
 }
 
-/* Q and d_out in turn; K and V in turn; two pieces for each 16 x 16 scores; RowStats; and a word
- * for each such pair of pieces. */
+/* Q and d_out in turn; K and V in turn; each piece's d_logits and weights; RowStats; and a word of
+ * seen keys for each piece. */
 SHARED_INLINE Places backward_places(const Geometry *g, int32_t element_bytes) {
     const int32_t pieces = g->strips * (g->keys >> 4);
     Places at = {2 * g->strips * g->band};

@@ -57,6 +57,12 @@ static double price(const Effort *prices, const Effort *e) {
            prices->stores * e->stores;
 }
 
+/* Other families skip the tiles that a long mask hides, as a causal one hides half. The masks that
+ * costs are fitted to hide none. */
+static double hidden_tile_factor(const Problem *p) {
+    return has_overlay(p) && min_i32(p->q_len, p->k_len) > 512 ? 1.5 : 1;
+}
+
 /* A block's time is bound by what shares its multiprocessor, or by its own latencies. */
 double rapt_direct_time(const DirectCosts *c, const Request *r, const Variant *v, const Geometry *g,
                         const BlockEffort *effort) {
@@ -67,5 +73,6 @@ double rapt_direct_time(const DirectCosts *c, const Request *r, const Variant *v
         overlapped((each - 1 + effort->longest) * price(&c->shared, &effort->all),
                    (ceil(each / resident) - 1 + effort->longest) * price(&c->lone, &effort->serial),
                    c->crowding);
-    return c->start + overlapped(busy, c->byte * rapt_estimate_bytes(p), c->overlap);
+    return c->start +
+           overlapped(hidden_tile_factor(p) * busy, c->byte * rapt_estimate_bytes(p), c->overlap);
 }

@@ -1,7 +1,7 @@
 /* The forward pass for calls that are too small, too short or too wide for fixed tiles, in one
  * launch. A block takes a few strips of one pair, and streams their keys through two stages, or
  * holds them in one. A warp has one column slice of one strip. Where there are several slices,
- * their warps each take a share of Q K^T, and add up their scores at each step. */
+ * their warps may each take a share of Q K^T, and then add up their scores at each step. */
 #include "cuda/sm80/direct.h"
 
 /* What a warp works on, and has summed. */

@@ -147,7 +147,8 @@ int main(void) {
 #define PRINT(member) print_member(#member, offsetof(Costs, member), sizeof fitted.costs.member)
     PRINT(hopper), PRINT(decode[0]), PRINT(decode[1]), PRINT(mma[0]), PRINT(mma[1]);
     PRINT(combine), PRINT(partial), PRINT(many_queries), PRINT(part_byte);
-    PRINT(preparing), PRINT(biased_score), PRINT(bias_copy), PRINT(bias_byte);
+    PRINT(decoded_overlay), PRINT(preparing), PRINT(biased_score), PRINT(bias_copy),
+        PRINT(bias_byte);
     PRINT(direct[0]), PRINT(direct[1]), PRINT(mma_backward[0]), PRINT(mma_backward[1]);
     PRINT(direct_backward[0]), PRINT(direct_backward[1]);
     PRINT(hopper_backward[0]), PRINT(hopper_backward[1]), PRINT(hopper_backward[2]);

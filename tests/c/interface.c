@@ -181,7 +181,8 @@ static void check_omitted_workspace(void) {
         return;
     const int32_t heads = target.emulated ? 1 : 40; /* in proportion to the multiprocessors */
     Case cases[] = {
-        {"fp32 parts", 1, heads, heads, 330, 330, 64, .dtype = RAPT_FLOAT32},
+        {"fp32 parts", 1, heads, heads, 330, target.emulated ? 330 : 1100, 64,
+         .dtype = RAPT_FLOAT32},
         {"a short prefill", 1, 2, 2, 40, 90, 16, .dtype = RAPT_FLOAT16, .mask = {SCATTERED}},
         {"one small tile", 1, 2, 2, 40, 40, 16, .dtype = RAPT_FLOAT16, .mask = {SCATTERED}},
         {"a masked prefill", 1, heads, heads, 330, 330, 16, .dtype = RAPT_FLOAT16,

@@ -50,6 +50,8 @@ typedef struct Costs {
     double combine, partial;      /* after decoding */
     double many_queries; /* for each column, as the decode kernel's tiles then read the same keys */
     double part_byte;    /* of a copy in bfloat16 parts */
+    double
+        decoded_overlay; /* for each key of a decode block, that it looks up in a mask or a bias */
     double preparing;    /* the launch that prepares a mask or a bias */
     double biased_score; /* more on Hopper */
     double bias_copy, bias_byte; /* likewise, if its rows end inside a vector */

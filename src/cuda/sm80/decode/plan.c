@@ -112,6 +112,7 @@ static double estimate(const Request *r, const Variant *v, Load load, int32_t sp
     const bool has_many = r->problem.q_len > MOST_SHORT_QUERIES && !r->problem.first_skipped;
     return (1 + has_many * costs->many_queries * v->qk_width) *
                rapt_estimate_time(&costs->decode[r->problem.q.dtype == RAPT_FLOAT32], r, v, split) +
+           has_overlay(&r->problem) * costs->decoded_overlay * split.most * v->keys +
            (splits > 1 ? costs->combine + costs->partial * split.tiles * v->rows * v->v_width : 0);
 }
 

@@ -19,6 +19,13 @@ static const char *refusal(const Request *r) {
     return rapt_backward_refusal(r);
 }
 
+/* Plain variants serve every width, and are faster. */
+static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
+    const Problem *p = &r->problem;
+    if (has_score_mods(v) && !needs_score_mods(p) && !p->block_mask.dtype) return 0;
+    return rapt_offer_backward(r, v, offers);
+}
+
 static const BlockCosts *costs_of(const Request *r, const Variant *variant) {
     return &r->device.costs->hopper_backward[variant->pass - PASS_DQ];
 }
@@ -60,7 +67,7 @@ static void add_pass(Plan *plan, const Request *r, const Variant *v, GradientPar
 }
 
 const BackwardFamily rapt_sm90_backward = {
-    {RAPT_BACKEND_HOPPER, true, 90, variants, refusal, rapt_offer_backward, rapt_lay_out_backward},
+    {RAPT_BACKEND_HOPPER, true, 90, variants, refusal, offer, rapt_lay_out_backward},
     ALIGNED_ROWS,
     costs_of,
     add_pass};

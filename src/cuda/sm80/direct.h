@@ -129,13 +129,13 @@ DEVICE void prefetch_overlay(const DirectParams *params, const Pair *pair, Row n
                              int32_t first_key) {
     const int64_t stride = params->overlay.stride[COLUMN];
     if (stride <= 0 || stride > (int64_t)sizeof(float)) return;
-    const int32_t bytes =
-        min_i32(params->geometry.keys, params->problem.k_len - first_key) * (int32_t)stride;
+    const int32_t last =
+        (min_i32(params->geometry.keys, params->problem.k_len - first_key) - 1) * (int32_t)stride;
     const char *row = overlay_at(params, pair, named, first_key);
     NO_UNROLL
-    for (int32_t i = lane_index() / WARP_ROWS * ROW_BYTES; bytes > 0 && i < bytes + ROW_BYTES - 1;
+    for (int32_t i = lane_index() / WARP_ROWS * ROW_BYTES; last >= 0 && i < last + ROW_BYTES;
          i += 2 * ROW_BYTES)
-        prefetch_line(row + min_i32(i, bytes - 1));
+        prefetch_line(row + min_i32(i, last));
 }
 
 /* Only starts the loads, as make_logits is the first to use their bits. `rows` are the thread's. */

@@ -42,7 +42,7 @@
 .hopper_backward[2] = {14, 0.664, 3.11e-07, 2.24e-05, 2.76e-05, 2.81e-05, 2.12, 6.26e-05,
     1.43e-05, 0.45, 0.917, 1.07e-07, 0.0778, 0.000571},
 .dq_accum_byte = 1e-06,
-.spilled_dq_accum_byte = 9.9e-08,
+.spilled_dq_accum_byte = 4e-07,
 .split_start = 1.64,
 .split_byte = 1.09e-06,
 .backward_preparing = 5.14,

@@ -76,7 +76,7 @@ DEVICE void shape_scores(float *scores, const DecodeParams *params, const ScoreT
     const Row *rows = tile->rows;
     const int32_t first_key = tile->first_key;
     if (SCORE_MODS) apply_score_mods(scores, NULL, p, &params->scaling, tile);
-    if (SCORE_MODS && tile->biased) hide_biased_nans(scores, p, tile);
+    if (ZEROES_UNSEEN && tile->biased) hide_biased_nans(scores, p, tile);
     UNROLL
     for (int32_t row = 0; SCORE_MODS && p->mask.dtype && row < 2; row++)
         apply_mask(scores, row, p, s, rows[row], first_key);

@@ -59,12 +59,13 @@ DEVICE void choose_contents(StageQueue *queue, const Problem *p, const DecodeTil
     if (!in_turn || n % 2 == 0) enqueue(queue, p, work, n >> in_turn);
 }
 
-/* Looking up a mask or a bias would delay a stage's copies. So keys that they hide are copied too,
- * and zeroed in registers, unless they are listed. */
-enum { ZEROES_UNSEEN = SCORE_MODS && !LISTED };
+/* Looking up a mask or a bias delays a stage's copies. So keys that they hide are copied too, and
+ * zeroed in registers, except where that would add to the many products of a step. */
+enum { ZEROES_UNSEEN = SCORE_MODS && !LISTED && !FP8_KV && TILE_ROWS == WARP_ROWS };
 
-DEVICE bool has_masked_lists(const Problem *p) {
-    return LISTED && (p->mask.dtype || p->bias.dtype || p->block_mask.dtype);
+DEVICE bool masks_copies(const Problem *p) {
+    return SCORE_MODS && !ZEROES_UNSEEN &&
+           (p->mask.dtype || p->bias.dtype || (LISTED && p->block_mask.dtype));
 }
 
 DEVICE bool reaches_tree(const Problem *p, const Sequence *s, int32_t first_key, int32_t keys) {
@@ -79,11 +80,11 @@ DEVICE bool is_padding(const Problem *p, const DecodeTile *work, int32_t key) {
     return is_key_hidden(p, &work->sequence, work->sequence_index, queries, heads, key);
 }
 
-/* From this key on, rows are evenly spaced, and no bound or tree makes one before the end padding.
+/* From this key on, rows are evenly spaced, and all before the end or the tree are copied.
  */
 DEVICE int32_t first_even_key(const DecodeParams *params, const DecodeTile *work) {
     const Problem *p = &params->problem;
-    return p->pages.dtype || params->gathers_cache || LISTED
+    return p->pages.dtype || masks_copies(p) || params->gathers_cache || LISTED
                ? INT32_MAX
                : visible_keys(p, &work->sequence, 0, 0).begin;
 }
@@ -109,7 +110,7 @@ DEVICE KeyPlace place_row(const Problem *p, const DecodeTile *work, int32_t firs
     KeyPlace place = {s->k_batch, s->k_start + key};
     if (p->pages.dtype) place = place_of(p, LISTED ? fetch_place(p, s, key) : entry);
     if (row >= work->keys.end - first_key || key < visible_keys(p, s, 0, 0).begin ||
-        ((has_masked_lists(p) || is_cut || reaches_tree(p, s, key, 1)) && is_padding(p, work, key)))
+        ((masks_copies(p) || is_cut || reaches_tree(p, s, key, 1)) && is_padding(p, work, key)))
         place.batch = -1;
     return place;
 }

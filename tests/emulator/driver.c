@@ -157,7 +157,9 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, voi
     const struct CUkern_st *kernel = (CUkernel)function;
     if (!context_depth) return CUDA_ERROR_INVALID_CONTEXT;
     const EmulatedKernel code = {kernel->code->body, (int)config->blockDimX};
-    if ((int)config->gridDimX <= 0 || code.threads <= 0 || code.threads % WARP ||
+    /* Only the direct kernels take their number of warps as an argument. */
+    const int fewest = strstr(kernel->name, "direct") ? WARP : kernel->code->threads;
+    if ((int)config->gridDimX <= 0 || code.threads < fewest || code.threads % WARP ||
         code.threads > kernel->code->threads ||
         (int)config->sharedMemBytes > min_i32(kernel->shared_limit, shared_limit()))
         return CUDA_ERROR_INVALID_VALUE;

@@ -151,10 +151,11 @@ class _Ring(torch.autograd.Function):
             out[:, :, rows], lse[:, :, rows] = _kernels.merge(
                 [out[:, :, rows], part], [lse[:, :, rows], part_lse], False, False
             )
-        out = out.to(q.dtype)
-        ctx.save_for_backward(q, out, lse, *shards)
+        rounded = out.to(q.dtype)
+        # A precise backward pass would work out a rounded output again, from one shard's keys.
+        ctx.save_for_backward(q, out if settings.get("precise") else rounded, lse, *shards)
         ctx.call = settings, causal, group
-        return out
+        return rounded
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> Any:

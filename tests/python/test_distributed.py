@@ -93,10 +93,11 @@ def check_dtensors(ranks):
 def check_rank(rank, ranks, store):
     dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     for attend in (ring_attention, all_to_all_attention):
-        for causal, masked, dtype in (
-            (False, False, torch.float32),
-            (True, True, torch.float32),
-            (True, False, torch.bfloat16),
+        for causal, masked, dtype, precise in (
+            (False, False, torch.float32, False),
+            (True, True, torch.float32, False),
+            (True, False, torch.bfloat16, False),
+            (True, False, torch.bfloat16, True),
         ):
             torch.manual_seed(0)
             whole = normal((2, 8, 48, 16), (2, 4, 48, 16), (2, 4, 48, 16), dtype=dtype)
@@ -108,7 +109,8 @@ def check_rank(rank, ranks, store):
                 mask=mask[:, None, None] if masked else None,
             )
             own = [shard(x.detach()).requires_grad_() for x in whole]
-            out = attend(*own, causal=causal, key_mask=shard(mask, 1) if masked else None)
+            with rapt.options(precise=precise):
+                out = attend(*own, causal=causal, key_mask=shard(mask, 1) if masked else None)
             assert_near(unshard(out.detach()), expected)
             found = torch.autograd.grad(out, own, shard(direction))
             for one, wanted in zip(

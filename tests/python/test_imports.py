@@ -5,6 +5,8 @@ from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 import rapt
 
 FIRST_CALLS = """
@@ -25,6 +27,34 @@ with ThreadPoolExecutor(7) as pool:
 
 def test_first_calls_from_several_threads():
     done = subprocess.run([sys.executable, "-c", FIRST_CALLS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+FIRST_SCORE_MOD = """
+import torch, rapt
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return rapt.torch.flex_attention(x, x, x, lambda s, b, h, i, j: s.abs())
+
+x = torch.ones(1, 1, 2, 8)
+{}
+Model()(x.requires_grad_()).sum().backward()
+assert (x.grad == 1).all()
+"""
+
+
+@pytest.mark.parametrize(
+    "first_call",
+    [
+        "torch.export.export(Model(), (x,), strict=False)",
+        "with torch.inference_mode(): Model()(x)",
+    ],
+    ids=["export", "inference"],
+)
+def test_an_adapter_keeps_nothing_of_the_mode_that_imports_it(first_call):
+    program = FIRST_SCORE_MOD.format(first_call)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 

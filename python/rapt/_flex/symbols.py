@@ -7,16 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .program import BOOL, FLOAT, INT, LONG, Node
 
 Index = tuple[int, ...]  # a node for each dimension
 
 _DTYPES = (torch.bool, torch.int32, torch.int64, torch.float32)
-_NO_DATA = torch.empty((), device="meta")
 _MOST_TERMS = 1024  # of a sum, which is written out
 _PYTORCHS_INDEXING = "ModIndexBackward"
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+# The first call may be what imports this module, under a tracer or in inference mode.
+with _disable_current_modes(), torch.inference_mode(False):
+    _NO_DATA = torch.empty((), device="meta")
 
 
 class UntranslatableError(NotImplementedError):

@@ -274,10 +274,11 @@ def _register(operator: Any, single_level: Any) -> None:
     names = _operators.argument_names(operator)
     ordinary: Any = type(single_level.__name__, (single_level, torch.autograd.Function), {})
 
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        def run() -> Any:
+    def kernel(keys: Any, *arguments: Any, **untracked_hints: bool) -> Any:
+        def run(**hints: bool) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
-                return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+                below = keys & torch._C._after_autograd_keyset
+                return operator.redispatch(below, *arguments, **hints)
 
         tracks, tracks_forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
@@ -293,7 +294,7 @@ def _register(operator: Any, single_level: Any) -> None:
         is_tracked = tracks and any(x is not None and x.requires_grad for x in inputs)
         if _duals.is_in_forward_mode(*inputs) or is_tracked:
             return ordinary.apply(run, call, *inputs)
-        return run()
+        return run(**untracked_hints)
 
     _operators.library.impl(operator, kernel, "Autograd", with_keyset=True)
 

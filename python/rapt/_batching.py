@@ -115,7 +115,7 @@ def _run_batched(operator: Any, size: int, dims: list[int | None], arguments: An
     return list(map(partial(folding.unfold, size), gives, results))
 
 
-def _under_vmap(operator: Any, info: Any, dims: Any, *arguments: Any) -> Any:
+def _under_vmap(operator: Any, info: Any, dims: Any, *arguments: Any, **_: bool) -> Any:
     return tuple(_run_batched(operator, info.batch_size, tree_flatten(dims)[0], arguments)), 0
 
 
@@ -127,7 +127,7 @@ def _innermost_level(x: Any) -> int:
     return level
 
 
-def _under_legacy_vmap(operator: Any, *arguments: Any) -> Any:
+def _under_legacy_vmap(operator: Any, *arguments: Any, **_: bool) -> Any:
     """`is_grads_batched` and `vectorize` use an older vmap, which does not tell its level."""
     values, structure = tree_flatten(arguments)
     levels = list(map(_innermost_level, values))

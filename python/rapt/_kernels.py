@@ -30,18 +30,26 @@ def new_lse(q: Tensor, token_major: bool) -> Tensor:
     return q.new_empty(lse_shape(q, token_major), dtype=torch.float32)
 
 
-def new_results(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """out, lse and lse_rest."""
+def new_results(
+    fields: Fields, token_major: bool, wide: bool, inference: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    """out, lse and lse_rest. The last rules out some faster kernels, so inference goes without."""
     q = fields["q"]
     out = new_output(q, fields["v"], torch.float32 if wide else None)
     lse = new_lse(q, token_major)
-    return out, lse, torch.empty_like(lse)
+    return out, lse, lse.new_empty(0) if inference else torch.empty_like(lse)
 
 
-def forward(fields: Fields, token_major: bool, wide: bool) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, rest = new_results(fields, token_major, wide)
-    _library.attention({**fields, "out": out, "lse": lse, "lse_rest": rest}, token_major, allocate)
-    return out, lse, rest
+def with_results(fields: Fields, out: Tensor, lse: Tensor, rest: Tensor) -> Fields:
+    return {**fields, "out": out, "lse": lse, "lse_rest": rest if rest.numel() else None}
+
+
+def forward(
+    fields: Fields, token_major: bool, wide: bool, inference: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
+    results = new_results(fields, token_major, wide, inference)
+    _library.attention(with_results(fields, *results), token_major, allocate)
+    return results
 
 
 def _described(name: str, x: Any) -> Any:
@@ -57,10 +65,10 @@ def _described(name: str, x: Any) -> Any:
 
 
 def forward_without_data(
-    fields: Fields, token_major: bool, wide: bool
+    fields: Fields, token_major: bool, wide: bool, inference: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Meta tensors are checked as real ones are. Fake ones may have symbolic shapes."""
-    results = new_results(fields, token_major, wide)
+    results = new_results(fields, token_major, wide, inference)
     if type(results[0]) is Tensor:
         call = {**fields, "out": results[0], "backend": None}
         _library.explain({name: _described(name, x) for name, x in call.items()}, token_major)

@@ -95,15 +95,16 @@ def _define(name: str, schema: str, kernel: Callable[..., Any], fake: Callable[.
     return operator
 
 
+# `inference` is a hint, which autograd and vmap drop wherever a derivative may follow.
 attention = _define(
     "attention",
-    f"(bool token_major, bool wide, {_schema(_FIRST_FIELDS)}, {_schema(_LATER_FIELDS, '=None')})"
-    " -> (Tensor, Tensor, Tensor)",
-    lambda token_major, wide, *fields: _kernels.forward(
-        named(FORWARD_FIELDS, fields), token_major, wide
+    f"(bool token_major, bool wide, {_schema(_FIRST_FIELDS)}, {_schema(_LATER_FIELDS, '=None')},"
+    " *, bool inference=False) -> (Tensor, Tensor, Tensor)",
+    lambda token_major, wide, *fields, inference=False: _kernels.forward(
+        named(FORWARD_FIELDS, fields), token_major, wide, inference
     ),
-    lambda token_major, wide, *fields: _kernels.forward_without_data(
-        named(FORWARD_FIELDS, fields), token_major, wide
+    lambda token_major, wide, *fields, inference=False: _kernels.forward_without_data(
+        named(FORWARD_FIELDS, fields), token_major, wide, inference
     ),
 )
 
@@ -172,7 +173,8 @@ append.register_fake(
 
 def forward(fields: Fields, token_major: bool, wide: bool) -> Any:
     """`_kernels.forward`, through its operator."""
-    return attention(token_major, wide, *[fields.get(name) for name in FORWARD_FIELDS])
+    values = [fields.get(name) for name in FORWARD_FIELDS]
+    return attention(token_major, wide, *values, inference=True)
 
 
 def backward(

@@ -74,7 +74,7 @@ def _forward_work(fields, token_major):
 
 def _skip_if_slow(fields, token_major, gradients=None):
     backend, *_ = _binding.explain(fields, token_major, gradients)  # refuses at any size
-    trains = "lse_rest" in fields  # in both passes, so the first is not run in vain
+    trains = fields.get("lse_rest") is not None  # in both passes, so the first is not run in vain
     work = _forward_work(fields, token_major) * (TRAINING_FACTOR if trains else 1)
     if work * (REFERENCE_FACTOR if backend == "reference" else 1) > MOST_WORK:
         pytest.skip("there is no GPU, and the call is too large to emulate")

@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as stock
 
-import rapt
+import rapt.torch
+from flex import fused  # noqa: F401
 from plain import assert_near, assert_same_gradients, normal
-from rapt import _operators
+from rapt import _binding, _operators
 
 
 def merged(q, k, v):
@@ -98,13 +99,52 @@ def test_recomputed_dropout_drops_the_same_weights(device, budget, backend):
         assert_near(d_v, out.double().mT @ d_out.double())
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_inference_takes_the_eager_kernels(gpu, monkeypatch, backend, mode):
+    """A call that a backward pass may follow cannot decode such wide heads."""
+    taken, attention = [], _binding.attention
+
+    def record(fields, token_major, allocate):
+        taken.append(_binding.explain(fields, token_major, None)[0])
+        attention(fields, token_major, allocate)
+
+    monkeypatch.setattr(_binding, "attention", record)
+    q, k, v = normal((1, 4, 1, 512), *[(1, 1, 2000, 512)] * 2, dtype=torch.bfloat16, device=gpu)
+    with mode():
+        out = torch.compile(rapt.attention, fullgraph=True, backend=backend)(q, k, v)
+    assert torch.equal(out, rapt.attention(q, k, v)) and taken == ["decode"] * 2
+
+
+def with_score_mod(q, k, v):
+    return rapt.torch.flex_attention(q, k, v, lambda s, b, h, i, j: s.abs())
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("attend", [rapt.attention, with_score_mod])
+def test_a_program_that_was_exported_for_inference_trains(fused, attend):
+    """Under such scores the gradient needs the rest of the LSE."""
+
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attend(q, k, v)
+
+    q, k, v = (torch.full((1, 1, 20, 16), x, device=fused) for x in (1e5, 1e5, 1.0))
+    with torch.no_grad():
+        program = torch.export.export(Model(), (q, k, v), strict=False).module()
+    program(q, k, v.requires_grad_()).sum().backward()
+    assert_near(v.grad, torch.ones_like(v, dtype=torch.float64))
+
+
 def test_opcheck(device):
     q, k, v, bias = normal(
         (2, 9, 4, 16), (2, 7, 2, 16), (2, 7, 2, 8), (1, 4, 9, 7), device=device, grad=True
     )
     fields = {"q": q, "k": k, "v": v, "bias": bias, "causal": 2}
-    values = map(fields.get, _operators.FORWARD_FIELDS)
-    torch.library.opcheck(_operators.attention, (True, False, *values))
+    values = list(map(fields.get, _operators.FORWARD_FIELDS))
+    for hints in ({}, {"inference": True}):
+        torch.library.opcheck(_operators.attention, (True, False, *values), hints)
     torch.library.opcheck(
         _operators.merge,
         (

@@ -70,15 +70,17 @@ def _readable(x: Tensor) -> Tensor:
     return x.resolve_neg()
 
 
-def forward(fields: Fields, function: Function) -> tuple[Tensor, Tensor, Tensor] | None:
+def forward(
+    fields: Fields, function: Function, inference: bool
+) -> tuple[Tensor, Tensor, Tensor] | None:
     function = function._replace(tensors=list(map(_readable, function.tensors)))
-    out, lse, rest = _kernels.new_results(fields, False, False)
-    fields = {**fields, "out": out, "lse": lse, "lse_rest": rest}
+    results = _kernels.new_results(fields, False, False, inference)
+    fields = _kernels.with_results(fields, *results)
     if not (call := _prepare(fields, None, function, [None] * len(function.tensors))):
         return None
     _library.attention(fields, False, _kernels.allocate)
     del call
-    return out, lse, rest
+    return results
 
 
 def backward(

@@ -11,6 +11,7 @@ from torch._compile import _disable_dynamo
 
 from .. import _kernels
 from .._autograd import _spread
+from .._duals import is_differentiated
 from .._frameworks import Fields
 from .._operators import RESULTS, library
 from . import formula, fused, pattern
@@ -67,20 +68,23 @@ _CALL_SCHEMA = (
 )
 
 
-def _forward(with_maxima: bool, *arguments: Any) -> tuple[Tensor, ...]:
+def _forward(with_maxima: bool, *arguments: Any, inference: bool = False) -> tuple[Tensor, ...]:
     call = Call(*arguments)
     fields, score = call.fields(), call.score()
     if not with_maxima:
         if score.program == SAME_SCORE:
-            return *_kernels.forward(fields, False, False), call.q.new_empty(0)
-        if results := fused.forward(fields, score):
+            return *_kernels.forward(fields, False, False, inference), call.q.new_empty(0)
+        if results := fused.forward(fields, score, inference):
             return *results, call.q.new_empty(0)
-    *results_by_formula, maxima = formula.forward(fields, score)
-    return *results_by_formula, maxima if with_maxima else call.q.new_empty(0)
+    out, lse, rest, maxima = formula.forward(fields, score)
+    rest = lse.new_empty(0) if inference else rest
+    return out, lse, rest, maxima if with_maxima else call.q.new_empty(0)
 
 
-def _new_results(with_maxima: bool, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    results = _kernels.new_results({"q": q, "v": v}, False, False)
+def _new_results(
+    with_maxima: bool, q: Tensor, k: Tensor, v: Tensor, *_: Any, inference: bool = False
+) -> tuple[Tensor, ...]:
+    results = _kernels.new_results({"q": q, "v": v}, False, False, inference)
     return *results, torch.empty_like(results[1]) if with_maxima else q.new_empty(0)
 
 
@@ -120,8 +124,8 @@ def _define(name: str, schema: str, kernel: Any, fake: Any) -> Any:
     operator = getattr(torch.ops.rapt, name).default
     hidden = _disable_dynamo(kernel)  # whose first call takes seconds to import Dynamo
 
-    def run(*arguments: Any) -> Any:
-        return (hidden if "torch._dynamo" in sys.modules else kernel)(*arguments)
+    def run(*arguments: Any, **hints: bool) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else kernel)(*arguments, **hints)
 
     library.impl(operator, run, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=library)
@@ -130,7 +134,8 @@ def _define(name: str, schema: str, kernel: Any, fake: Any) -> Any:
 
 flex_attention = _define(
     "flex_attention",
-    f"(bool with_maxima, {_CALL_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"(bool with_maxima, {_CALL_SCHEMA}, *, bool inference=False)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
     _new_results,
 )
@@ -173,9 +178,12 @@ class _NoDerivative(torch.autograd.Function):
         raise NotImplementedError("flex_attention has no second derivatives through a score_mod")
 
 
-def _track_forward(with_maxima: bool, *arguments: Any) -> Any:
+def _track_forward(with_maxima: bool, *arguments: Any, inference: bool = False) -> Any:
     call = Call(*arguments)
-    return _FlexAttention.apply(with_maxima, call, *call.differentiable())
+    if is_differentiated(*call.differentiable()):
+        return _FlexAttention.apply(with_maxima, call, *call.differentiable())
+    with torch._C._AutoDispatchBelowAutograd():
+        return flex_attention(with_maxima, *call, inference=inference)
 
 
 def _track_backward(*arguments: Any) -> Any:

@@ -90,7 +90,7 @@ def attend(
             "score_mod or max_scores is given under torch.func or forward mode; "
             "rapt differentiates them only by autograd's backward pass"
         )
-    out, lse, _, maxima = operators.flex_attention(with_maxima, *call)
+    out, lse, _, maxima = operators.flex_attention(with_maxima, *call, inference=True)
     return out, lse, maxima
 
 

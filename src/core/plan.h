@@ -81,7 +81,7 @@ struct Launch {
 };
 
 enum { MOST_LAUNCHES = 24, MOST_PARAMS_BYTES = 4096 };
-enum { MOST_OFFERS = 72 /* of one variant */, MOST_CANDIDATES = 192 };
+enum { MOST_OFFERS = 72 /* of one variant */, MOST_CANDIDATES = 4 * MOST_OFFERS };
 
 typedef struct Plan {
     int32_t backend, splits; /* of its longest part, like the next two */

@@ -1,5 +1,6 @@
 /* Usage: plans cpu|cuda. Checks the planner's choices, its workspace bound, and stored plans. */
 #include "case.h"
+#include "core/attention.h"
 #include <stdio.h>
 
 enum { CAUSAL = RAPT_CAUSAL_BOTTOM_RIGHT };
@@ -80,6 +81,7 @@ static void check_bounds(bool is_full_size) {
                     is_full_size);
     }
     check_bound((Shape){64, 32, 8, 4096, 4096, 128, RAPT_BFLOAT16, .lengths = true}, is_full_size);
+    check_bound((Shape){2, 2, 2, 65536, 9, 640, RAPT_FLOAT32, .masked = true}, false);
     for (uint32_t i = 0; i < 24; i++)
         check_bound((Shape){64, 32, i % 2 ? 8 : 32, i % 3 ? 16 : 512, 8192, 128, RAPT_BFLOAT16,
                             CAUSAL, true, i / 6 % 2, .fp8 = i < 12, .tree = i >= 12},
@@ -130,6 +132,20 @@ static void check_choices(void) {
     expect_words(&a, &few_keys, "launch: backward_postprocess");
     a.bias = (rapt_tensor){NULL, RAPT_BFLOAT16, 2, {4096, 77}, {77, 1}};
     expect_words(&a, &few_keys, "copied: bias");
+}
+
+/* Of 2 million random calls, this one had the most. */
+static void check_room_for_candidates(void) {
+    rapt_attention_args a = args_of((Shape){3, 4, 2, 712, 470, 64, RAPT_BFLOAT16, CAUSAL});
+    a.lse = (rapt_tensor){NULL, RAPT_FLOAT32, 3, {3, 4, 712}, {4L * 712, 712, 1}};
+    a.bias = (rapt_tensor){NULL, RAPT_BFLOAT16, 3, {4, 712, 470}, {712L * 470, 470, 1}};
+    const rapt_gradient_args gradients = {sizeof gradients, false, a.out, .d_q = a.q, a.k, a.v};
+    rapt_plan *plan = NULL;
+    Candidate candidates[MOST_CANDIDATES];
+    EXPECT(!rapt_plan_create(&a, &gradients, &plan, &(uint64_t){0}) &&
+               rapt_find_candidates(&plan->request, candidates) + MOST_OFFERS <= MOST_CANDIDATES,
+           "no room is left for another variant's offers%s", rapt_last_error());
+    rapt_plan_destroy(plan);
 }
 
 /* 48 long sequences on 108 multiprocessors: two splits each fill one wave of single blocks. */
@@ -209,7 +225,7 @@ int main(int count, char **words) {
     rapt_describe_device(target.device, 0, device, sizeof device);
     const bool is_h100 = strstr(device, "sm_90, 132 ");
     check_bounds(is_h100 || target.device == RAPT_CPU);
-    if (is_h100) check_choices();
+    if (is_h100) check_choices(), check_room_for_candidates();
     if (strstr(device, "sm_80, 108 ")) return check_decoding_waves(), failure_count != 0;
     check_stored_plans();
     check_mixed_steps();

@@ -108,7 +108,9 @@ static CellMask take_cell_mask(Arena *arena, const Request *r, const Problem *p,
     s.row_cells = (int32_t)ceil_div(s.extent[ROW], variant->rows);
     s.key_cells = (int32_t)ceil_div(s.extent[COLUMN], variant->keys);
     s.words = (int32_t)ceil_div(s.extent[COLUMN], 32);
-    s.cells = arena_take(arena, matrices * s.row_cells * s.key_cells);
+    /* A single key counts as broadcast, and must not need more room than a few. */
+    const int64_t room = max_i64(s.key_cells, ceil_div(32, variant->keys));
+    s.cells = arena_take(arena, matrices * s.row_cells * room);
     s.bits = arena_take(arena, matrices * s.extent[ROW] * s.words * (int64_t)sizeof *s.bits);
     return s;
 }
@@ -156,7 +158,7 @@ static rapt_status prepare_masks(void *argument, const Launch *launch, const Run
 /* If a block mask hides keys alone, a tile whose keys lie in one block has all seen or none. */
 static bool needs_seen_keys(const Problem *p, int32_t tile_keys) {
     if (!p->k_len || !p->sequences) return false;
-    if (p->mask.dtype || p->bias.dtype) return true;
+    if (has_overlay(p)) return true;
     return p->block_mask.dtype && (p->features & (FEATURE_BOUNDS | FEATURE_OFFSETS) ||
                                    p->partial_blocks.dtype || p->block_keys % tile_keys);
 }

@@ -123,7 +123,7 @@ def with_score_mod(q, k, v):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("attend", [rapt.attention, with_score_mod])
-def test_a_program_that_was_exported_for_inference_trains(fused, attend):
+def test_a_program_that_was_exported_for_inference_trains(fused, attend):  # noqa: F811
     """Under such scores the gradient needs the rest of the LSE."""
 
     class Model(torch.nn.Module):

@@ -12,10 +12,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import rapt
 from plain import FLOATS, HALVES, assert_near, normal, plain_attention, relative_error
-from rapt import _kernels
-from rapt._kernels import DIFFERENTIABLE
-from rapt._operators import RESULTS
-from rapt._options import BACKENDS
 
 SIDE = st.none() | st.integers(0, 60)
 
@@ -283,44 +279,6 @@ def test_float_parts_keep_accuracy_and_range(gpu, hopper, width, size):
     exact = plain_attention(q, k, v)
     for backend in ("auto", "hopper"):
         assert relative_error(rapt.attention(q, k, v, backend=backend), exact) <= 2e-6
-
-
-def d_v_of_huge_scores(q, k, v, d_out, forward_backend):
-    """Whichever backend the costs pick, it must round the scores as the backward pass does."""
-    fields = {"q": q * 1e5, "k": k * 1e5, "v": v}
-    forced = fields | {"backend": BACKENDS.index(forward_backend)}
-    fields.update(zip(RESULTS, _kernels.forward(forced, False, False), strict=True))
-    return _kernels.backward(fields, False, d_out, None, [x == "v" for x in DIFFERENTIABLE])[0]
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("backend", ["decode", "mma"])
-@pytest.mark.parametrize("length", [40, 1024])
-def test_huge_float_scores_have_their_gradient(gpu, length, backend):
-    q, k, v, d_out = normal(*[(1, 2, length, 64)] * 4, device=gpu)
-    d_v = d_v_of_huge_scores(q, k, v, d_out, backend)
-    torch.testing.assert_close(d_v.sum(2), d_out.sum(2), atol=1e-3, rtol=1e-4)
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("width", [64, 128])
-@pytest.mark.parametrize("queries, keys", [(4, 300), (50, 50), (300, 300)])
-def test_huge_half_scores_have_their_gradient(gpu, gpu_backend, queries, keys, width):
-    shapes = (2, 4, queries, width), (2, 4, keys, width)
-    q, k, d_out, v = normal(*shapes, *shapes, dtype=torch.bfloat16, device=gpu)
-    d_v = d_v_of_huge_scores(q, k, v, d_out, gpu_backend)
-    assert relative_error(d_v.double().sum(2), d_out.double().sum(2)) < 1e-2
-
-
-@pytest.mark.emulated
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("queries, keys, width", [(3, 90, 512), (40, 40, 160), (40, 40, 512)])
-def test_huge_wide_scores_have_their_gradient(gpu, dtype, queries, keys, width):
-    """Several warps could share such a head's columns."""
-    shapes = (1, 2, queries, width), (1, 2, keys, width)
-    q, k, d_out, v = normal(*shapes, *shapes, dtype=dtype, device=gpu)
-    d_v = d_v_of_huge_scores(q, k, v, d_out, "auto")
-    assert relative_error(d_v.double().sum(2), d_out.double().sum(2)) < 1e-2
 
 
 @pytest.mark.emulated

@@ -2,6 +2,7 @@
  * tiles of a K/V head, or a fixed share of them, so no sum's order depends on the threads. */
 #include "cpu/kernels/float_mode.h"
 #include "cpu/kernels/scores.h"
+#include "cpu/kernels/staged_scores.h"
 #include "cpu/kernels/tile.h"
 #include <sched.h>
 
@@ -45,11 +46,8 @@ static void lay_out(GradientWork *g, const Problem *p, Arena *arena) {
     g->key_sums = arena_take(arena, key_sum_bytes(p));
 }
 
-/* Packs a panel's rows both transposed and as strips, and leaves them in dense_rows. */
-static void pack_panel(Work *w, const Panel *panel, const View *view, int32_t width,
-                       Line *transposed, Line *strips) {
-    read_panel(w, panel, view, width);
-    transpose((float *)transposed, PANEL, w->dense_rows, w->dense_pitch, panel->rows, width);
+/* Takes a panel's rows from dense_rows. */
+static void pack_strips(const Work *w, const Panel *panel, int32_t width, Line *strips) {
     for (int32_t i = 0; i < panel->rows; i++)
         for (int32_t column = 0; column < width; column += LANES)
             strips[column / PANEL * TILE_ROWS + panel->first_row + i][column % PANEL / LANES] =
@@ -60,8 +58,10 @@ static void open_panel(GradientWork *g, int32_t index) {
     Work *w = &g->work;
     const Problem *p = w->problem;
     const Panel *panel = &w->panels[index];
-    pack_panel(w, panel, &p->q, p->qk_width, panel->queries, g->q_strips);
-    pack_panel(w, panel, &g->gradients->d_out, p->v_width, panel->values, g->d_out_strips);
+    pack_queries(w, panel);
+    pack_strips(w, panel, p->qk_width, g->q_strips);
+    transpose_panel(w, panel, &g->gradients->d_out, p->v_width, panel->values);
+    pack_strips(w, panel, p->v_width, g->d_out_strips);
     memset(g->panels[index].d_queries, 0, round_up(p->qk_width + MAX_GROUP, LANES) * sizeof(Line));
     for (int32_t i = 0; i < panel->vectors * LANES; i++) {
         const int32_t row = panel->first_row + min_i32(i, panel->rows - 1), head = head_of(w, row);
@@ -141,8 +141,7 @@ static void differentiate_panel(GradientWork *g, int32_t index, Range keys, Over
     const Panel *panel = &w->panels[index];
     const int32_t first = keys.begin, count = keys.end - first;
     const float *k = w->k_tile + first * w->k_pitch;
-    multiply(&(Product){w->scores + first, panel->queries, k, w->k_pitch, 1, count, p->qk_width,
-                        panel->vectors});
+    score_again(w, panel, keys);
     multiply(&(Product){g->d_scores + first, panel->values, w->v_tile + first * w->v_pitch,
                         w->v_pitch, 1, count, p->v_width, panel->vectors});
     if (p->softcap != 0)

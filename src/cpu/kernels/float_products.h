@@ -8,27 +8,6 @@ enum { MAXIMUM_LAG = 8 }; /* so that most tiles rescale nothing */
 static inline void open_products(void) {}
 static inline void close_products(void) {}
 
-/* Only a whole sequence is narrow, never its last tile. Indices leave every query on its own. */
-static inline bool is_narrow(const Work *w) {
-    const Problem *p = w->problem;
-    const int32_t most = min_i32(MOST_NARROW_ROWS, PANEL);
-    if (p->indices.dtype) return p->group <= most;
-    return (int64_t)w->sequence.q_len * p->group <= most && !p->batch_invariant;
-}
-
-static inline void pack_queries(Work *w, Panel *panel) {
-    const int32_t width = w->problem->qk_width, pitch = narrow_pitch(width);
-    read_panel(w, panel, &w->problem->q, width);
-    if (is_narrow(w))
-        for (int32_t i = 0; i < panel->vectors * LANES; i++)
-            for (int32_t column = 0; column < pitch; column += LANES)
-                *query_vector(panel, pitch, i, column) =
-                    load(w->dense_rows + i * w->dense_pitch + column);
-    else
-        transpose((float *)panel->queries, PANEL, w->dense_rows, w->dense_pitch, panel->rows,
-                  width);
-}
-
 /* `overlay` is the first panel's, and a narrow tile has no other. */
 static inline void stage_keys(Work *w, Overlay overlay) {
     const Problem *p = w->problem;

@@ -7,6 +7,18 @@
 
 enum { MOST_BLOCK_ROWS = LANES < 8 ? 4 : LANES / 2, VALUE_RUN = KEYS_AHEAD };
 
+/* Only a whole sequence is narrow, never its last tile. Indices leave every query on its own. */
+static inline bool is_narrow(const Work *w) {
+    const Problem *p = w->problem;
+    const int32_t most = min_i32(MOST_NARROW_ROWS, PANEL);
+    if (p->indices.dtype) return p->group <= most;
+    /* Only the forward pass takes expanded heads for shared ones, but all passes must agree. */
+    const bool is_expanded =
+        !p->k.stride[HEAD] && !p->v.stride[HEAD] && !(p->features & FEATURE_FP8_KV);
+    return (int64_t)w->sequence.q_len * (is_expanded ? p->heads : p->group) <= most &&
+           !p->batch_invariant;
+}
+
 /* The overlay must be the tile's, and mixed. */
 static inline bool some_row_sees(const Work *w, int32_t key) {
     const Panel *panel = w->panels;
@@ -18,13 +30,18 @@ static inline bool some_row_sees(const Work *w, int32_t key) {
     return any_lane(seen);
 }
 
+static inline void list_staged_rows(const Work *w, KeyRows *rows, const float *tile,
+                                    int32_t pitch) {
+    rows->dtype = RAPT_FLOAT32;
+    for (int32_t key = 0; key < TILE_KEYS + KEYS_AHEAD; key++)
+        rows->at[key] = tile + min_i32(key, w->key_count - 1) * pitch;
+}
+
 /* Whole vectors can be read in place; any other rows are staged as floats. */
 static inline void find_rows(Work *w, KeyRows *rows, float *tile, int32_t pitch, const View *view,
                              int32_t width, bool clear_hidden) {
     if (view->stride[COLUMN] != 1 || width % (vectors_per_load(view->dtype) * LANES)) {
-        rows->dtype = RAPT_FLOAT32;
-        for (int32_t key = 0; key < TILE_KEYS + KEYS_AHEAD; key++)
-            rows->at[key] = tile + min_i32(key, w->key_count - 1) * pitch;
+        list_staged_rows(w, rows, tile, pitch);
         stage_rows(w, tile, pitch, view, width, clear_hidden);
         return;
     }
@@ -86,6 +103,20 @@ static inline Floats *query_vector(const Panel *panel, int64_t pitch, int64_t ro
     const int64_t block = row / MOST_BLOCK_ROWS;
     return (Floats *)panel->queries + (block * pitch + column) / LANES * MOST_BLOCK_ROWS +
            row % MOST_BLOCK_ROWS;
+}
+
+/* In that form if the sequence is narrow, and else transposed. They also stay in dense_rows. */
+static inline void pack_queries(Work *w, const Panel *panel) {
+    const int32_t width = w->problem->qk_width, pitch = narrow_pitch(width);
+    read_panel(w, panel, &w->problem->q, width);
+    if (is_narrow(w))
+        for (int32_t i = 0; i < panel->vectors * LANES; i++)
+            for (int32_t column = 0; column < pitch; column += LANES)
+                *query_vector(panel, pitch, i, column) =
+                    load(w->dense_rows + i * w->dense_pitch + column);
+    else
+        transpose((float *)panel->queries, PANEL, w->dense_rows, w->dense_pitch, panel->rows,
+                  width);
 }
 
 SIMD void add_products(Floats *sums, const Floats *q, int32_t rows, Floats (*k)[2], int32_t keys,
@@ -204,17 +235,19 @@ SIMD void add_value_blocks(Work *w, Panel *panel, Range keys, const Floats *deca
      : (dtype) == RAPT_FLOAT16  ? function(__VA_ARGS__, RAPT_FLOAT16)  \
      : (dtype) == RAPT_BFLOAT16 ? function(__VA_ARGS__, RAPT_BFLOAT16) \
                                 : function(__VA_ARGS__, RAPT_FLOAT8_E4M3))
-#define WITH_BLOCK(rows, ...)                   \
-    ((rows) == 1   ? WITH_DTYPE(__VA_ARGS__, 1) \
-     : (rows) <= 4 ? WITH_DTYPE(__VA_ARGS__, 4) \
-                   : WITH_DTYPE(__VA_ARGS__, MOST_BLOCK_ROWS))
+#define AS_FLOATS(function, ...) function(__VA_ARGS__, RAPT_FLOAT32)
+#define WITH_ROWS(rows, typed, ...)        \
+    ((rows) == 1   ? typed(__VA_ARGS__, 1) \
+     : (rows) <= 4 ? typed(__VA_ARGS__, 4) \
+                   : typed(__VA_ARGS__, MOST_BLOCK_ROWS))
 
-static __attribute__((noinline)) void score_narrow(Work *w, const Panel *panel, Range keys) {
-    WITH_BLOCK(panel->rows, w->k_rows.dtype, score_blocks, w, panel, keys);
+static __attribute__((noinline, unused)) void score_narrow(Work *w, const Panel *panel,
+                                                           Range keys) {
+    WITH_ROWS(panel->rows, WITH_DTYPE, w->k_rows.dtype, score_blocks, w, panel, keys);
 }
 
-static __attribute__((noinline)) void add_values_narrow(Work *w, Panel *panel, Range keys,
-                                                        const Floats *decay) {
+static __attribute__((noinline, unused)) void add_values_narrow(Work *w, Panel *panel, Range keys,
+                                                                const Floats *decay) {
     keys.end = min_i32(keys.end, w->key_count);
-    WITH_BLOCK(panel->rows, w->v_rows.dtype, add_value_blocks, w, panel, keys, decay);
+    WITH_ROWS(panel->rows, WITH_DTYPE, w->v_rows.dtype, add_value_blocks, w, panel, keys, decay);
 }

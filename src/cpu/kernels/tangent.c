@@ -2,6 +2,7 @@
  * formulas. A worker takes whole tiles, so no sum's order depends on the threads. */
 #include "cpu/kernels/float_mode.h"
 #include "cpu/kernels/scores.h"
+#include "cpu/kernels/staged_scores.h"
 #include "cpu/kernels/tile.h"
 
 typedef struct TangentPanel {
@@ -15,6 +16,7 @@ typedef struct TangentWork {
     const Problem *tangents;
     TangentPanel panels[MAX_TILE_ROWS / PANEL];
     Line *t_scores;
+    Line *narrow_lines; /* the transposed queries of a narrow sequence */
     float *t_k_tile, *t_v_tile;
     Line ones;
 } TangentWork;
@@ -24,21 +26,18 @@ static void lay_out(TangentWork *t, const Problem *p, int32_t tile_rows, Arena *
     for (int32_t i = 0; i * PANEL < tile_rows; i++)
         t->panels[i].t_queries = take_lines(arena, p->qk_width);
     t->t_scores = take_lines(arena, TILE_KEYS);
+    t->narrow_lines = take_lines(arena, p->qk_width);
     t->t_k_tile = take_rows(arena, TILE_KEYS, t->work.k_pitch);
     t->t_v_tile = take_rows(arena, TILE_KEYS, t->work.v_pitch + 16);
-}
-
-static void pack_queries(Work *w, const Panel *panel, const View *view, Line *to) {
-    if (!view->dtype) return;
-    read_panel(w, panel, view, w->problem->qk_width);
-    transpose((float *)to, PANEL, w->dense_rows, w->dense_pitch, panel->rows, w->problem->qk_width);
 }
 
 static void open_panel(TangentWork *t, const Panel *panel, TangentPanel *own) {
     Work *w = &t->work;
     const Problem *p = w->problem;
-    pack_queries(w, panel, &p->q, panel->queries);
-    pack_queries(w, panel, &t->tangents->q, own->t_queries);
+    pack_queries(w, panel);
+    if (is_narrow(w)) transpose_panel(w, panel, &p->q, p->qk_width, t->narrow_lines);
+    if (t->tangents->q.dtype)
+        transpose_panel(w, panel, &t->tangents->q, p->qk_width, own->t_queries);
     memset(panel->values, 0, round_up(p->v_width + MAX_GROUP, LANES) * sizeof(Line));
     memset(own->t_lse, 0, sizeof own->t_lse);
     for (int32_t i = 0; i < panel->vectors * LANES; i++) {
@@ -59,13 +58,6 @@ static void stage_keys(TangentWork *t) {
     stage_rows(w, w->v_tile, w->v_pitch, &p->v, p->v_width, true);
     if (tangents->k.dtype) stage_rows(w, t->t_k_tile, w->k_pitch, &tangents->k, p->qk_width, false);
     if (tangents->v.dtype) stage_rows(w, t->t_v_tile, w->v_pitch, &tangents->v, p->v_width, true);
-}
-
-/* `decay` is NULL, or ones to add to the scores. */
-static void score(const Work *w, const Panel *panel, Range keys, Line *scores, const Line *queries,
-                  const float *k_tile, const Floats *decay) {
-    multiply(&(Product){scores + keys.begin, queries, k_tile + keys.begin * w->k_pitch, w->k_pitch,
-                        1, keys.end - keys.begin, w->problem->qk_width, panel->vectors, decay});
 }
 
 /* Takes the overlay's place. */
@@ -90,12 +82,14 @@ static void find_logits(TangentWork *t, const Panel *panel, const TangentPanel *
     Work *w = &t->work;
     const Problem *p = w->problem, *tangents = t->tangents;
     Line *t_scores = t->t_scores;
-    score(w, panel, keys, w->scores, panel->queries, w->k_tile, NULL);
+    score_again(w, panel, keys);
     if (tangents->q.dtype)
-        score(w, panel, keys, t_scores, own->t_queries, w->k_tile, NULL);
+        score_tile(w, panel, keys, t_scores, own->t_queries, w->k_tile, NULL);
     else
         memset(t_scores + keys.begin, 0, (keys.end - keys.begin) * sizeof(Line));
-    if (tangents->k.dtype) score(w, panel, keys, t_scores, panel->queries, t->t_k_tile, t->ones);
+    if (tangents->k.dtype)
+        score_tile(w, panel, keys, t_scores, is_narrow(w) ? t->narrow_lines : panel->queries,
+                   t->t_k_tile, t->ones);
     const float scale = (float)p->scale;
     EACH_SCORE (panel, keys) {
         t_scores[key][v] *= scale;

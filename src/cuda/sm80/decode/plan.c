@@ -135,15 +135,24 @@ static bool may_split(const Problem *p) {
            !(is_ragged(p) && p->sequences > MOST_RAGGED_SEQUENCES);
 }
 
+/* Wide tiles add up a score in another order than a later pass, so huge ones would not cancel. They
+ * stay where the caller forces them, and where they must give the bits of a call for inference. */
+static bool would_mislead_derivatives(const Request *r) {
+    const Problem *p = &r->problem;
+    const bool has_derivatives =
+        p->features & FEATURE_LSE_REST &&
+        !(p->features & (FEATURE_FP8_KV | FEATURE_INDICES | FEATURE_TREE_MASK));
+    return is_wide(p) && has_derivatives && (!r->backend || p->first_skipped) &&
+           !p->batch_invariant;
+}
+
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Problem *p = &r->problem;
     int32_t sequences, splits;
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t mean = p->q_len / (p->q_offsets.dtype ? max_i32(p->sequences, 1) : 1);
     if (p->batch_invariant && !r->backend && !takes_prefills(p) && !p->tree_size) return 0;
-    /* Wide tiles add up a score in another order than a backward pass, so huge ones would not
-     * cancel. */
-    if (is_wide(p) && p->features & FEATURE_LSE_REST && !r->backend && !takes_prefills(p)) return 0;
+    if (would_mislead_derivatives(r)) return 0;
     /* Every block would read all the lengths, even if there were no long sequence. */
     if (is_long_part(p) && mean <= MOST_SHORT_QUERIES && r->has_workspace && !takes_prefills(p))
         return 0;

@@ -109,13 +109,6 @@ DEVICE void copy_key_slice(Vector *tile, int32_t n, int32_t slice, const DirectP
                  row < p->k_len - key);
 }
 
-/* Also waits until every warp has finished with the tiles that it was reading. */
-DEVICE void await_copies(void) {
-    copy_async_commit();
-    copy_async_wait(0);
-    sync_block();
-}
-
 /* ---- Logits ---- */
 
 DEVICE const char *overlay_at(const DirectParams *params, const Pair *pair, Row query,

@@ -22,6 +22,13 @@ enum { COLUMN_WARPS = IS_WIDE ? 4 : 1 };
 DEVICE int32_t column_warp(void) { return (int32_t)((uint32_t)warp_index() % COLUMN_WARPS); }
 DEVICE int32_t own_block(int32_t i) { return i * COLUMN_WARPS | column_warp(); }
 
+/* Also waits until every warp has finished with the tiles that it was reading. */
+DEVICE void await_copies(void) {
+    copy_async_commit();
+    copy_async_wait(0);
+    sync_block();
+}
+
 /* The part of the index that a constant `vector` leaves constant stands apart. */
 DEVICE uint32_t swizzled(uint32_t pitch, uint32_t row, uint32_t vector) {
     return row * pitch + ((vector % 8) ^ (row % 8)) + vector / 8 * 8;

@@ -20,13 +20,6 @@ DEVICE bool share_work(const TiledParams *params, int32_t number, WorkTile *work
     return work->first_row < work->sequence.q_len;
 }
 
-/* Also waits until every warp has finished with the tiles that it was reading. */
-DEVICE void await_copies(void) {
-    copy_async_commit();
-    copy_async_wait(0);
-    sync_block();
-}
-
 DEVICE void copy_queries(TileCopy copy, const WorkTile *work) {
     const Sequence *s = &work->sequence;
     copy_even_rows(copy, s->q_batch, s->q_start + work->first_row, s->q_len - work->first_row);

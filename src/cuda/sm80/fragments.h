@@ -208,14 +208,15 @@ DEVICE Fragment left_from_sums(const float *sums) {
     return split_floats(bits);
 }
 
-/* Tensor cores round sums towards zero, so they only get short ones. */
+/* Tensor cores round sums towards zero, so they only get short ones. Q's low part comes first on
+ * either side, so that every pass has the same scores. */
 DEVICE void multiply(float *sums, const Fragment *a, const Fragment *b) {
     float part[8] = {0};
     UNROLL
     for (int32_t i = 0; i < 12; i++) {
         const int32_t term = i / 4, depth = i / 2 % 2 * 4, half = i % 2;
-        mma_16x8x8(part + 4 * half, (term == 0 ? a->low : a->high) + depth,
-                   (term == 1 ? b->low : b->high) + depth + 2 * half);
+        mma_16x8x8(part + 4 * half, (term == TRANSPOSED ? a->low : a->high) + depth,
+                   (term == !TRANSPOSED ? b->low : b->high) + depth + 2 * half);
     }
     UNROLL
     for (int32_t i = 0; i < 8; i++)

@@ -51,7 +51,7 @@ def test_huge_wide_scores_have_their_gradient(gpu, dtype, queries, keys, width):
 
 @pytest.mark.emulated
 def test_every_row_of_floats_that_are_too_wide_for_one_pass(gpu):
-    """The pass for d_v multiplies K by Q. Another order of its terms would upset only a few rows."""
+    """The pass for d_v multiplies K by Q. Its terms in another order upset only a few rows."""
     q, k, v = normal((1, 1, 1024, 640), (1, 1, 32, 640), (1, 1, 32, 64), device=gpu)
     d_out = torch.eye(64, device=gpu).repeat(1, 1, 16, 1)
     d_v = d_v_of_huge_scores(q, k, v, d_out, "mma")

@@ -130,7 +130,7 @@ def test_a_program_that_was_exported_for_inference_trains(fused, attend):  # noq
         def forward(self, q, k, v):
             return attend(q, k, v)
 
-    q, k, v = (torch.full((1, 1, 20, 16), x, device=fused) for x in (1e5, 1e5, 1.0))
+    q, k, v = (torch.full((1, 1, 20, 16), x, device=fused) for x in (2.0**17, 2.0**17, 1.0))
     with torch.no_grad():
         program = torch.export.export(Model(), (q, k, v), strict=False).module()
     program(q, k, v.requires_grad_()).sum().backward()

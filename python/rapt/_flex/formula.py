@@ -65,13 +65,15 @@ def _attend(
     return _grouped_product(weights, v) / total, (top + total.log())[..., 0], top[..., 0], loads
 
 
-def forward(fields: Fields, function: Function) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def forward(
+    fields: Fields, function: Function, inference: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """out, lse, lse_rest and each row's largest logit."""
     if fields.get("batch_invariant"):
         raise NotImplementedError(
             "batch_invariant is set; with a score_mod or max_scores, only GPU kernels serve it"
         )
-    out, lse, rest = new_results(fields, False, False)
+    out, lse, rest = new_results(fields, False, False, inference)
     results = out.zero_(), lse.fill_(-inf), lse.clone()
     with torch._C._DisableAutocast():
         for rows, keys in _pieces(fields):

@@ -76,9 +76,8 @@ def _forward(with_maxima: bool, *arguments: Any, inference: bool = False) -> tup
             return *_kernels.forward(fields, False, False, inference), call.q.new_empty(0)
         if results := fused.forward(fields, score, inference):
             return *results, call.q.new_empty(0)
-    out, lse, rest, maxima = formula.forward(fields, score)
-    rest = lse.new_empty(0) if inference else rest
-    return out, lse, rest, maxima if with_maxima else call.q.new_empty(0)
+    *results_by_formula, maxima = formula.forward(fields, score, inference)
+    return *results_by_formula, maxima if with_maxima else call.q.new_empty(0)
 
 
 def _new_results(

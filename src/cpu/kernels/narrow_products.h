@@ -108,15 +108,15 @@ static inline Floats *query_vector(const Panel *panel, int64_t pitch, int64_t ro
 /* In that form if the sequence is narrow, and else transposed. They also stay in dense_rows. */
 static inline void pack_queries(Work *w, const Panel *panel) {
     const int32_t width = w->problem->qk_width, pitch = narrow_pitch(width);
+    if (!is_narrow(w)) {
+        transpose_panel(w, panel, &w->problem->q, width, panel->queries);
+        return;
+    }
     read_panel(w, panel, &w->problem->q, width);
-    if (is_narrow(w))
-        for (int32_t i = 0; i < panel->vectors * LANES; i++)
-            for (int32_t column = 0; column < pitch; column += LANES)
-                *query_vector(panel, pitch, i, column) =
-                    load(w->dense_rows + i * w->dense_pitch + column);
-    else
-        transpose((float *)panel->queries, PANEL, w->dense_rows, w->dense_pitch, panel->rows,
-                  width);
+    for (int32_t i = 0; i < panel->vectors * LANES; i++)
+        for (int32_t column = 0; column < pitch; column += LANES)
+            *query_vector(panel, pitch, i, column) =
+                load(w->dense_rows + i * w->dense_pitch + column);
 }
 
 SIMD void add_products(Floats *sums, const Floats *q, int32_t rows, Floats (*k)[2], int32_t keys,

@@ -3,13 +3,6 @@
 
 #include "cpu/kernels/narrow_products.h"
 
-/* The rows also stay in dense_rows. */
-static inline void transpose_panel(Work *w, const Panel *panel, const View *view, int32_t width,
-                                   Line *to) {
-    read_panel(w, panel, view, width);
-    transpose((float *)to, PANEL, w->dense_rows, w->dense_pitch, panel->rows, width);
-}
-
 /* `lines` are a panel's transposed rows. `decay` is NULL, or ones to add to the scores. */
 static inline void score_tile(const Work *w, const Panel *panel, Range keys, Line *scores,
                               const Line *lines, const float *k_tile, const Floats *decay) {

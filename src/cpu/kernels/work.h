@@ -145,3 +145,10 @@ static inline void read_panel(Work *w, const Panel *panel, const View *view, int
             memset(row, 0, round_up(width, LANES) * sizeof *row);
     }
 }
+
+/* The rows also stay in dense_rows. */
+static inline void transpose_panel(Work *w, const Panel *panel, const View *view, int32_t width,
+                                   Line *to) {
+    read_panel(w, panel, view, width);
+    transpose((float *)to, PANEL, w->dense_rows, w->dense_pitch, panel->rows, width);
+}

@@ -158,12 +158,6 @@ DEVICE void store_quad(const DecodeParams *params, OutputRow row, int32_t quad, 
     UNROLL
     for (int32_t i = 0; i < 4; i++)
         x[i] = values.value[i] * factor;
-    if (params->out_takes_quads) {
-        store_four(out, row.index + 4 * quad, x);
-        return;
-    }
-    UNROLL
-    for (int32_t i = 0; i < 4; i++)
-        if (4 * quad + i < params->problem.v_width)
-            store_rounded(out, row.index + (4 * quad + i) * out->stride[COLUMN], x[i]);
+    store_four(out, row.index + 4 * quad * out->stride[COLUMN], params->problem.v_width - 4 * quad,
+               params->out_takes_quads, x);
 }

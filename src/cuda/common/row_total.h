@@ -43,8 +43,15 @@ DEVICE void store_rounded(const View *view, int64_t index, float x) {
         ((uint16_t *)view->data)[index] = round_to(view->dtype, x);
 }
 
-/* For a view that takes_four_elements. */
-DEVICE void store_four(const View *view, int64_t index, const float *x) {
+/* Of a row that has `columns` left, and `at_once` if the view takes_four_elements. */
+DEVICE void store_four(const View *view, int64_t index, int32_t columns, bool at_once,
+                       const float *x) {
+    if (!at_once) {
+        UNROLL
+        for (int32_t i = 0; i < 4; i++)
+            if (i < columns) store_rounded(view, index + i * view->stride[COLUMN], x[i]);
+        return;
+    }
     FourElements four = {{0}};
     UNROLL
     for (int32_t i = 0; i < 4; i++)

@@ -68,13 +68,7 @@ DEVICE void add_splits(const SplitSums *s, const View *gradient, int32_t width, 
         for (int32_t i = 0; i < 4; i++)
             x[i] += part.value[i];
     }
-    if (takes_four_elements(gradient, width)) {
-        store_four(gradient, index, x);
-        return;
-    }
-    UNROLL
-    for (int32_t i = 0; i < 4; i++)
-        if (column + i < width) store_rounded(gradient, index + i * gradient->stride[COLUMN], x[i]);
+    store_four(gradient, index, width - column, takes_four_elements(gradient, width), x);
 }
 
 KERNEL(KERNEL_NAME, PreprocessParams, POSTPROCESS_THREADS, 3) {

@@ -1,13 +1,13 @@
 /* Usage: fit_costs < TIMES > hopper_costs.inc. Fits the planner's constants to what measure_costs
  * timed on an H100, starting from the present ones. It needs no GPU.
  *
- * The loss is the time that wrong choices would lose, and the estimates' error, which keeps the
- * constants near their meanings. Long calls count for more. Every fifth shape is held out, and
- * reported apart. */
+ * The loss is the time that wrong choices would lose, and the estimates' error and each constant's
+ * drift, which keep them near their meanings. Long calls count for more. Every fifth shape is held
+ * out, and reported apart. */
 #include "cuda/common/costs.h"
 #include "shape.h"
 
-enum { MOST_SHAPES = 4096, CONSTANTS = sizeof(Costs) / sizeof(double), ROUNDS = 96 };
+enum { MOST_SHAPES = 4096, CONSTANTS = sizeof(Costs) / sizeof(double), ROUNDS = 60 };
 
 typedef struct Timing {
     const Variant *variant;
@@ -28,7 +28,7 @@ static double sharpness; /* of the choice; a blurred one has fewer local minima 
 static union {
     Costs costs;
     double constants[CONSTANTS];
-} fitted;
+} present, fitted;
 
 static const Variant *variant_named(const char *name) {
     for (const Family *const *family = rapt_cuda_platform.families; *family; family++)
@@ -74,14 +74,17 @@ static double loss_of(const Sample *s, double *regret) {
         const double share = pow(chosen->time / c->time, sharpness),
                      weight = is_known ? exp(-2 * excess) : 0;
         if (c == chosen) *regret = excess;
-        shares += share, lost += share * excess * (1 + 12 * excess);
+        shares += share, lost += share * excess * (1 + 40 * excess);
         weights += weight, errors += weight * pow(log(c->time / time), 2);
     }
     return lost / shares + 2 * errors / weights;
 }
 
-static double total_loss(bool backward) {
-    double sum = 0, regret;
+/* With the drift of the one constant that is being changed. */
+static double total_loss(size_t constant) {
+    const bool backward = constant * sizeof(double) >= offsetof(Costs, mma_backward);
+    double sum = 0.1 * pow(log(fitted.constants[constant] / present.constants[constant]), 2),
+           regret;
     for (int32_t i = 0; i < sample_count; i++)
         if (i % 5 && (samples[i].request.gradients.d_out.dtype != 0) == backward)
             sum += log(2 + samples[i].best / 20) * loss_of(&samples[i], &regret);
@@ -101,16 +104,27 @@ static void report(const char *when) {
     }
 }
 
+/* Those of decoding in 16 bits also pick the splits of ragged batches, which no shape has. The
+ * other forward kernels are weighed against it, so their speeds of memory stay as well. */
+static bool is_kept(size_t i) {
+    const double *constant = &present.constants[i];
+    const Costs *c = &present.costs;
+    return *constant == 0 || (constant >= &c->decode[0].start && constant < &c->decode[1].start) ||
+           constant == &c->combine || constant == &c->partial || constant == &c->hopper.partial ||
+           constant == &c->hopper.byte || constant == &c->mma[0].byte ||
+           constant == &c->direct[0].byte;
+}
+
 /* Multiplies or divides one constant at a time, for as long as that helps. */
 static void descend(double factor) {
     for (size_t i = 0; i < CONSTANTS; i++) {
-        const bool backward = i * sizeof(double) >= offsetof(Costs, mma_backward);
-        double loss = total_loss(backward), *constant = &fitted.constants[i];
+        if (is_kept(i)) continue;
+        double loss = total_loss(i), *constant = &fitted.constants[i];
         for (int32_t way = 0; way < 2; way++) {
             for (int32_t step = 0; step < 4; step++) {
                 const double before = *constant;
                 *constant *= way ? 1 / factor : factor;
-                const double tried = total_loss(backward);
+                const double tried = total_loss(i);
                 if (tried > loss - 1e-3) {
                     *constant = before;
                     break;
@@ -134,7 +148,7 @@ static void print_member(const char *name, size_t offset, size_t bytes) {
 }
 
 int main(void) {
-    fitted.costs = rapt_hopper_costs;
+    fitted.costs = present.costs = rapt_hopper_costs;
     for (char line[LINE_BYTES]; sample_count < MOST_SHAPES && fgets(line, sizeof line, stdin);)
         sample_count += read_sample(line, &samples[sample_count]);
     report("before");
@@ -153,6 +167,6 @@ int main(void) {
     PRINT(direct_backward[0]), PRINT(direct_backward[1]);
     PRINT(hopper_backward[0]), PRINT(hopper_backward[1]), PRINT(hopper_backward[2]);
     PRINT(dq_accum_byte), PRINT(spilled_dq_accum_byte), PRINT(split_start), PRINT(split_byte),
-        PRINT(backward_preparing), PRINT(crowding);
+        PRINT(backward_preparing), PRINT(relay), PRINT(crowding);
     return 0;
 }

@@ -85,6 +85,24 @@ static Case case_for(const Variant *v) {
                   .seed = (uint32_t)v->kernel};
 }
 
+/* Hopper's consumers sit out steps on both sides of a window, before the first key and past the
+ * last query, and tall tiles are lifted by all of their consumers but one, or by one alone. */
+static Case with_idle_consumers(Case c, const Variant *v) {
+    const int32_t first = v->rows + 13, both = first + 2 * v->rows - 70;
+    c.q_len = both, c.k_len = both + 10, c.heads = 1, c.sequences = 2;
+    c.q_offsets[1] = first, c.k_offsets[1] = first + 50;
+    c.q_offsets[2] = c.q_len, c.k_offsets[2] = c.k_len;
+    c.left_span = 40;
+    c.mask.pattern = ABSENT;
+    return c;
+}
+
+static bool check_forced(const Case *c) {
+    launches = 0;
+    check_case(c);
+    return EXPECT(launches == 2, "%s was not launched", forced->name);
+}
+
 int main(int count, char **words) {
     open_target("cuda", "auto");
     Device device;
@@ -99,9 +117,10 @@ int main(int count, char **words) {
             Case c = case_for(forced);
             if (strstr(forced->name, "direct"))
                 narrow_to_direct(&c), c.q_len = 45, c.k_len = 71, c.width = 168, c.v_width = 200;
-            launches = 0;
-            check_case(&c);
-            checked += EXPECT(launches == 2, "%s was not launched", forced->name);
+            checked += check_forced(&c);
+            if ((*family)->backend != RAPT_BACKEND_HOPPER || forced->pass != PASS_FORWARD) continue;
+            c = with_idle_consumers(c, forced);
+            check_forced(&c);
         }
     }
     printf("%d variants checked, %d failures\n", checked, failure_count);

@@ -27,6 +27,7 @@ DEVICE void named_barrier_arrive(int32_t id, int32_t threads) {
     arrive(&running_block->named_barriers[id], threads, false, NULL);
 }
 DEVICE void sync_block(void) { named_barrier_sync(0, running_block->thread_count); }
+DEVICE void sync_block_anywhere(void) { sync_block(); }
 uint32_t warp_ballot(bool x);
 uint32_t warp_or(uint32_t x);
 uint32_t shuffle(uint32_t x, int32_t lane);

@@ -1,5 +1,7 @@
 #include "cuda/common/costs.h"
 
+#include "cuda/common/params.h"
+
 const Costs rapt_hopper_costs = {
 #include "cuda/common/hopper_costs.inc"
 };
@@ -37,18 +39,21 @@ static double live_share(const Problem *p, int32_t tile_rows, int32_t tile_keys)
                                             mean_overlapped_blocks(tile_keys, p->block_keys));
 }
 
-/* Samples a few of a typical sequence's tiles. */
+enum { MOST_SAMPLES = 16 };
+
+/* Samples a typical sequence's tiles. */
 Load rapt_estimate_load(const Problem *p, int32_t tile_rows, int32_t tile_keys) {
     int32_t sequences;
     const Sequence s = rapt_typical_sequence(p, &sequences);
     const int32_t tiles = (int32_t)ceil_div(s.q_len, tile_rows);
-    const int32_t samples = p->features & FEATURE_BOUNDS ? min_i32(tiles, 5) : 1;
+    const int32_t samples = p->features & FEATURE_BOUNDS ? min_i32(tiles, MOST_SAMPLES) : 1,
+                  lift = count_lifted_rows(p, s.q_len, tile_rows);
     const double share = live_share(p, min_i32(tile_rows, s.q_len), tile_keys);
     Load load = {(double)sequences * p->heads * tiles, 0, 0};
     for (int32_t i = 0; i < samples; i++) {
-        const int32_t first = (int32_t)((tiles - 1L) * i / max_i32(samples - 1, 1)) * tile_rows;
-        const Range keys =
-            visible_keys(p, &s, first, first + min_i32(tile_rows, s.q_len - first) - 1);
+        const int64_t first = (tiles - 1L) * i / max_i32(samples - 1, 1) * tile_rows - lift;
+        const Range keys = visible_keys(p, &s, (int32_t)max_i64(first, 0),
+                                        (int32_t)min_i64(first + tile_rows, s.q_len) - 1);
         const int64_t in_reach = ceil_div(keys.end, tile_keys) - keys.begin / tile_keys;
         const double steps = fmax((double)in_reach * share, 1);
         load.most = fmax(load.most, steps);

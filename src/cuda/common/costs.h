@@ -27,6 +27,7 @@ typedef struct PipelineCosts {
     double combine, partial;
     double byte, overlap, tail;
     double few_queries; /* a factor, where the time goes to reading keys */
+    double sitting_out; /* the part of its share of a step that a consumer then saves */
 } PipelineCosts;
 
 /* Counts of what a direct kernel's warps do, or the time of each. Products, copies and stores count
@@ -62,6 +63,7 @@ typedef struct Costs {
     double dq_accum_byte, spilled_dq_accum_byte; /* the second past half of the L2 cache */
     double split_start, split_byte;              /* for adding the splits' sums */
     double backward_preparing;
+    double relay;    /* for legs, the last of which start late */
     double crowding; /* of two passes that run side by side, for each round of their work tiles */
 } Costs;
 

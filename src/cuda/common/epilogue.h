@@ -4,6 +4,38 @@
 #include "cuda/common/row_total.h"
 #include "cuda/common/softmax.h"
 
+/* Where warps share the keys of the same rows, one merges what the others leave in shared memory.
+ * `totals` has each row's maximum and sum. A thread's SUM_PAIRS lie `stride` apart. */
+DEVICE void leave_sums(FloatPair *own, int32_t stride, const float *values,
+                       const FloatPair *totals) {
+    UNROLL
+    for (int32_t i = 0; i < VALUE_COUNT; i += 2) {
+        const FloatPair pair = {{values[i], values[i + 1]}};
+        own[(2 + i / 2) * stride] = pair;
+    }
+    own[0] = totals[0];
+    own[stride] = totals[1];
+}
+
+DEVICE void merge_sums(float *values, FloatPair *totals, const FloatPair *left, int32_t stride,
+                       float log2_unit) {
+    float own_share[2], left_share[2];
+    UNROLL
+    for (int32_t row = 0; row < 2; row++) {
+        const FloatPair other = left[row * stride];
+        float *total = totals[row].value;
+        const float maximum = fmaxf(total[0], other.value[0]);
+        own_share[row] = share_of(total[0], maximum, log2_unit);
+        left_share[row] = share_of(other.value[0], maximum, log2_unit);
+        total[0] = maximum;
+        total[1] = fmaf(other.value[1], left_share[row], total[1] * own_share[row]);
+    }
+    UNROLL
+    for (int32_t i = 0; i < VALUE_COUNT; i++)
+        values[i] = fmaf(left[(2 + i / 2) * stride].value[i % 2], left_share[row_of(i)],
+                         values[i] * own_share[row_of(i)]);
+}
+
 /* Where a thread's row goes. Its values are multiplied by `factor`, or are zeros if it is `empty`:
  * they may then hold anything, even NaN. */
 typedef struct Destination {

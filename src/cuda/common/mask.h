@@ -51,13 +51,19 @@ DEVICE Range keys_in_reach(const Problem *p, const Sequence *s) {
     return visible_keys(p, s, 0, s->q_len - 1);
 }
 
+/* Whether the bounds hide any of a tile's keys from any of these rows. */
+DEVICE bool has_edge(const Problem *p, const WorkTile *work, int32_t first_row, int32_t last_row,
+                     int32_t first_key) {
+    const Range common = visible_keys(p, &work->sequence, last_row, first_row);
+    return first_key < common.begin || common.end - first_key < TILE_KEYS;
+}
+
 /* For a tile that overlaps the work tile's visible keys. Returns 0 if it can be skipped. `flags`
  * are those that the block mask gives it. */
 DEVICE uint32_t classify_tile(const TiledParams *params, const WorkTile *work, int32_t first_key,
                               uint32_t flags) {
     const Problem *p = &params->problem;
-    const Range common = visible_keys(p, &work->sequence, last_row_of(work), work->first_row);
-    if (first_key < common.begin || common.end - first_key < TILE_KEYS) flags |= STEP_EDGE;
+    if (has_edge(p, work, work->first_row, last_row_of(work), first_key)) flags |= STEP_EDGE;
     if (FUSED && work->sequence.q_len - work->first_row < TILE_ROWS) flags |= STEP_EDGE;
     const Range reach = keys_in_reach(p, &work->sequence);
     if (first_key < reach.begin || (reach.end - first_key < TILE_KEYS && reach.end < p->k_len))
@@ -170,11 +176,11 @@ DEVICE bool is_padding_row(const TiledParams *params, const WorkTile *work, int3
 DEVICE void restrict_visibility(uint32_t *words, const uint32_t *bits, int32_t count,
                                 uint32_t column) {
     column += quad_column();
-    const int32_t first = (int32_t)(column / 32);
-    uint32_t low = bits[min_i32(first, count - 1)];
+    const int32_t first = min_i32((int32_t)(column / 32), count - 1);
+    uint32_t low = bits[first];
     UNROLL
     for (int32_t i = 0; i < VISIBILITY_WORDS; i++) {
-        const uint32_t high = bits[min_i32(first + i + 1, count - 1)];
+        const uint32_t high = i + 1 < count - first ? (bits + first)[i + 1] : low;
         words[i] &= funnel_shift_right(low, high, column);
         low = high;
     }

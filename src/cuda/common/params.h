@@ -11,6 +11,9 @@ typedef struct Scaling {
     float softcap;
 } Scaling;
 
+/* What a thread hands to another that has the same rows: their totals, and its values. */
+#define SUM_PAIRS(v_width) (2 + (v_width) / 4)
+
 /* Divides numbers below 2^31 by a product and a shift, in a tenth of the time. */
 typedef struct Divisor {
     uint32_t value, multiplier, shift;
@@ -26,7 +29,8 @@ SHARED_INLINE uint32_t quotient(uint32_t n, Divisor divisor) {
 typedef struct Schedule {
     int32_t work_tiles, slots;
     Divisor l2_group_tiles, l2_group_pairs;
-    Divisor first_pairs;   /* the first L2 group may have fewer, so that the last one is full */
+    Divisor first_pairs, last_pairs; /* the first L2 group may have fewer, and the last one more */
+    uint32_t last_l2_group;
     Divisor minors, group; /* the batch or the heads, whichever varies faster; the problem's */
     bool batch_minor;      /* neighbouring pairs share a head, and so a broadcast bias */
     /* Work tiles from `first_split` on are KV splits, `splits` to a tile, each with a share of its
@@ -37,6 +41,14 @@ typedef struct Schedule {
     int32_t first_reordered;
 } Schedule;
 
+/* Under a causal mask the first tile has the fewest keys, so it should be the one with spare rows.
+ * Tall tiles therefore start this many rows early, unless they must stay on a mask's cells. */
+SHARED_INLINE int32_t count_lifted_rows(const Problem *p, int32_t q_len, uint32_t tile_rows) {
+    if (tile_rows <= 128 || (p->features & (FEATURE_BOUNDS | FEATURE_MASK)) != FEATURE_BOUNDS)
+        return 0;
+    return (int32_t)((tile_rows - 1 - (uint32_t)(q_len - 1) % tile_rows) / 64 * 64);
+}
+
 typedef struct Slot {
     int32_t batch, head, number;
 } Slot;
@@ -46,10 +58,13 @@ SHARED_INLINE Slot slot_at(const Schedule *schedule, uint32_t slots, bool counte
                            int32_t number) {
     const uint32_t missing = schedule->l2_group_pairs.value - schedule->first_pairs.value;
     const uint32_t padded = number + missing * slots;
-    const uint32_t l2_group = counted ? quotient(padded / slots, schedule->l2_group_pairs)
-                                      : quotient(padded, schedule->l2_group_tiles);
+    const uint32_t l2_group = min_i32(counted ? quotient(padded / slots, schedule->l2_group_pairs)
+                                              : quotient(padded, schedule->l2_group_tiles),
+                                      schedule->last_l2_group);
     const uint32_t first_pair = l2_group ? l2_group * schedule->l2_group_pairs.value - missing : 0;
-    const Divisor pairs = l2_group ? schedule->l2_group_pairs : schedule->first_pairs;
+    const Divisor pairs = l2_group == schedule->last_l2_group ? schedule->last_pairs
+                          : l2_group                          ? schedule->l2_group_pairs
+                                                              : schedule->first_pairs;
     const uint32_t rank = number - first_pair * slots, turn = quotient(rank, pairs);
     const uint32_t pair = first_pair + rank - turn * pairs.value;
     const int32_t major = (int32_t)quotient(pair, schedule->minors),

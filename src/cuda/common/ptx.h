@@ -20,6 +20,8 @@ DEVICE int32_t thread_index(void) { return (int32_t)threadIdx.x; }
 DEVICE int32_t block_index(void) { return (int32_t)blockIdx.x; }
 DEVICE int32_t block_count(void) { return (int32_t)gridDim.x; }
 DEVICE void sync_block(void) { __syncthreads(); }
+/* The same, where warps may come from different places in the code. */
+DEVICE void sync_block_anywhere(void) { asm volatile("barrier.sync 0;" ::: "memory"); }
 DEVICE void sync_warp(void) { __syncwarp(); }
 DEVICE bool warp_any(bool x) { return __any_sync(~0U, x); }
 DEVICE uint32_t warp_ballot(bool x) { return __ballot_sync(~0U, x); }

@@ -39,12 +39,27 @@ static int32_t l2_group_pairs(const Problem *p, const Device *device, bool batch
     return rapt_is_uniform(p) ? p->group : (int32_t)min_i64(fitting * p->group, pairs);
 }
 
-void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs) {
+static void cut_into_l2_groups(TiledParams *params, int32_t pairs, int32_t last_pairs) {
     Schedule *schedule = &params->schedule;
+    const int32_t earlier = params->problem.batch * params->problem.heads - last_pairs;
     schedule->l2_group_tiles = divisor_of(pairs * schedule->slots);
     schedule->l2_group_pairs = divisor_of(pairs);
-    schedule->first_pairs =
-        divisor_of((params->problem.batch * params->problem.heads - 1) % pairs + 1);
+    schedule->first_pairs = divisor_of((earlier + pairs - 1) % pairs + 1);
+    schedule->last_pairs = divisor_of(last_pairs);
+    schedule->last_l2_group = (uint32_t)ceil_div(earlier, pairs);
+}
+
+void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs) {
+    cut_into_l2_groups(params, pairs, pairs);
+}
+
+void rapt_shrink_l2_groups(TiledParams *params, int32_t processors) {
+    enum { LAST_ROUNDS = 3 };
+    const Schedule *schedule = &params->schedule;
+    const int32_t pairs = schedule->batch_minor ? params->problem.batch : params->problem.group;
+    const int64_t last =
+        round_up(ceil_div((int64_t)LAST_ROUNDS * processors, schedule->slots), pairs);
+    cut_into_l2_groups(params, pairs, (int32_t)min_i64(last, schedule->l2_group_pairs.value));
 }
 
 void rapt_schedule(TiledParams *params, const Request *r, const Variant *variant) {

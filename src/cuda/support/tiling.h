@@ -27,6 +27,10 @@ void rapt_schedule_forward(TiledParams *params, const Request *request, const Va
 /* Replaces the size of an L2 group that rapt_schedule chose. */
 void rapt_cut_into_l2_groups(TiledParams *params, int32_t pairs);
 
+/* With a counter only the last L2 group has to even out the blocks. The others can be one K/V head
+ * each, which mixes short work tiles, whose time goes to memory, among the long ones. */
+void rapt_shrink_l2_groups(TiledParams *params, int32_t processors);
+
 /* Lays out the CellMasks, the KeptBlocks, and the SeenKeys unless `params` has them, and adds the
  * launch that fills them. That also clears the schedule's counter, if there is one yet. */
 void rapt_add_block_masks(Plan *plan, TiledParams *params, const Request *request,

@@ -106,13 +106,18 @@ static int32_t even_split_blocks(const Request *r, const Variant *v, const Seque
     return blocks;
 }
 
+/* Narrow tiles hide most of the time that a mask takes behind their copies. */
+static double overlay_share(const Problem *p, const Variant *v) {
+    return has_overlay(p) * (p->bias.dtype || v->qk_width > 128 ? 1 : 0.2);
+}
+
 static double estimate(const Request *r, const Variant *v, Load load, int32_t splits) {
     const Costs *costs = r->device.costs;
     const Load split = {load.tiles * splits, ceil(load.most / splits), ceil(load.mean / splits)};
     const bool has_many = r->problem.q_len > MOST_SHORT_QUERIES && !r->problem.first_skipped;
     return (1 + has_many * costs->many_queries * v->qk_width) *
                rapt_estimate_time(&costs->decode[r->problem.q.dtype == RAPT_FLOAT32], r, v, split) +
-           has_overlay(&r->problem) * costs->decoded_overlay * split.most * v->keys +
+           overlay_share(&r->problem, v) * costs->decoded_overlay * split.most * v->keys +
            (splits > 1 ? costs->combine + costs->partial * split.tiles * v->rows * v->v_width : 0);
 }
 

@@ -8,38 +8,17 @@
 
 /* Where two consumers share the keys, each thread of the first hands over to its twin. */
 DEVICE void give_half(Shared *shared, uint32_t n, const float *values, const FloatPair *totals) {
-    FloatPair *own = shared->half + (uint32_t)thread_index() % WARPGROUP;
     await_empty(&shared->halves, n, 1);
-    UNROLL
-    for (int32_t i = 0; i < VALUE_COUNT; i += 2) {
-        const FloatPair pair = {{values[i], values[i + 1]}};
-        own[(2 + i / 2) * WARPGROUP] = pair;
-    }
-    own[0] = totals[0];
-    own[WARPGROUP] = totals[1];
+    leave_sums(shared->half + (uint32_t)thread_index() % WARPGROUP, WARPGROUP, values, totals);
     sync_warp();
     if (lane_index() == 0) barrier_arrive(&shared->halves.full[0]);
 }
 
 DEVICE void take_half(Shared *shared, uint32_t n, float *values, FloatPair *totals,
                       float log2_unit) {
-    const FloatPair *twin = shared->half + (uint32_t)thread_index() % WARPGROUP;
-    float own_share[2], twin_share[2];
     await_full(&shared->halves, n, 1);
-    UNROLL
-    for (int32_t row = 0; row < 2; row++) {
-        const FloatPair other = twin[row * WARPGROUP];
-        float *total = totals[row].value;
-        const float maximum = fmaxf(total[0], other.value[0]);
-        own_share[row] = share_of(total[0], maximum, log2_unit);
-        twin_share[row] = share_of(other.value[0], maximum, log2_unit);
-        total[0] = maximum;
-        total[1] = fmaf(other.value[1], twin_share[row], total[1] * own_share[row]);
-    }
-    UNROLL
-    for (int32_t i = 0; i < VALUE_COUNT; i++)
-        values[i] = fmaf(twin[(2 + i / 2) * WARPGROUP].value[i % 2], twin_share[row_of(i)],
-                         values[i] * own_share[row_of(i)]);
+    merge_sums(values, totals, shared->half + (uint32_t)thread_index() % WARPGROUP, WARPGROUP,
+               log2_unit);
     sync_warp();
     release(&shared->halves, n, 1);
 }
@@ -77,6 +56,7 @@ DEVICE void store_output(const HopperParams *params, Shared *shared, const WorkT
     const Problem *p = &params->tiled.problem;
     const float unit = params->tiled.scaling.unit;
     if (!OUT_SLABS || !params->has_out_map || !box_fits(p, work)) {
+        if (!warp_any(result_row(&params->tiled, work, warp_row()).real)) return;
         UNROLL
         for (int32_t row = 0; row < 2; row++)
             store_row(p, &work->sequence, result_row(&params->tiled, work, thread_row() + 8 * row),

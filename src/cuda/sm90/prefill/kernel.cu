@@ -18,7 +18,8 @@
  *   await K[j + 1] and V[j]; start S[j + 1]; start O += P[j] V[j]     products.h
  *   await S[j + 1]; release K[j + 1]
  *
- * One consumer's products overlap the others' exponentials, as they queue for the tensor cores.
+ * One consumer's products overlap the others' exponentials, as they queue for the tensor cores. A
+ * consumer leaves that loop to sit out the steps in which its rows see nothing.
  * shared.h has the table of the mbarriers, and plan.c chooses the tiles. */
 #include "cuda/sm90/prefill/epilogue.h"
 #include "cuda/sm90/prefill/producer.h"
@@ -29,6 +30,12 @@ enum { WAITS_EARLY = STAGES / KEY_WARPS > 2 };
 
 /* Q stays in registers where there are enough, and where shared memory's reads are what limits. */
 enum { HOLDS_Q = !SCORE_MODS && (KEY_WARPS > 1 || (CONSUMERS == 2 && QK_WIDTH == 128)) };
+
+/* A dead step's Q K^T is multiplied in vain where that is cheaper than a branch. */
+enum { SKIPS_DEAD_SCORES = QK_WIDTH > 128 };
+
+/* A consumer's live steps in a work tile are consecutive, so one after a dead step is its first. */
+enum { STEP_STARTS_SUMS = 1 << 14 };
 
 typedef struct Consumer {
     int32_t index;
@@ -44,25 +51,38 @@ typedef struct Consumer {
     uint32_t weights[WEIGHT_PARTS][SCORE_COUNT / 2];
 } Consumer;
 
-DEVICE Step await_keys(Shared *shared, uint32_t n) {
-    return await_step(&shared->k, STAGES, &shared->steps[n % RING], n);
+DEVICE bool sits_out(Step step) {
+    return SITS_OUT ? !(step.flags & STEP_LIVE) : step.flags & STEP_STOP;
+}
+
+DEVICE Step await_keys(const Consumer *c, Shared *shared, uint32_t n) {
+    return await_step(&shared->k, STAGES, &shared->steps[n % RING][own_view(c->index)], n);
 }
 
 DEVICE void wait_early(Consumer *c, Shared *shared) {
     if (!WAITS_EARLY || c->step.flags & STEP_STOP) return;
-    c->next = await_keys(shared, c->step_number + KEY_WARPS);
+    c->next = await_keys(c, shared, c->step_number + KEY_WARPS);
     await_full(&shared->v, c->step_number, STAGES);
 }
 
-/* After its last step a consumer multiplies stale tiles, which is cheaper than a branch. */
+/* Moves on to the next step, once this one's V has landed. */
+DEVICE void advance(Consumer *c, Shared *shared) {
+    if (!WAITS_EARLY) await_full(&shared->v, c->step_number, STAGES);
+    c->step_number += KEY_WARPS;
+    c->step = WAITS_EARLY ? c->next : await_keys(c, shared, c->step_number);
+}
+
+DEVICE void await_queries(Consumer *c, Shared *shared) {
+    if (!(c->step.flags & STEP_FIRST)) return;
+    await_full(&shared->q, ++c->work_number, Q_STAGES);
+    const uint32_t first_row = (uint32_t)opaque(warp_row());
+    UNROLL
+    for (int32_t i = 0; HOLDS_Q && i < QK_WIDTH / 16; i++)
+        load_matrices(c->q + 4 * i, shared->q_tiles[c->work_number % Q_STAGES] +
+                                        matrix_index(TILE_ROWS, first_row, i));
+}
+
 DEVICE void start_scores(Consumer *c, Shared *shared) {
-    if (c->step.flags & STEP_FIRST) {
-        await_full(&shared->q, ++c->work_number, Q_STAGES);
-        UNROLL
-        for (int32_t i = 0; HOLDS_Q && i < QK_WIDTH / 16; i++)
-            load_matrices(c->q + 4 * i, shared->q_tiles[c->work_number % Q_STAGES] +
-                                            matrix_index(TILE_ROWS, warp_row(), i));
-    }
     const Vector *q = shared->q_tiles[c->work_number % Q_STAGES];
     const Vector *k = shared->k_tiles[c->step_number % STAGES];
     if (HOLDS_Q)
@@ -76,8 +96,7 @@ DEVICE bool has_staged_bias(const HopperParams *params, Step step) {
 }
 
 /* Follows the wait for Q K^T. */
-DEVICE void take_scores(Consumer *c, const HopperParams *params, Shared *shared) {
-    pin_registers(c->scores, SCORE_COUNT);
+DEVICE void release_keys(const Consumer *c, const HopperParams *params, Shared *shared) {
     if (!has_staged_bias(params, c->step)) release(&shared->k, c->step_number, STAGES);
     if (c->step.flags & (HOLDS_Q ? STEP_FIRST : STEP_LAST))
         release(&shared->q, c->work_number, Q_STAGES);
@@ -93,19 +112,20 @@ DEVICE void await_values(Consumer *c, Shared *shared) {
         c->values[i] = (c->was_first ? 0 : c->values[i]) + c->step_values[i];
 }
 
-/* Moves on to the next step. Its Q K^T goes before this step's P V, which is left running. */
-DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
-    const uint32_t number = c->step_number;
-    c->was_first = c->step.flags & STEP_FIRST;
-    c->step_number += KEY_WARPS;
-    if (!WAITS_EARLY) await_full(&shared->v, number, STAGES);
-    c->step = WAITS_EARLY ? c->next : await_keys(shared, c->step_number);
-    start_scores(c, shared);
+DEVICE void start_values(Consumer *c, const Shared *shared) {
     start_weighted_values(BF16X3 ? c->step_values : c->values, c->weights,
-                          shared->v_tiles[number % STAGES], !BF16X3 && !c->was_first);
+                          shared->v_tiles[(c->step_number - KEY_WARPS) % STAGES],
+                          !BF16X3 && !c->was_first);
+}
+
+/* The next step's Q K^T goes before this step's P V, which is left running. */
+DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
+    start_scores(c, shared);
+    start_values(c, shared);
     wait_early(c, shared);
     wgmma_wait(1);
-    take_scores(c, params, shared);
+    pin_registers(c->scores, SCORE_COUNT);
+    release_keys(c, params, shared);
 }
 
 DEVICE const Vector *staged_bias(const Consumer *c, const Shared *shared) {
@@ -134,16 +154,23 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     mask_scores(c->scores, tiled, work, c->step, thread_row());
 }
 
-/* Takes any step as far as its exponentials. */
+/* Awaits the previous step's P V, and stores its work tile if this step is `past` that. */
+DEVICE void end_previous(Consumer *c, const HopperParams *params, Shared *shared, bool past) {
+    await_values(c, shared);
+    if (!past) return;
+    if (c->step_number >= KEY_WARPS)
+        finish_work(params, shared, c->index, c->work_number - !(c->step.flags & STEP_STOP),
+                    c->values, &c->totals);
+    c->totals = no_totals();
+}
+
+/* Takes any live step as far as its exponentials. */
 DEVICE void prepare_step(Consumer *c, const HopperParams *params, Shared *shared) {
     const bool first = c->step.flags & STEP_FIRST;
     const Totals totals = first ? no_totals() : c->totals;
     if (!SCORE_MODS || !warp_any(c->has_logits)) shape_scores(c, params, shared);
     c->maxima = settle_maxima(&totals, c->scores, params->tiled.scaling.log2_unit);
-    await_values(c, shared);
-    if (first && c->work_number)
-        finish_work(params, shared, c->index, c->work_number - 1, c->values, &c->totals);
-    c->totals = totals;
+    end_previous(c, params, shared, first);
 }
 
 /* Most steps need no mask, and no score mod but a softcap or a staged bias. */
@@ -182,38 +209,65 @@ DEVICE void drop_weights(Consumer *c, const HopperParams *params, const Shared *
                  k_start + c->step.first_key);
 }
 
-/* This loop jumps over little code, which would miss the instruction cache. */
-DEVICE void take_steps(Consumer *c, const HopperParams *params, Shared *shared) {
+/* Returns whether the next step is to be prepared. This loop jumps over little code, which would
+ * miss the instruction cache. */
+DEVICE bool take_steps(Consumer *c, const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     for (;;) {
         weigh_scores(c->scores, c->values, &c->totals, c->maxima, tiled->scaling.log2_unit);
         if (BUILT_IN_MODS && tiled->problem.dropout_threshold) drop_weights(c, params, shared);
         pack_weights(c->weights, c->scores);
         pin_registers(c->values, VALUE_COUNT);
+        c->was_first = c->step.flags & (STEP_FIRST | STEP_STARTS_SUMS);
+        advance(c, shared);
+        await_queries(c, shared);
+        if (SKIPS_DEAD_SCORES && sits_out(c->step)) return false;
         multiply(c, params, shared);
         c->has_logits = is_simple(c, params);
-        if (!c->has_logits) return;
+        if (!c->has_logits) return SKIPS_DEAD_SCORES || !sits_out(c->step);
         if (SCORE_MODS) shape_simply(c, params, shared);
         c->maxima = find_maxima(&c->totals, c->scores, tiled->scaling.log2_unit, true);
-        if (!c->maxima.are_usual) return;
+        if (!c->maxima.are_usual) return true;
         await_values(c, shared);
     }
 }
 
+/* In place of a dead step's Q K^T. */
+DEVICE void pass_keys(Consumer *c, const HopperParams *params, Shared *shared) {
+    release_keys(c, params, shared);
+    wait_early(c, shared);
+}
+
+/* Up to the next step that the consumer sits out, with the last P V left running. */
+DEVICE void take_live_steps(Consumer *c, const HopperParams *params, Shared *shared) {
+    start_scores(c, shared);
+    wait_early(c, shared);
+    wgmma_wait(0);
+    pin_registers(c->scores, SCORE_COUNT);
+    release_keys(c, params, shared);
+    c->has_logits = false;
+    c->step.flags |= STEP_STARTS_SUMS;
+    do
+        prepare_step(c, params, shared);
+    while (take_steps(c, params, shared));
+    if (!SKIPS_DEAD_SCORES) return;
+    start_values(c, shared);
+    pass_keys(c, params, shared);
+}
+
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     Consumer c = {index, UINT32_MAX, KEY_WARPS > 1 ? (uint32_t)index : 0, no_totals()};
-    c.step = await_keys(shared, c.step_number);
+    c.step = await_keys(&c, shared, c.step_number);
     if (c.step.flags & STEP_STOP) return;
-    start_scores(&c, shared);
-    wait_early(&c, shared);
-    wgmma_wait(0);
-    take_scores(&c, params, shared);
-    do {
-        prepare_step(&c, params, shared);
-        take_steps(&c, params, shared);
-    } while (!(c.step.flags & STEP_STOP));
-    await_values(&c, shared);
-    finish_work(params, shared, index, c.work_number, c.values, &c.totals);
+    for (;; advance(&c, shared)) {
+        await_queries(&c, shared);
+        if (SITS_OUT && sits_out(c.step))
+            pass_keys(&c, params, shared);
+        else
+            take_live_steps(&c, params, shared);
+        end_previous(&c, params, shared, c.step.flags & (STEP_FIRST | STEP_STOP));
+        if (!SITS_OUT || c.step.flags & STEP_STOP) break;
+    }
     await_bulk_reads();
 }
 

@@ -10,8 +10,9 @@ typedef struct HopperParams {
     int32_t box_keys;  /* divides both the tile's keys and the page size */
     bool copies_pages; /* by cp.async, as their boxes would be tiny */
     bool has_bias_map, has_out_map;
-    bool streams;       /* the time goes to reading Q and writing the output, past the L2 cache */
-    bool scales_scores; /* else the softmax takes the scale, as in plain kernels */
+    bool streams;        /* Q and the output leave the L2 cache first, as the call would fill it */
+    bool is_query_bound; /* the time goes to reading Q and writing the output */
+    bool scales_scores;  /* else the softmax takes the scale, as in plain kernels */
     bool shares_processors; /* with decoding: the counter's next word limits the blocks that work */
     Partials partials;      /* a DecodeTile for each consumer warp of each KV split */
 } HopperParams;

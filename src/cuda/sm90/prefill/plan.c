@@ -25,6 +25,14 @@ typedef struct Pace {
  * that costs are fitted to have none. */
 static const double edge_time = 1.1;
 
+/* The share of the consumers' steps that they sit out. */
+static double idle_share(const Problem *p, const Variant *v) {
+    if (is_bf16x3(p) || v->key_warps > 1 || p->block_mask.dtype) return 0;
+    const Load all = rapt_estimate_load(p, v->rows, v->keys),
+               live = rapt_estimate_load(p, 64, v->keys);
+    return fmax(1 - 64 * live.tiles * live.mean / (v->rows * all.tiles * all.mean), 0);
+}
+
 /* A step is bound by its products, its softmax, the L2 cache or latency. */
 static Pace pace_of(const Costs *all, const Problem *p, const Variant *v) {
     const PipelineCosts *c = &all->hopper;
@@ -43,7 +51,7 @@ static Pace pace_of(const Costs *all, const Problem *p, const Variant *v) {
     const double extras =
         (has_score_mods(v) && !is_bf16x3(p)) + (v->features & FEATURE_PRECISE ? 1 : 0);
     return (Pace){fmax(fmax(products, softmax), fmax(loads, latency)) *
-                          (1 + extras * c->score_mods) +
+                          (1 + extras * c->score_mods) * (1 - c->sitting_out * idle_share(p, v)) +
                       (p->bias.dtype ? all->biased_score * scores : 0),
                   c->tile + v->rows * (c->row + c->value * v->v_width) + masking + dead_step};
 }
@@ -162,7 +170,7 @@ static rapt_status attend(void *argument, const Launch *launch, const Run *run) 
     TRY(rapt_encode_tensor_map(&params->q_map, &p->q,
                                (int32_t[]){p->batch, pack ? p->q_len : p->heads,
                                            pack ? p->heads * pack : p->q_len, qk_width},
-                               rows, params->streams && qk_width % 128 == 0));
+                               rows, params->is_query_bound && qk_width % 128 == 0));
     if (!pack)
         TRY(rapt_encode_output_map(&params->out_map, &p->out,
                                    (int32_t[]){p->batch, p->heads, p->q_len, p->v_width},
@@ -261,17 +269,23 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     params.copies_pages = has_tiny_pages(p) && counts_vectors(p, inputs[INPUT_K]) &&
                           counts_vectors(p, inputs[INPUT_V]);
     params.has_bias_map = rapt_make_bias_addressable(plan, r, &tiled->problem.bias);
-    params.streams = p->k_len <= v->keys && 2.0 * p->batch * p->heads * p->q_len * p->qk_width >
-                                                (double)r->device.cache_bytes;
+    const double cache_bytes = (double)r->device.cache_bytes;
+    params.streams = rapt_estimate_bytes(p) > 0.75 * cache_bytes;
+    params.is_query_bound =
+        p->k_len <= v->keys && 2.0 * p->batch * p->heads * p->q_len * p->qk_width > cache_bytes;
     rapt_schedule_forward(tiled, r, v);
     /* The heads of a token tend to be neighbours in memory. */
-    if (params.streams && p->q_len > v->rows) rapt_cut_into_l2_groups(tiled, tiled->problem.heads);
+    if (params.is_query_bound && p->q_len > v->rows)
+        rapt_cut_into_l2_groups(tiled, tiled->problem.heads);
     params.shares_processors = may_share_processors(plan, r, v);
     if (params.shares_processors) {
         schedule->counter = add_sharing(plan, r, v);
     } else {
         if (wants_counter(r, chosen))
             schedule->counter = arena_take(&plan->arena, sizeof *schedule->counter);
+        if (schedule->counter && !p->q_offsets.dtype && !params.is_query_bound &&
+            !tiled->packed_heads)
+            rapt_shrink_l2_groups(tiled, r->device.processors);
         rapt_add_block_masks(plan, tiled, r, v);
     }
 

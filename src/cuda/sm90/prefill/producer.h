@@ -42,10 +42,27 @@ DEVICE bool opens_work(Step step, uint32_t n) {
 DEVICE void announce_step(Shared *shared, uint32_t n, Step step) {
     enum { LEAD = RING - STAGES - 3 };
     if (n >= LEAD) barrier_wait(&shared->step_issued[(n - LEAD) % RING], (n - LEAD) / RING % 2);
-    if (lane_index() == 0) {
-        shared->steps[n % RING] = step;
-        barrier_arrive(&shared->step_ready[n % RING]);
+    if (lane_index() < VIEWS) shared->steps[n % RING][lane_index()] = step;
+    if (VIEWS > 1) sync_warp();
+    if (lane_index() == 0) barrier_arrive(&shared->step_ready[n % RING]);
+}
+
+/* The lane's. A consumer's rows may lie past the end or, if the tile has more rows than keys, all
+ * on one side of an edge. A dead step keeps STEP_EDGE, which ends the consumer's tight loop. */
+DEVICE Step view_of(const TiledParams *params, const WorkTile *work, Step step) {
+    if (VIEWS == 1 || lane_index() == 0) return step;
+    const int32_t row = 64 * (lane_index() - 1);
+    bool sees = result_row(params, work, row).real;
+    if (TILE_ROWS > TILE_KEYS && step.flags & STEP_EDGE) {
+        const int32_t first = work_row(work, row).position,
+                      last = work_row(work, row + 63).position;
+        const Range keys = visible_keys(&params->problem, &work->sequence, first, last);
+        sees &= step.first_key < keys.end && keys.begin - step.first_key < TILE_KEYS;
+        if (!has_edge(&params->problem, work, first, last, step.first_key))
+            step.flags &= ~STEP_EDGE;
     }
+    if (!sees) step.flags = (step.flags & (STEP_FIRST | STEP_LAST)) | STEP_EDGE;
+    return step;
 }
 
 /* The work tile after the last has this head. */
@@ -54,6 +71,15 @@ enum { NO_HEAD = -1 };
 DEVICE void announce_work(Shared *shared, uint32_t n) {
     if (n == 0) await_barriers();
     if (lane_index() == 0) barrier_arrive(&shared->work_ready[n % RING]);
+}
+
+/* The first work tile's queries end early, as if its sequence did. */
+DEVICE void lift_work(const Problem *p, WorkTile *work) {
+    const int32_t lift = count_lifted_rows(p, work->sequence.q_len, TILE_ROWS);
+    if (work->first_row)
+        work->first_row -= lift;
+    else
+        work->sequence.q_len = min_i32(work->sequence.q_len, TILE_ROWS - lift);
 }
 
 /* `through` is the lane's count of packed tiles. */
@@ -67,6 +93,7 @@ DEVICE void share_work(const TiledParams *params, uint32_t through, int32_t numb
         find_packed_work(params, through, number, work);
     else if (lane_index() == 0)
         find_work(params, number, work);
+    if (TILE_ROWS > 128 && lane_index() == 0) lift_work(&params->problem, work);
     if (lane_index() == 0) work->kv_split = kv_split;
     sync_warp();
 }
@@ -95,7 +122,8 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
                            !has_block_mask(&params->tiled);
         NO_UNROLL
         for (int32_t i = 0; i < KEY_WARPS; i++)
-            announce_step(shared, progress->steps++, i == swaps ? step : twin);
+            announce_step(shared, progress->steps++,
+                          view_of(&params->tiled, work, i == swaps ? step : twin));
         step = next;
     } while (step.flags & STEP_LIVE);
     progress->work_tiles++;
@@ -109,10 +137,11 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
         tiled->schedule.counter)
         pdl_wait();
     Progress progress = {0, 0, 0};
-    const uint32_t through = p->q_offsets.dtype ? count_packed_tiles(p) : 0;
+    if (p->q_offsets.dtype) shared->packed_tiles[lane_index()] = count_packed_tiles(p);
     const int32_t *counter = tiled->schedule.counter;
     const bool works = !counter || !params->shares_processors || block_index() < counter[1];
     while (works) {
+        const uint32_t through = p->q_offsets.dtype ? shared->packed_tiles[lane_index()] : 0;
         const int32_t number = counter && progress.work_tiles
                                    ? (int32_t)shuffle(progress.ticket, 0)
                                    : next_work(&tiled->schedule, (int32_t)progress.work_tiles);
@@ -150,7 +179,7 @@ DEVICE void produce_keys(const HopperParams *params, Shared *shared) {
     await_barriers();
     for (uint32_t n = 0, stops = 0; stops < KEY_WARPS; n++) {
         barrier_wait(&shared->step_ready[n % RING], n / RING % 2);
-        const Step step = shared->steps[n % RING];
+        const Step step = shared->steps[n % RING][0];
         if (opens_work(step, n)) work_number++;
         await_empty(&shared->k, n, STAGES);
         if (step.flags & STEP_STOP)
@@ -203,7 +232,7 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
     await_barriers();
     for (uint32_t n = 0;; n++) {
         barrier_wait(&shared->step_ready[n % RING], n / RING % 2);
-        const Step step = shared->steps[n % RING];
+        const Step step = shared->steps[n % RING][0];
         if (step.flags & STEP_STOP) return;
         if (opens_work(step, n)) work_number++;
         const WorkTile *work = &shared->work_tiles[work_number % RING];

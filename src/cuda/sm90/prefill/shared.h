@@ -27,7 +27,7 @@ enum {
     V_BYTES = V_SLABS * TILE_KEYS * ROW_BYTES,
     BIAS_BYTES = BIAS_SLABS * TILE_ROWS * ROW_BYTES,
     STEP_BYTES = K_BYTES + BIAS_BYTES + V_BYTES,
-    HALF_PAIRS = KEY_WARPS > 1 ? (2 + VALUE_COUNT / 2) * WARPGROUP : 1,
+    HALF_PAIRS = KEY_WARPS > 1 ? SUM_PAIRS(V_WIDTH) * WARPGROUP : 1,
     SLAB_BYTES = TILE_ROWS * ROW_BYTES,
 };
 
@@ -44,6 +44,11 @@ enum {
     STREAM_STAGES = BUILT_IN_MODS ? Q_STAGES + 1 : 1,
 };
 
+/* The loaders see a step as it is, and each consumer as it is for its own rows. With bf16x3 the
+ * registers are too few for sitting out, so a dead step is masked like any other. */
+enum { SITS_OUT = !BF16X3, VIEWS = SITS_OUT && KEY_WARPS == 1 ? 1 + CONSUMERS : 1 };
+DEVICE int32_t own_view(int32_t consumer) { return VIEWS > 1 ? 1 + consumer : 0; }
+
 typedef struct Shared {
     Vector q_tiles[Q_STAGES][Q_BYTES / sizeof(Vector)];
     Vector k_tiles[STAGES][(K_BYTES + BIAS_BYTES) / sizeof(Vector)]; /* K, then the bias */
@@ -53,8 +58,9 @@ typedef struct Shared {
     Pipe q, k, v, halves;
     Barrier work_ready[RING], step_ready[RING], step_issued[RING];
     Barrier padded_v_landed;
-    Step steps[RING];
+    Step steps[RING][VIEWS];
     WorkTile work_tiles[RING];
+    uint32_t packed_tiles[WARP]; /* see packed.h; warp 0 has no register to spare */
     uint32_t dropout_streams[STREAM_STAGES][BUILT_IN_MODS ? TILE_ROWS : 1];
 } Shared;
 
@@ -76,9 +82,5 @@ DEVICE void init_barriers(Shared *shared) {
     fence_async_proxy();
 }
 
-enum { BARRIER_SET_UP };
-
 /* Each warp does this once, before it uses a barrier. */
-DEVICE void await_barriers(void) {
-    named_barrier_sync(BARRIER_SET_UP, (CONSUMERS + 1) * WARPGROUP);
-}
+DEVICE void await_barriers(void) { sync_block_anywhere(); }

@@ -15,6 +15,7 @@ typedef struct Geometry {
     int32_t warps, strips, keys; /* of a block, and of its tiles */
     int32_t slices;              /* of V_WIDTH columns; a warp holds the sums of one */
     int32_t sharers;             /* of a strip's Q K^T in the forward pass: all its slices, or 1 */
+    int32_t key_warps;           /* of a strip of one slice, which take its steps in turns */
     int32_t band;                /* in vectors */
     int32_t row_splits, key_splits; /* a pair has a block for each of both */
 } Geometry;
@@ -23,8 +24,9 @@ typedef struct DirectParams {
     Problem problem;
     View overlay; /* the mask or the bias, if there is either, with strides in bytes */
     Geometry geometry;
-    Divisor group, kv_heads, pair_blocks, slices;
-    Range reach; /* of the keys that a query sees, from its position */
+    Divisor group, kv_heads, pair_blocks;
+    Divisor team; /* the warps of a strip or, in the backward pass, of 16 keys */
+    Range reach;  /* of the keys that a query sees, from its position */
     float scale;
 } DirectParams;
 
@@ -40,11 +42,21 @@ typedef struct Places {
     int32_t keys, scores, stats, seen, end;
 } Places;
 
-/* Q; one or two stages, with bands of K and V in turn; and, twice, each warp's partial scores. */
+/* Of all warps, for a step. */
+SHARED_INLINE int32_t count_score_vectors(const Geometry *g, int32_t step_keys) {
+    return g->warps * (WARP_ROWS * step_keys / 4);
+}
+
+/* Sharers pass their scores through a spent band of K, if they fit it. */
+SHARED_INLINE bool has_score_buffers(const Geometry *g, int32_t step_keys) {
+    return g->sharers > 1 && count_score_vectors(g, step_keys) > g->band;
+}
+
+/* Q; one or two stages, with bands of K and V in turn; and two buffers of partial scores. */
 SHARED_INLINE Places forward_places(const Geometry *g, int32_t k_len, int32_t step_keys) {
     Places at = {g->strips * g->band};
     at.scores = at.keys + (k_len > g->keys ? 2 : 1) * (g->keys >> 3) * g->band;
-    at.end = at.scores + (g->sharers > 1 ? 2 * g->warps * (WARP_ROWS * step_keys / 4) : 0);
+    at.end = at.scores + has_score_buffers(g, step_keys) * 2 * count_score_vectors(g, step_keys);
     return at;
 }
 

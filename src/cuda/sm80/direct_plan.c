@@ -17,6 +17,7 @@ Geometry rapt_start_geometry(const Problem *p, const Variant *v) {
     const int32_t width = max_i32(p->qk_width, p->v_width);
     const int64_t panels = ceil_div((int64_t)width * dtype_bytes(p->q.dtype), 128);
     return (Geometry){.slices = (int32_t)ceil_div(width, v->v_width),
+                      .key_warps = 1,
                       .band = (int32_t)panels * PANEL_VECTORS,
                       .row_splits = 1,
                       .key_splits = 1};
@@ -32,7 +33,7 @@ DirectParams rapt_direct_params(Plan *plan, const Request *r, const Geometry *g,
                            divisor_of(p->group),
                            divisor_of(p->kv_heads),
                            divisor_of(g->row_splits * g->key_splits),
-                           divisor_of(g->slices),
+                           divisor_of(g->slices * g->key_warps),
                            {clamp_to_i32(shift - p->left, -MOST_EXTENT, MOST_EXTENT),
                             clamp_to_i32(shift + p->right + 1, -MOST_EXTENT, MOST_EXTENT)},
                            (float)p->scale};
@@ -57,10 +58,10 @@ static double price(const Effort *prices, const Effort *e) {
            prices->stores * e->stores;
 }
 
-/* Other families skip the tiles that a long mask hides, as a causal one hides half. The masks that
- * costs are fitted to hide none. */
+/* Other families skip the tiles that a long mask may hide, where these still multiply Q by K. The
+ * masks that costs are fitted to hide none. */
 static double hidden_tile_factor(const Problem *p) {
-    return has_overlay(p) && min_i32(p->q_len, p->k_len) > 512 ? 1.5 : 1;
+    return has_overlay(p) && min_i32(p->q_len, p->k_len) > 512 ? 1.2 : 1;
 }
 
 /* A block's time is bound by what shares its multiprocessor, or by its own latencies. */

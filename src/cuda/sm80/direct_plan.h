@@ -36,6 +36,11 @@ static inline bool has_fast_tiles(const Problem *p) {
 static inline int32_t most_warps(const Variant *variant) { return variant->rows / WARP_ROWS; }
 static inline int32_t count_pair_rows(const Problem *p) { return p->q_len * p->group; }
 
+/* The fewest of at most `most` that share out the work as well. */
+static inline int32_t count_even_shares(int64_t work, int32_t most) {
+    return (int32_t)ceil_div(work, ceil_div(work, most));
+}
+
 /* On one multiprocessor. The system takes 1 KB of shared memory for each. */
 static inline int32_t count_resident_blocks(const Device *device, const Variant *v,
                                             const Geometry *g, int32_t shared_bytes) {

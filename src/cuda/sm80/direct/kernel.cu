@@ -1,14 +1,16 @@
 /* The forward pass for calls that are too small, too short or too wide for fixed tiles, in one
  * launch. A block takes a few strips of one pair, and streams their keys through two stages, or
  * holds them in one. A warp has one column slice of one strip. Where there are several slices,
- * their warps may each take a share of Q K^T, and then add up their scores at each step. */
+ * their warps may each take a share of Q K^T, and then add up their scores at each step. Where
+ * there is one, several warps may take a strip's steps in turns, and merge their sums at the end.
+ */
 #include "cuda/sm80/direct.h"
 
 /* What a warp works on, and has summed. */
 typedef struct Strip {
     Pair pair;
     Places at;
-    int32_t number, slice;
+    int32_t number, slice, turn;
     Row rows[2];
     Range plain; /* the keys that all its rows see, without an overlay */
     uint32_t steps;
@@ -16,13 +18,15 @@ typedef struct Strip {
     float values[VALUE_COUNT];
 } Strip;
 
-/* Every warp of a strip adds them in the same order, and so has the same weights. Steps take two
- * buffers in turn, which spares a second barrier. */
-DEVICE void join_scores(float *scores, Strip *s, const Geometry *g) {
+/* Every warp of a strip adds them in the same order, and so has the same weights. Steps that take
+ * two buffers in turn are spared a barrier. */
+DEVICE void join_scores(float *scores, Strip *s, const Geometry *g, Vector *k) {
     enum { QUADS = SCORE_COUNT / 4 };
-    FloatQuad *partials =
-        (FloatQuad *)shared_at(s->at.scores) + lane_index() +
-        ((int32_t)(s->steps++ % 2) * g->warps + s->number * g->slices) * QUADS * WARP;
+    if (has_score_buffers(g, TILE_KEYS))
+        k = shared_at(s->at.scores + (int32_t)(s->steps++ % 2) * count_score_vectors(g, TILE_KEYS));
+    else
+        sync_block();
+    FloatQuad *partials = (FloatQuad *)k + lane_index() + s->number * g->slices * QUADS * WARP;
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i += 4) {
         const FloatQuad quad = {{scores[i], scores[i + 1], scores[i + 2], scores[i + 3]}};
@@ -53,7 +57,7 @@ DEVICE void add_values(Strip *s, const DirectParams *params, const float *weight
 }
 
 /* `k` is the step's first band. */
-DEVICE void take_step(Strip *s, const DirectParams *params, const Vector *k, int32_t first_key) {
+DEVICE void take_step(Strip *s, const DirectParams *params, Vector *k, int32_t first_key) {
     const Problem *p = &params->problem;
     const Geometry *g = &params->geometry;
     uint32_t overlay[SCORE_COUNT] = {0};
@@ -63,7 +67,7 @@ DEVICE void take_step(Strip *s, const DirectParams *params, const Vector *k, int
     add_scores(scores, shared_at(s->number * g->band + share * SLICE_VECTORS),
                k + share * SLICE_VECTORS, 2 * g->band,
                g->sharers > 1 ? min_i32(p->qk_width - share * V_WIDTH, V_WIDTH) : p->qk_width);
-    if (g->sharers > 1) join_scores(scores, s, g);
+    if (g->sharers > 1) join_scores(scores, s, g, k);
     uint32_t seen = ~0U;
     if (first_key >= s->plain.begin && first_key + TILE_KEYS <= s->plain.end)
         scale_scores(scores, params->scale);
@@ -80,12 +84,29 @@ DEVICE void take_step(Strip *s, const DirectParams *params, const Vector *k, int
         add_values(s, params, scores, k, seen, quad_column());
 }
 
+/* Through all of shared memory. Returns whether this warp is the one that has the result. */
+DEVICE bool merge_turns(Strip *s, const Geometry *g, FloatPair *totals) {
+    enum { PAIRS = SUM_PAIRS(V_WIDTH) * WARP };
+    FloatPair *left =
+        (FloatPair *)shared_at(0) + s->number * (g->key_warps - 1) * PAIRS + lane_index();
+    sync_block();
+    if (s->turn) leave_sums(left + (s->turn - 1) * PAIRS, WARP, s->values, totals);
+    sync_block();
+    if (s->turn) return false;
+    NO_UNROLL
+    for (int32_t turn = 1; turn < g->key_warps; turn++, left += PAIRS)
+        merge_sums(s->values, totals, left, WARP, LOG2_E);
+    return true;
+}
+
 KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
     const Problem *p = &params.problem;
     const Geometry *g = &params.geometry;
-    const int32_t warp = uniform_warp(), number = (int32_t)quotient(warp, params.slices);
-    Strip s = {find_pair(&params), forward_places(g, p->k_len, TILE_KEYS), number,
-               warp - number * g->slices};
+    const int32_t warp = uniform_warp(), number = (int32_t)quotient(warp, params.team),
+                  member = warp - number * (int32_t)params.team.value,
+                  turn = g->slices > 1 ? 0 : member;
+    Strip s = {find_pair(&params), forward_places(g, p->k_len, TILE_KEYS), number, member - turn,
+               turn};
     s.totals = no_totals();
     const int32_t first_row = (g->row_splits - 1 - s.pair.block) * g->strips * WARP_ROWS,
                   own_row = first_row + s.number * WARP_ROWS; /* the longest tiles go first */
@@ -102,29 +123,33 @@ KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
                                                     : 0;
     const Row named = row_at(&params, &s.pair, own_row + named_row());
     begin_launch(false);
-    copy_strip_slice(shared_at(s.number * g->band), s.slice, &p->q, s.pair.batch, named,
-                     p->qk_width);
+    if (!turn)
+        copy_strip_slice(shared_at(s.number * g->band), s.slice, &p->q, s.pair.batch, named,
+                         p->qk_width);
 
     /* Each round starts to copy the stage from `next` on, and takes the one before it. */
-    const int32_t stage_vectors = (g->keys >> 3) * g->band;
+    const int32_t stage_vectors = (g->keys >> 3) * g->band, step_vectors = TILE_KEYS / 8 * g->band;
     NO_UNROLL
-    for (int32_t key = keys.begin, next = key, stage = 0;; next += g->keys, stage ^= 1) {
+    for (int32_t key = keys.begin + turn * TILE_KEYS, next = keys.begin, stage = 0;;
+         next += g->keys, stage ^= 1) {
         NO_UNROLL
-        for (int32_t n = s.number; (n >> 1) * 16 < min_i32(g->keys, keys.end - next);
-             n += g->strips)
+        for (int32_t n = g->slices > 1 ? number : warp;
+             (n >> 1) * 16 < min_i32(g->keys, keys.end - next); n += g->strips * g->key_warps)
             copy_key_slice(shared_at(s.at.keys + stage * stage_vectors), n, s.slice, &params,
                            &s.pair, next);
-        if (!s.slice) prefetch_overlay(&params, &s.pair, named, next);
-        const Vector *k = shared_at(s.at.keys + (stage ^ 1) * stage_vectors);
+        if (!member) prefetch_overlay(&params, &s.pair, named, next);
+        Vector *k = shared_at(s.at.keys + (stage ^ 1) * stage_vectors + turn * step_vectors);
         NO_UNROLL
-        for (; key < min_i32(next, own_end); key += TILE_KEYS, k += TILE_KEYS / 8 * g->band)
+        for (; key < min_i32(next, own_end);
+             key += g->key_warps * TILE_KEYS, k += g->key_warps * step_vectors)
             take_step(&s, &params, k, key);
         if (next >= keys.end && next > keys.begin) break;
         await_copies();
     }
+    FloatPair totals[2] = {row_total(&s.totals, 0), row_total(&s.totals, 1)};
+    if (g->key_warps > 1 && !merge_turns(&s, g, totals)) return;
     const Sequence sequence = whole_sequence(p, s.pair.batch);
     UNROLL
     for (int32_t row = 0; row < 2; row++)
-        store_row(p, &sequence, s.rows[row], s.slice * V_WIDTH, s.values, row,
-                  row_total(&s.totals, row), 1);
+        store_row(p, &sequence, s.rows[row], s.slice * V_WIDTH, s.values, row, totals[row], 1);
 }

@@ -7,7 +7,8 @@ static const Variant variants[] = {
 #include "cuda/sm80/direct/variants.h"
     {0}};
 
-enum { MOST_STRIPS = 8, MOST_KEYS = 1024 };
+enum { MOST_STRIPS = 8, MOST_KEY_WARPS = 8, MOST_KEYS = 1024 };
+static_assert(MOST_STRIPS * 3 * 3 <= MOST_OFFERS, "strips, key warps and stages");
 
 static const char *refusal(const Request *r) {
     if (has_fast_tiles(&r->problem) && r->problem.k_len > MOST_KEYS) return "there are many keys";
@@ -15,26 +16,48 @@ static const char *refusal(const Request *r) {
 }
 
 static int32_t shared_bytes(const Problem *p, const Variant *v, const Geometry *g) {
-    return forward_places(g, p->k_len, v->keys).end * (int32_t)sizeof(Vector);
+    const int32_t merged_pairs = g->strips * (g->key_warps - 1) * SUM_PAIRS(v->v_width) * WARP;
+    return max_i32(forward_places(g, p->k_len, v->keys).end * (int32_t)sizeof(Vector),
+                   merged_pairs * (int32_t)sizeof(FloatPair));
 }
 
-/* A stage has one step's keys, those of two, or all of a few. */
+/* A stage has all of a few keys, or two steps for each warp, or one. */
+static int32_t list_stages(const Request *r, const Variant *v, Geometry g, Geometry *list) {
+    const int32_t steps = (int32_t)ceil_div(r->problem.k_len, v->keys),
+                  own = (int32_t)ceil_div(steps, g.key_warps);
+    const int32_t stages[] = {steps <= 16 ? steps : 0, own > 4 ? 2 * g.key_warps : 0,
+                              own > 2 ? g.key_warps : 0};
+    int32_t count = 0;
+    g.warps = g.strips * g.slices * g.key_warps;
+    for (int32_t i = 0; i < 3; i++) {
+        g.keys = stages[i] * v->keys;
+        if (g.keys && shared_bytes(&r->problem, v, &g) <= r->device.shared_bytes) list[count++] = g;
+    }
+    return count;
+}
+
+/* Key warps are for multiprocessors that would have room to spare. */
 static int32_t list_geometries(const Request *r, const Variant *v, Geometry *list) {
     const Problem *p = &r->problem;
     const int32_t steps = (int32_t)ceil_div(p->k_len, v->keys),
                   strips = (int32_t)ceil_div(count_pair_rows(p), WARP_ROWS);
-    const int32_t stages[] = {steps <= 16 ? steps : 0, steps > 4 ? 2 : 0, steps > 2};
     Geometry g = rapt_start_geometry(p, v);
     /* Huge scores cancel in a backward pass only if both passes add them up in the same order. */
     g.sharers = p->features & FEATURE_LSE_REST ? 1 : g.slices;
     int32_t count = 0;
     for (g.strips = min_i32(MOST_STRIPS, most_warps(v) / g.slices); g.strips; g.strips--) {
-        g.row_splits = (strips + g.strips - 1) / g.strips;
-        g.strips = (strips + g.row_splits - 1) / g.row_splits; /* the fewest for so many blocks */
-        g.warps = g.strips * g.slices;
-        for (int32_t i = 0; i < 3; i++) {
-            g.keys = stages[i] * v->keys;
-            if (g.keys && shared_bytes(p, v, &g) <= r->device.shared_bytes) list[count++] = g;
+        g.strips = count_even_shares(strips, g.strips);
+        g.row_splits = (int32_t)ceil_div(strips, g.strips);
+        g.key_warps = 1;
+        count += list_stages(r, v, g, list + count);
+        const int64_t room =
+            most_warps(v) / (g.strips * ceil_div(count_blocks(p, &g), r->device.processors));
+        for (int32_t most = MOST_KEY_WARPS / 2; g.slices == 1 && most <= MOST_KEY_WARPS;
+             most *= 2) {
+            const int32_t key_warps = count_even_shares(steps, clamp_to_i32(room, 1, most));
+            if (key_warps == g.key_warps) continue;
+            g.key_warps = key_warps;
+            count += list_stages(r, v, g, list + count);
         }
     }
     return count;
@@ -55,6 +78,8 @@ static BlockEffort effort_of(const Problem *p, const Variant *v, const Geometry 
     const double qk = count_column_blocks(p->qk_width), both = qk + count_column_blocks(p->v_width),
                  own = fmin(both, v->v_width / 8.0),
                  repeated = g->sharers < g->slices ? qk - qk / g->slices : 0; /* by each warp */
+    const double most = ceil(seen.most / v->keys),
+                 own_pieces = g->key_warps > 1 ? ceil(most / g->key_warps) / most * pieces : pieces;
     const Effort all = {g->warps,
                         stages * g->warps,
                         strips * pieces * both + all_pieces * repeated,
@@ -62,16 +87,16 @@ static BlockEffort effort_of(const Problem *p, const Variant *v, const Geometry 
                         all_pieces * has_overlay(p),
                         joins * g->warps,
                         (g->strips / 2.0 + pieces) * both,
-                        strips * both / 2};
+                        strips * g->key_warps * both / 2};
     const Effort serial = {1,
                            stages,
-                           pieces * (own + repeated),
-                           pieces,
-                           pieces * has_overlay(p),
+                           own_pieces * (own + repeated),
+                           own_pieces,
+                           own_pieces * has_overlay(p),
                            joins,
-                           (0.5 + pieces / g->strips) * own,
-                           own / 2};
-    return (BlockEffort){all, serial, ceil(seen.most / v->keys) / steps, shared_bytes(p, v, g)};
+                           (0.5 + pieces / (g->strips * g->key_warps)) * own,
+                           g->key_warps * own / 2};
+    return (BlockEffort){all, serial, most / steps, shared_bytes(p, v, g)};
 }
 
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {

@@ -239,7 +239,7 @@ KERNEL(KERNEL_NAME, DirectBackwardParams, MOST_THREADS, 1) {
     const Geometry *g = &params.direct.geometry;
     Work w = {&params, find_pair(&params.direct), backward_places(g, ELEMENT_BYTES),
               uniform_warp()};
-    w.key_block = (int32_t)quotient(w.warp, params.direct.slices);
+    w.key_block = (int32_t)quotient(w.warp, params.direct.team);
     w.slice = w.warp - w.key_block * g->slices;
     w.key_split = (int32_t)quotient(w.pair.block, params.row_splits);
     w.row_split = w.pair.block - w.key_split * g->row_splits;

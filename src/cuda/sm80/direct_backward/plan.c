@@ -39,9 +39,8 @@ static double count_sum_bytes(const Request *r, const Geometry *g) {
            p->kv_heads * sizeof(float);
 }
 
-/* The fewest of at most `most` splits that share out the tiles as well. */
 static int32_t count_splits(int64_t tiles, int64_t most) {
-    return (int32_t)ceil_div(tiles, ceil_div(tiles, clamp_to_i32(most, 1, MOST_SPLITS)));
+    return count_even_shares(tiles, clamp_to_i32(most, 1, MOST_SPLITS));
 }
 
 /* No splits, or as many as fill the GPU: first of the keys, or first of the rows. */
@@ -73,8 +72,7 @@ static int32_t list_geometries(const Request *r, const Variant *v, Geometry *lis
     Geometry g = rapt_start_geometry(p, v);
     int32_t count = 0, most = most_warps(v) / g.slices;
     for (int32_t tilings = 0; most && tilings < KEY_TILINGS;) {
-        const int32_t own = (int32_t)ceil_div(key_blocks, ceil_div(key_blocks, most)),
-                      earlier = count;
+        const int32_t own = count_even_shares(key_blocks, most), earlier = count;
         g.keys = 16 * own;
         for (g.strips = 1;
              g.strips <= MOST_STRIPS && g.strips / 2 * WARP_ROWS < count_pair_rows(p) &&

@@ -147,6 +147,7 @@ static void estimate(const Request *r, bool may_split, Candidate *offer) {
         offer->time += (offer->splits > 1) * costs->split_start;
         return;
     }
+    if (offer->splits == 1 && count_legs(r, offer->variant) > 1) offer->time += costs->relay;
     const double bytes = (double)dq_accum_bytes(&r->problem, offer->variant);
     offer->time +=
         bytes * costs->dq_accum_byte +
@@ -242,15 +243,22 @@ void rapt_lay_out_backward(const Request *r, const Candidate *chosen, Plan *plan
     params->dq_accum = support.dq_accum;
     const int32_t count = list_passes(family, r, variant, passes), earlier = plan->launch_count;
     Request own = *r;
+    double tile_times[2] = {0};
     for (int32_t i = 0; i < count; i++) {
-        if (i) params[i] = params[0], params[i].runs_beside = true; /* with the same seen keys */
-        prepare_pass(plan, &own, passes[i],
-                     estimate_pass(family, r, passes[i], chosen->splits > 1).splits, &params[i],
-                     &support);
+        if (i) params[i] = params[0]; /* with the same seen keys */
+        const Estimate pass = estimate_pass(family, r, passes[i], chosen->splits > 1);
+        tile_times[i] = pass.time / ceil(pass.tiles / r->device.processors);
+        prepare_pass(plan, &own, passes[i], pass.splits, &params[i], &support);
         support.runs_beside = own.runs_beside = plan->launch_count > earlier;
     }
     rapt_add_preprocess(plan, &support);
-    for (int32_t i = 0; i < count; i++)
+    /* A pass with much shorter work tiles comes second, to fill the other's last round. One for
+     * d_bias may be a series of launches, each of which has to wait. */
+    const bool swaps = !r->gradients.d_bias.dtype && tile_times[1] > 2 * tile_times[0];
+    for (int32_t turn = 0; turn < count; turn++) {
+        const int32_t i = turn ^ swaps;
+        params[i].runs_beside = turn;
         family->add_pass(plan, r, passes[i], &params[i], support.counters + i);
+    }
     rapt_add_postprocess(plan, &support);
 }

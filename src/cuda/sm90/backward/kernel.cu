@@ -5,10 +5,6 @@
 /* Y's sums start from -delta, which takes reading it off the path between the products. */
 enum { STARTS_CENTRED = TRANSPOSED && !HAS_SLOPES };
 
-/* The registers hold one sum of a wide head, so each work tile is taken twice: for d_k, and then
- * for d_v, which needs no Y. */
-enum { SPLITS_SUMS = TRANSPOSED && QK_WIDTH > 128, HELD_SUMS = SPLITS_SUMS ? 1 : SUM_COUNT };
-
 /* A block of d_q goes into X, which is free by then, unless it is narrow enough to have registers
  * of its own. ptxas serialises the products if that one shares them. */
 enum { BLOCK_IS_X = BLOCK_COLUMNS == 64 };

@@ -12,6 +12,10 @@
 #include "cuda/sm90/backward/halves.h"
 #include "cuda/sm90/backward/relay.h"
 
+/* The registers hold one sum of a wide head, so each work tile is taken twice: for d_k, and then
+ * for d_v, which needs neither Y nor V. */
+enum { SPLITS_SUMS = TRANSPOSED && QK_WIDTH > 128, HELD_SUMS = SPLITS_SUMS ? 1 : SUM_COUNT };
+
 enum {
     SLABS = QK_WIDTH / SLAB_COLUMNS,
     RESIDENT_BYTES = 2 * SLABS * TILE_ROWS * ROW_BYTES,
@@ -30,7 +34,9 @@ enum {
      */
     FIRST_STAGES = RESIDENT_BYTES + 3 * STAGE_ROOM <= WHOLE_ROOM ? 3 : 2,
     SPARE = WHOLE_ROOM - RESIDENT_BYTES - FIRST_STAGES * STAGE_ROOM,
-    OUT_SLABS = SLABS * SLAB_BYTES <= SPARE ? SLABS : 0,
+    OUT_SLABS = SLABS * SLAB_BYTES <= SPARE ? SLABS
+                : SLABS > 2                 ? SPARE / SLAB_BYTES
+                                            : 0,
     RESIDENTS = OUT_SLABS * SLAB_BYTES + RESIDENT_BYTES <= SPARE ? 2 : 1,
     ROOM = WHOLE_ROOM - OUT_SLABS * SLAB_BYTES,
     FITTING_STAGES = (ROOM - RESIDENTS * RESIDENT_BYTES) / STAGE_ROOM,
@@ -72,12 +78,12 @@ typedef struct Progress {
 } Progress;
 
 DEVICE void load_residents(const GradientParams *params, Shared *shared, const WorkTile *work,
-                           uint32_t n) {
+                           uint32_t n, bool only_d_v) {
     const Problem *p = &params->tiled.problem;
     Barrier *full = &shared->resident.full[n % RESIDENTS];
     if (RESIDENTS == 1 && is_elected()) { /* a single one comes free only as it is needed */
         UNROLL
-        for (int32_t i = 0; i < 2; i++)
+        for (int32_t i = 0; i < 2 - only_d_v; i++)
             prefetch_slabs(SLABS, &params->maps[i], i ? &p->out : &p->q,
                            work->sequence.q_start + work->first_row, resident_head(work),
                            work->sequence.q_batch);
@@ -94,9 +100,9 @@ DEVICE void load_residents(const GradientParams *params, Shared *shared, const W
         shared->padded_rows[n % RESIDENTS][lane_index()] = padded;
     sync_warp();
     if (is_elected()) {
-        barrier_arrive_expecting(full, RESIDENT_BYTES);
+        barrier_arrive_expecting(full, RESIDENT_BYTES >> only_d_v);
         UNROLL
-        for (int32_t i = 0; i < 2; i++)
+        for (int32_t i = 0; i < 2 - only_d_v; i++)
             load_slabs(shared->residents[n % RESIDENTS][i], SLABS, TILE_ROWS, &params->maps[i],
                        i ? &p->out : &p->q, full, 0, work->sequence.q_start + work->first_row,
                        resident_head(work), work->sequence.q_batch, false);
@@ -173,10 +179,12 @@ DEVICE void issue_work(const GradientParams *params, Shared *shared, Progress *p
             if (!step.flags) continue;
             step.flags |= first | entry << STEP_ENTRY_SHIFT | column_slice << STEP_SLICE_SHIFT;
             if (first && RESIDENTS > 1)
-                load_residents(params, shared, work, progress->work_tiles++);
+                load_residents(params, shared, work, progress->work_tiles++,
+                               SPLITS_SUMS && column_slice);
             issue_step(params, shared, progress, work, step);
             if (first && RESIDENTS == 1)
-                load_residents(params, shared, work, progress->work_tiles++);
+                load_residents(params, shared, work, progress->work_tiles++,
+                               SPLITS_SUMS && column_slice);
             if (step.flags & STEP_LAST) prefetch_relay(params, work);
             first = 0;
             if (!walk.unvisited) break;

@@ -62,10 +62,13 @@ void barrier_arrive_expecting(Barrier *barrier, int32_t bytes) {
     update_barrier(barrier, 1, bytes);
 }
 
+bool barrier_test(Barrier *barrier, uint32_t parity) {
+    return fields_of(barrier)->phase_and_arrivals % 2 != parity;
+}
+
 void barrier_wait(Barrier *barrier, uint32_t parity) {
-    const BarrierFields *fields = fields_of(barrier);
-    while (fields->phase_and_arrivals % 2 == parity)
-        await_change(&fields->phase_and_arrivals, "an mbarrier");
+    while (!barrier_test(barrier, parity))
+        await_change(&fields_of(barrier)->phase_and_arrivals, "an mbarrier");
 }
 
 enum { BOX_COLUMNS = 64, BOX_ROW_BYTES = 128 };

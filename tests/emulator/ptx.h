@@ -109,6 +109,7 @@ DEVICE uint32_t convert_e4m3(uint16_t bytes) {
     return f16_from_float(float_from_e4m3(bytes & 0xff)) |
            (uint32_t)f16_from_float(float_from_e4m3(bytes >> 8)) << 16;
 }
+bool barrier_test(Barrier *barrier, uint32_t parity);
 void barrier_wait(Barrier *barrier, uint32_t parity);
 DEVICE void fence_async_proxy(void) {}
 DEVICE void publish_global(uint32_t *word, uint32_t count) { *word = count; }

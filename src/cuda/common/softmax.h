@@ -57,7 +57,6 @@ DEVICE Maxima find_maxima(const Totals *totals, const float *scores, float log2_
 /* For any scores. A maximum that is too large to fold into an offset is taken off them. */
 DEVICE Maxima settle_maxima(const Totals *totals, float *scores, float log2_unit) {
     Maxima m = find_maxima(totals, scores, log2_unit, false);
-    if (m.are_usual) return m;
     float excess[2];
     UNROLL
     for (int32_t row = 0; row < 2; row++) {

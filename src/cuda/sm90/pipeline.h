@@ -37,6 +37,10 @@ DEVICE void await_full(Pipe *pipe, uint32_t n, uint32_t stages) {
     barrier_wait(&pipe->full[n % stages], n / stages % 2);
 }
 
+DEVICE bool is_full(Pipe *pipe, uint32_t n, uint32_t stages) {
+    return barrier_test(&pipe->full[n % stages], n / stages % 2);
+}
+
 /* For a pipe whose nth use comes with a description of its step. */
 DEVICE Step await_step(Pipe *pipe, uint32_t stages, const Step *described, uint32_t n) {
     await_full(pipe, n, stages);

@@ -59,6 +59,17 @@ DEVICE void barrier_wait(Barrier *barrier, uint32_t parity) {
 #endif
 }
 
+/* Whether barrier_wait would return at once. If so, it has the same effect. */
+DEVICE bool barrier_test(Barrier *barrier, uint32_t parity) {
+    uint32_t has_ended;
+    asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 "
+                 "%0, 1, 0, p; }"
+                 : "=r"(has_ended)
+                 : "r"(shared_address(barrier)), "r"(parity)
+                 : "memory");
+    return has_ended;
+}
+
 /* Starts to copy a word as copy_async does a vector. */
 DEVICE void copy_word_async(void *destination, const void *source, bool present) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(destination)),

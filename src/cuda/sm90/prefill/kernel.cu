@@ -25,11 +25,11 @@
 #include "cuda/sm90/prefill/producer.h"
 #include "cuda/sm90/prefill/products.h"
 
-/* With stages to spare, a consumer waits for its next tiles while its products run. */
-enum { WAITS_EARLY = STAGES / KEY_WARPS > 2 };
-
 /* Q stays in registers where there are enough, and where shared memory's reads are what limits. */
 enum { HOLDS_Q = !SCORE_MODS && (KEY_WARPS > 1 || (CONSUMERS == 2 && QK_WIDTH == 128)) };
+
+/* Two consumers of wide, plain tiles wait for the tensor cores anyway. */
+enum { PEEKS = SCORE_MODS || TILE_ROWS != 128 || QK_WIDTH < 128 };
 
 /* A dead step's Q K^T is multiplied in vain where that is cheaper than a branch. */
 enum { SKIPS_DEAD_SCORES = QK_WIDTH > 128 };
@@ -42,7 +42,7 @@ typedef struct Consumer {
     uint32_t work_number, step_number;
     Totals totals;
     Maxima maxima;
-    Step step, next; /* `next` only if WAITS_EARLY */
+    Step step;
     bool was_first;  /* of the step whose P V is under way */
     bool has_logits; /* the step's score mods are applied, and it needs no mask */
     float scores[SCORE_COUNT], values[VALUE_COUNT];
@@ -55,21 +55,36 @@ DEVICE bool sits_out(Step step) {
     return SITS_OUT ? !(step.flags & STEP_LIVE) : step.flags & STEP_STOP;
 }
 
-DEVICE Step await_keys(const Consumer *c, Shared *shared, uint32_t n) {
-    return await_step(&shared->k, STAGES, &shared->steps[n % RING][own_view(c->index)], n);
+DEVICE const Step *own_step(const Consumer *c, const Shared *shared, uint32_t n) {
+    return &shared->steps[n % RING][own_view(c->index)];
 }
 
-DEVICE void wait_early(Consumer *c, Shared *shared) {
-    if (!WAITS_EARLY || c->step.flags & STEP_STOP) return;
-    c->next = await_keys(c, shared, c->step_number + KEY_WARPS);
-    await_full(&shared->v, c->step_number, STAGES);
+/* Shared memory answers slowly while products run. A look ahead that does not wait needs no branch,
+ * and so hides among the exponentials. */
+typedef struct Peek {
+    bool has_landed; /* this step's V and the next one's K; else `next` may be anything */
+    Step next;
+} Peek;
+
+DEVICE Peek peek(const Consumer *c, Shared *shared) {
+    const uint32_t n = c->step_number + KEY_WARPS;
+    const bool has_v = PEEKS && is_full(&shared->v, c->step_number, STAGES),
+               has_k = PEEKS && is_full(&shared->k, n, STAGES);
+    const Peek seen = {has_v && has_k, *own_step(c, shared, n)};
+    return seen;
 }
 
 /* Moves on to the next step, once this one's V has landed. */
-DEVICE void advance(Consumer *c, Shared *shared) {
-    if (!WAITS_EARLY) await_full(&shared->v, c->step_number, STAGES);
-    c->step_number += KEY_WARPS;
-    c->step = WAITS_EARLY ? c->next : await_keys(c, shared, c->step_number);
+DEVICE void advance(Consumer *c, Shared *shared, Peek seen) {
+    const uint32_t n = c->step_number + KEY_WARPS;
+    c->step = seen.next;
+    if (!seen.has_landed) {
+        await_full(&shared->v, c->step_number, STAGES);
+        await_full(&shared->k, n, STAGES);
+        c->step = *own_step(c, shared, n);
+    }
+    c->step.flags = shuffle(c->step.flags, 0); /* as in await_step */
+    c->step_number = n;
 }
 
 DEVICE void await_queries(Consumer *c, Shared *shared) {
@@ -95,7 +110,7 @@ DEVICE bool has_staged_bias(const HopperParams *params, Step step) {
     return BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
 }
 
-/* Follows the wait for Q K^T. */
+/* Follows the wait for Q K^T, if that was started. */
 DEVICE void release_keys(const Consumer *c, const HopperParams *params, Shared *shared) {
     if (!has_staged_bias(params, c->step)) release(&shared->k, c->step_number, STAGES);
     if (c->step.flags & (HOLDS_Q ? STEP_FIRST : STEP_LAST))
@@ -122,7 +137,6 @@ DEVICE void start_values(Consumer *c, const Shared *shared) {
 DEVICE void multiply(Consumer *c, const HopperParams *params, Shared *shared) {
     start_scores(c, shared);
     start_values(c, shared);
-    wait_early(c, shared);
     wgmma_wait(1);
     pin_registers(c->scores, SCORE_COUNT);
     release_keys(c, params, shared);
@@ -214,12 +228,13 @@ DEVICE void drop_weights(Consumer *c, const HopperParams *params, const Shared *
 DEVICE bool take_steps(Consumer *c, const HopperParams *params, Shared *shared) {
     const TiledParams *tiled = &params->tiled;
     for (;;) {
+        const Peek seen = peek(c, shared);
         weigh_scores(c->scores, c->values, &c->totals, c->maxima, tiled->scaling.log2_unit);
         if (BUILT_IN_MODS && tiled->problem.dropout_threshold) drop_weights(c, params, shared);
         pack_weights(c->weights, c->scores);
         pin_registers(c->values, VALUE_COUNT);
         c->was_first = c->step.flags & (STEP_FIRST | STEP_STARTS_SUMS);
-        advance(c, shared);
+        advance(c, shared, seen);
         await_queries(c, shared);
         if (SKIPS_DEAD_SCORES && sits_out(c->step)) return false;
         multiply(c, params, shared);
@@ -232,16 +247,9 @@ DEVICE bool take_steps(Consumer *c, const HopperParams *params, Shared *shared) 
     }
 }
 
-/* In place of a dead step's Q K^T. */
-DEVICE void pass_keys(Consumer *c, const HopperParams *params, Shared *shared) {
-    release_keys(c, params, shared);
-    wait_early(c, shared);
-}
-
 /* Up to the next step that the consumer sits out, with the last P V left running. */
 DEVICE void take_live_steps(Consumer *c, const HopperParams *params, Shared *shared) {
     start_scores(c, shared);
-    wait_early(c, shared);
     wgmma_wait(0);
     pin_registers(c->scores, SCORE_COUNT);
     release_keys(c, params, shared);
@@ -252,17 +260,17 @@ DEVICE void take_live_steps(Consumer *c, const HopperParams *params, Shared *sha
     while (take_steps(c, params, shared));
     if (!SKIPS_DEAD_SCORES) return;
     start_values(c, shared);
-    pass_keys(c, params, shared);
+    release_keys(c, params, shared);
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {
     Consumer c = {index, UINT32_MAX, KEY_WARPS > 1 ? (uint32_t)index : 0, no_totals()};
-    c.step = await_keys(&c, shared, c.step_number);
+    c.step = await_step(&shared->k, STAGES, own_step(&c, shared, c.step_number), c.step_number);
     if (c.step.flags & STEP_STOP) return;
-    for (;; advance(&c, shared)) {
+    for (;; advance(&c, shared, peek(&c, shared))) {
         await_queries(&c, shared);
         if (SITS_OUT && sits_out(c.step))
-            pass_keys(&c, params, shared);
+            release_keys(&c, params, shared);
         else
             take_live_steps(&c, params, shared);
         end_previous(&c, params, shared, c.step.flags & (STEP_FIRST | STEP_STOP));

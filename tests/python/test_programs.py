@@ -16,6 +16,7 @@ from rapt.bench import __main__ as bench
 from rapt.bench import _real_work
 from rapt.bench._inputs import count_flops, make_inputs
 from rapt.bench._measure import measure
+from rapt.bench._timing import median_seconds
 
 ROOT = Path(__file__).parents[2]
 PAGES = [
@@ -116,6 +117,14 @@ def test_bench_shapes_the_scores():
 def test_bench_on_a_shared_card(gpu):
     case = next(case for case in _real_work.shared() if case.clock == "shared")
     assert errors_of(replace(case, queries=1024, keys=1024), gpu)["rapt"] < 1e-2
+
+
+def test_bench_is_not_misled_by_a_clock_that_drops():
+    """It drops between the two samples of the middle round, after one each to warm up."""
+    slowness = iter([1.0] * (2 + 9) + [1.07] * 9)
+    samplers = {name: lambda: (next(slowness), 1) for name in ("one", "other")}
+    seconds = median_seconds(samplers, "synced", rounds=9)
+    assert seconds["one"] == pytest.approx(seconds["other"]) and 1 <= seconds["one"] <= 1.07
 
 
 def test_bench_draws_by_its_seed():

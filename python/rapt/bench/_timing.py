@@ -15,6 +15,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle, islice
+from operator import truediv
 
 import torch
 
@@ -96,7 +97,11 @@ def make_sampler(calls: Sequence[Call], device: str, clock: str) -> Sampler:
 
 
 def median_seconds(samplers: dict[str, Sampler], clock: str, rounds: int) -> dict[str, float]:
-    """Each round takes the contenders in a new order."""
+    """Each round takes the contenders in a new order.
+
+    A GPU may lower its clock by 7% half way, and two plain medians could then come from either side.
+    So each sample is taken relative to its round.
+    """
     shuffle = random.Random(0).shuffle
     lengths = {name: sample()[0] for name, sample in samplers.items() if clock != "sustained"}
     samples: dict[str, list[float]] = {name: [] for name in samplers}
@@ -108,4 +113,8 @@ def median_seconds(samplers: dict[str, Sampler], clock: str, rounds: int) -> dic
                 time.sleep(min(_REST * lengths[name], 0.1))
             seconds, calls = samplers[name]()
             samples[name].append(seconds / calls)
-    return {name: statistics.median(times) for name, times in samples.items()}
+    paces = [statistics.geometric_mean(times) for times in zip(*samples.values(), strict=True)]
+    return {
+        name: statistics.median(map(truediv, times, paces)) * statistics.median(paces)
+        for name, times in samples.items()
+    }

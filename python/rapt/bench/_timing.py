@@ -99,7 +99,7 @@ def make_sampler(calls: Sequence[Call], device: str, clock: str) -> Sampler:
 def median_seconds(samplers: dict[str, Sampler], clock: str, rounds: int) -> dict[str, float]:
     """Each round takes the contenders in a new order.
 
-    A GPU may lower its clock by 7% half way, and two plain medians could then come from either side.
+    A GPU may lower its clock by 7% half way, and plain medians could then come from either side.
     So each sample is taken relative to its round.
     """
     shuffle = random.Random(0).shuffle

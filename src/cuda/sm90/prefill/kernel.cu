@@ -90,9 +90,10 @@ DEVICE void advance(Consumer *c, Shared *shared, Peek seen) {
 DEVICE void await_queries(Consumer *c, Shared *shared) {
     if (!(c->step.flags & STEP_FIRST)) return;
     await_full(&shared->q, ++c->work_number, Q_STAGES);
+    if (!HOLDS_Q) return;
     const uint32_t first_row = (uint32_t)opaque(warp_row());
     UNROLL
-    for (int32_t i = 0; HOLDS_Q && i < QK_WIDTH / 16; i++)
+    for (int32_t i = 0; i < QK_WIDTH / 16; i++)
         load_matrices(c->q + 4 * i, shared->q_tiles[c->work_number % Q_STAGES] +
                                         matrix_index(TILE_ROWS, first_row, i));
 }

@@ -89,10 +89,11 @@ static Case case_for(const Variant *v) {
  * last query, and tall tiles are lifted by all of their consumers but one, or by one alone. */
 static Case with_idle_consumers(Case c, const Variant *v) {
     const int32_t first = v->rows + 13, both = first + 2 * v->rows - 70;
-    c.q_len = both, c.k_len = both + 10, c.heads = 1, c.sequences = 2;
+    c.q_len = both, c.k_len = both + 10, c.heads = c.kv_heads = 3, c.sequences = 2;
     c.q_offsets[1] = first, c.k_offsets[1] = first + 50;
     c.q_offsets[2] = c.q_len, c.k_offsets[2] = c.k_len;
     c.left_span = 40;
+    c.data = NAN_IN_QUERY; /* which must not reach a later work tile's sums */
     c.mask.pattern = ABSENT;
     return c;
 }
@@ -101,6 +102,19 @@ static bool check_forced(const Case *c) {
     launches = 0;
     check_case(c);
     return EXPECT(launches == 2, "%s was not launched", forced->name);
+}
+
+/* A direct kernel's last geometry has key warps if a head is one slice. They hold few keys, and
+ * stream many. */
+static void check_shared_work(Case c, const Family *family) {
+    if (family->backend == RAPT_BACKEND_HOPPER) {
+        c = with_idle_consumers(c, forced);
+        check_forced(&c);
+    } else if (family->is_auxiliary && family->backend == RAPT_BACKEND_MMA) {
+        c.q_len = 21, c.width = 24, c.v_width = 32;
+        for (c.k_len = 150; c.k_len < 1000; c.k_len += 550)
+            check_forced(&c);
+    }
 }
 
 int main(int count, char **words) {
@@ -118,9 +132,7 @@ int main(int count, char **words) {
             if (strstr(forced->name, "direct"))
                 narrow_to_direct(&c), c.q_len = 45, c.k_len = 71, c.width = 168, c.v_width = 200;
             checked += check_forced(&c);
-            if ((*family)->backend != RAPT_BACKEND_HOPPER || forced->pass != PASS_FORWARD) continue;
-            c = with_idle_consumers(c, forced);
-            check_forced(&c);
+            if (forced->pass == PASS_FORWARD) check_shared_work(c, *family);
         }
     }
     printf("%d variants checked, %d failures\n", checked, failure_count);

@@ -120,6 +120,8 @@ static void check_choices(void) {
            "an invariant call takes %lu bytes", bytes);
     a = args_of((Shape){4, 32, 8, 1, 8192, 128, RAPT_BFLOAT16});
     expect_words(&a, NULL, "launch: combine");
+    a = args_of((Shape){64, 16, 2, 1, 1024, 128, RAPT_FLOAT16});
+    expect_words(&a, NULL, "backend: decode");
     a = args_of((Shape){4, 16, 16, 4096, 4096, 128, RAPT_BFLOAT16});
     a.lse = (rapt_tensor){NULL, RAPT_FLOAT32, 3, {4, 16, 4096}, {16 << 12, 4096, 1}};
     const rapt_gradient_args gradients = {sizeof gradients, true, a.out, .d_q = a.q, a.k, a.v};

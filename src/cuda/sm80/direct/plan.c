@@ -99,6 +99,12 @@ static BlockEffort effort_of(const Problem *p, const Variant *v, const Geometry 
     return (BlockEffort){all, serial, most / steps, shared_bytes(p, v, g)};
 }
 
+/* One strip's warps stream many keys more slowly than the costs say, and than decoding does. */
+static double streaming_factor(const Problem *p) {
+    return has_fast_tiles(p) && count_pair_rows(p) <= WARP_ROWS && p->k_len > MOST_KEYS / 2 ? 1.15
+                                                                                            : 1;
+}
+
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const Problem *p = &r->problem;
     const DirectCosts *costs = &r->device.costs->direct[p->q.dtype == RAPT_FLOAT32];
@@ -107,8 +113,8 @@ static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     const int32_t count = list_geometries(r, v, list);
     for (int32_t i = 0; i < count; i++) {
         const BlockEffort effort = effort_of(p, v, &list[i], seen);
-        offers[i] =
-            (Candidate){offers->family, v, 1, rapt_direct_time(costs, r, v, &list[i], &effort), i};
+        const double time = rapt_direct_time(costs, r, v, &list[i], &effort);
+        offers[i] = (Candidate){offers->family, v, 1, streaming_factor(p) * time, i};
     }
     return count;
 }

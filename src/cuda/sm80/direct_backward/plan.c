@@ -11,7 +11,7 @@ static const Variant variants[] = {
 enum { MOST_STRIPS = 8, KEY_TILINGS = 3, MOST_SPLITS = 64 };
 static_assert(KEY_TILINGS * 4 * 2 * 3 <= MOST_OFFERS, "tilings, strips, warps and splits");
 
-enum { LONGEST_SHORT_SIDE = 512, MOST_SUM_BYTES = 128 << 20 };
+enum { LONGEST_SHORT_SIDE = 512, MOST_SUM_BYTES = 256 << 20 };
 
 static const char *refusal(const Request *r) {
     const Problem *p = &r->problem;
@@ -31,16 +31,35 @@ static bool sums_d_q_apart(const Request *r, const Geometry *g) {
            (r->problem.k_len > g->keys && r->gradients.d_q.dtype != RAPT_FLOAT32);
 }
 
+/* Of one split of one pair. */
+static double count_d_q_sums(const Problem *p) { return (double)count_pair_rows(p) * p->qk_width; }
+static double count_d_kv_sums(const Problem *p) {
+    return (double)p->k_len * (p->qk_width + p->v_width);
+}
+
 static double count_sum_bytes(const Request *r, const Geometry *g) {
     const Problem *p = &r->problem;
-    const double of_queries = (double)count_pair_rows(p) * p->qk_width * g->key_splits,
-                 of_keys = (double)p->k_len * (p->qk_width + p->v_width) * g->row_splits;
-    return (sums_d_q_apart(r, g) * of_queries + (g->row_splits > 1) * of_keys) * p->batch *
-           p->kv_heads * sizeof(float);
+    return (sums_d_q_apart(r, g) * g->key_splits * count_d_q_sums(p) +
+            (g->row_splits > 1) * g->row_splits * count_d_kv_sums(p)) *
+           p->batch * p->kv_heads * sizeof(float);
 }
 
 static int32_t count_splits(int64_t tiles, int64_t most) {
     return count_even_shares(tiles, clamp_to_i32(most, 1, MOST_SPLITS));
+}
+
+/* As many splits as have `room` and fit the memory, in the proportion that takes the least. */
+static Geometry split_thriftily(const Request *r, Geometry g, int64_t key_tiles, int64_t row_tiles,
+                                int64_t room) {
+    const Problem *p = &r->problem;
+    const double of_queries = count_d_q_sums(p), of_keys = count_d_kv_sums(p),
+                 most = (double)MOST_SUM_BYTES / sizeof(float) / p->batch / p->kv_heads;
+    const double rows = fmin(sqrt((double)room * of_queries / of_keys), most / 2 / of_keys);
+    g.row_splits = count_splits(row_tiles, min_i64(llround(rows), room));
+    g.key_splits =
+        count_splits(key_tiles, min_i64(room / g.row_splits,
+                                        (int64_t)((most - g.row_splits * of_keys) / of_queries)));
+    return g;
 }
 
 /* No splits, or as many as fill the GPU: first of the keys, or first of the rows. */
@@ -56,6 +75,8 @@ static int32_t list_splits(const Request *r, const Variant *v, Geometry g, Geome
     ways[1].row_splits = count_splits(row_tiles, room / ways[1].key_splits);
     ways[2].row_splits = count_splits(row_tiles, room);
     ways[2].key_splits = count_splits(key_tiles, room / ways[2].row_splits);
+    if (fmin(count_sum_bytes(r, &ways[1]), count_sum_bytes(r, &ways[2])) > MOST_SUM_BYTES)
+        ways[1] = split_thriftily(r, g, key_tiles, row_tiles, room);
     int32_t count = 0;
     for (int32_t i = 0; i < 3; i++)
         if ((!i || memcmp(&ways[i], &ways[i - 1], sizeof g) != 0) &&

@@ -53,6 +53,16 @@ DEVICE Range keys_of_tile(const DirectParams *params, const Pair *pair, int32_t 
                         row_at(params, pair, first_row + strips * WARP_ROWS - 1));
 }
 
+/* Those that the bounds let every row of a strip see. */
+DEVICE Range common_keys(const DirectParams *params, const Pair *pair, int32_t first_row) {
+    return keys_of_rows(params, row_at(params, pair, first_row + WARP_ROWS - 1),
+                        row_at(params, pair, first_row));
+}
+
+DEVICE bool covers_step(Range keys, int32_t first_key) {
+    return first_key >= keys.begin && first_key + TILE_KEYS <= keys.end;
+}
+
 /* ---- Copies. A warp takes one column slice of a band, four rows at a time. ---- */
 
 enum { COPIED_ROWS = WARP / ROW_VECTORS };
@@ -131,51 +141,101 @@ DEVICE void prefetch_overlay(const DirectParams *params, const Pair *pair, Row n
         prefetch_line(row + min_i32(i, last));
 }
 
-/* Only starts the loads, as make_logits is the first to use their bits. `rows` are the thread's. */
-DEVICE void read_overlay(uint32_t *bits, const DirectParams *params, const Pair *pair,
-                         const Row *rows, int32_t first_key) {
-    const View *overlay = &params->overlay;
-    const int32_t key = first_key + quad_column(), keys = params->problem.k_len - key;
-    if (!overlay->dtype) return;
-    const int64_t stride = opaque(overlay->stride[COLUMN]), leap = 7 * stride;
-    const char *next[2] = {overlay_at(params, pair, rows[0], key),
-                           overlay_at(params, pair, rows[1], key)};
-#define READ_EACH(Type)                                                    \
-    UNROLL                                                                 \
-    for (int32_t i = 0; i < SCORE_COUNT; i++) {                            \
-        if (column_of(i) < keys) bits[i] = *(const Type *)next[row_of(i)]; \
-        next[row_of(i)] += i % 2 ? leap : stride;                          \
+/* `next` has each row's first element. A load takes `bytes`, which are those of `count` keys. */
+DEVICE void read_elements(uint32_t *bits, const char **next, int32_t keys, int64_t stride,
+                          int32_t bytes, int32_t count) {
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        const char *own = next[row_of(i)];
+        if (i % count == 0 && column_of(i) < keys)
+            bits[i] = bytes == 1   ? *(const uint8_t *)own
+                      : bytes == 2 ? *(const uint16_t *)own
+                                   : *(const uint32_t *)own;
+        next[row_of(i)] += i % 2 ? 7 * stride : stride;
     }
-    if (overlay->dtype == RAPT_BOOL) {
-        READ_EACH(uint8_t)
-    } else if (ELEMENT_BYTES == 4 || overlay->dtype == RAPT_FLOAT32) {
-        READ_EACH(uint32_t)
-    } else {
-        READ_EACH(uint16_t)
-    }
-#undef READ_EACH
 }
 
-/* Turns products into logits. Returns a bit for each key that some row of the strip sees. */
-DEVICE uint32_t make_logits(float *scores, uint32_t *bits, const DirectParams *params,
-                            const Row *rows, int32_t first_key) {
-    const int32_t dtype = params->overlay.dtype;
-    uint32_t visible[2] = {0, 0};
-    if (!dtype || dtype == RAPT_BOOL) {
-        scale_scores(scores, params->scale);
-        UNROLL
-        for (int32_t i = 0; dtype && i < SCORE_COUNT; i++)
-            if (bits[i]) visible[row_of(i)] |= 1U << column_of(i);
-    } else {
-        UNROLL
-        for (int32_t i = 0; ELEMENT_BYTES == 2 && dtype != RAPT_FLOAT32 && i < SCORE_COUNT; i++)
-            bits[i] = bits_of_float(float_from_element((Element)bits[i]));
-        UNROLL
-        for (int32_t i = 0; i < SCORE_COUNT; i++) {
-            scores[i] = fmaf(scores[i], params->scale, float_from_bits(bits[i]));
-            if (float_from_bits(bits[i]) != -INFINITY) visible[row_of(i)] |= 1U << column_of(i);
-        }
+/* A constant stride spares all additions. */
+DEVICE void read_singly(uint32_t *bits, const char **next, int32_t keys, int64_t stride,
+                        int32_t bytes) {
+    if (stride == bytes)
+        read_elements(bits, next, keys, bytes, bytes, 1);
+    else
+        read_elements(bits, next, keys, opaque(stride), bytes, 1);
+}
+
+/* Where the thread's first elements lie, in each of its rows. */
+DEVICE void locate_overlay(const char **starts, const DirectParams *params, const Pair *pair,
+                           const Row *rows) {
+    UNROLL
+    for (int32_t row = 0; row < 2; row++)
+        starts[row] = overlay_at(params, pair, rows[row], quad_column());
+}
+
+/* Only starts the loads, as make_logits is the first to use their bits. The word of an even key may
+ * also get its neighbour's 16 bits. */
+DEVICE void read_overlay(uint32_t *bits, const DirectParams *params, const char *const *starts,
+                         int32_t first_key) {
+    const View *overlay = &params->overlay;
+    if (!overlay->dtype) return;
+    const int32_t keys = params->problem.k_len - first_key - quad_column();
+    const int64_t stride = overlay->stride[COLUMN];
+    const char *next[2] = {starts[0] + first_key * stride, starts[1] + first_key * stride};
+    if (overlay->dtype == RAPT_BOOL)
+        read_singly(bits, next, keys, stride, 1);
+    else if (ELEMENT_BYTES == 4 || overlay->dtype == RAPT_FLOAT32)
+        read_singly(bits, next, keys, stride, 4);
+    else if (stride != 2 || warp_any(keys % 2 || ((uintptr_t)next[0] | (uintptr_t)next[1]) % 4))
+        read_singly(bits, next, keys, stride, 2);
+    else
+        read_elements(bits, next, keys, 2, 4, 2);
+}
+
+/* Leaves a bias's floats in `bits`. Returns whether that may hide any score. */
+DEVICE bool add_overlay_bias(float *scores, uint32_t *bits, const DirectParams *params) {
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i += 2) {
+        if (ELEMENT_BYTES == 4 || params->overlay.dtype == RAPT_FLOAT32) break;
+        const uint32_t pair = bits[i] + (bits[i + 1] << 16);
+        bits[i] = bits_of_float(float_from_element((Element)pair));
+        bits[i + 1] = bits_of_float(float_from_element((Element)(pair >> 16)));
     }
+    uint32_t lowest = 0; /* only NaN's bits exceed those of -inf */
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++) {
+        scores[i] = fmaf(scores[i], params->scale, float_from_bits(bits[i]));
+        lowest = bits[i] > lowest ? bits[i] : lowest;
+    }
+    return lowest >= bits_of_float(-INFINITY);
+}
+
+DEVICE bool has_zero(const uint32_t *bits) {
+    uint32_t least = 1;
+    UNROLL
+    for (int32_t i = 0; i < SCORE_COUNT; i++)
+        least = bits[i] < least ? bits[i] : least;
+    return !least;
+}
+
+/* Turns products into logits. Returns a bit for each key that some row of the strip sees. The
+ * bounds let all its rows see the `common` keys. */
+DEVICE uint32_t make_logits(float *scores, uint32_t *bits, const DirectParams *params,
+                            const Row *rows, Range common, int32_t first_key) {
+    const int32_t dtype = params->overlay.dtype;
+    const bool is_bias = dtype && dtype != RAPT_BOOL;
+    bool may_hide = !covers_step(common, first_key);
+    if (is_bias)
+        may_hide |= add_overlay_bias(scores, bits, params);
+    else
+        scale_scores(scores, params->scale);
+    if (dtype == RAPT_BOOL) may_hide |= has_zero(bits);
+    if (!warp_any(may_hide)) return ~0U;
+
+    const uint32_t hidden = is_bias ? bits_of_float(-INFINITY) : 0;
+    uint32_t visible[2] = {0, 0};
+    UNROLL
+    for (int32_t i = 0; dtype && i < SCORE_COUNT; i++)
+        if (bits[i] != hidden) visible[row_of(i)] |= 1U << column_of(i);
     const uint32_t own_keys = 0x03030303 & low_bits(TILE_KEYS);
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
@@ -184,7 +244,6 @@ DEVICE uint32_t make_logits(float *scores, uint32_t *bits, const DirectParams *p
         set_visibility(&in_reach, keys.begin - first_key, keys.end - first_key);
         visible[row] = rows[row].real ? in_reach & (dtype ? visible[row] : own_keys) : 0;
     }
-    if (!warp_any((visible[0] & visible[1]) != own_keys)) return ~0U;
     hide_scores(scores, 0, &visible[0]);
     hide_scores(scores, 1, &visible[1]);
     return warp_or((visible[0] | visible[1]) << quad_column());

@@ -12,7 +12,8 @@ typedef struct Strip {
     Places at;
     int32_t number, slice, turn;
     Row rows[2];
-    Range plain; /* the keys that all its rows see, without an overlay */
+    const char *overlay_starts[2];
+    Range common;
     uint32_t steps;
     Totals totals;
     float values[VALUE_COUNT];
@@ -61,7 +62,7 @@ DEVICE void take_step(Strip *s, const DirectParams *params, Vector *k, int32_t f
     const Problem *p = &params->problem;
     const Geometry *g = &params->geometry;
     uint32_t overlay[SCORE_COUNT] = {0};
-    read_overlay(overlay, params, &s->pair, s->rows, first_key);
+    read_overlay(overlay, params, s->overlay_starts, first_key);
     float scores[SCORE_COUNT] = {0};
     const int32_t share = g->sharers > 1 ? s->slice : 0;
     add_scores(scores, shared_at(s->number * g->band + share * SLICE_VECTORS),
@@ -69,10 +70,10 @@ DEVICE void take_step(Strip *s, const DirectParams *params, Vector *k, int32_t f
                g->sharers > 1 ? min_i32(p->qk_width - share * V_WIDTH, V_WIDTH) : p->qk_width);
     if (g->sharers > 1) join_scores(scores, s, g, k);
     uint32_t seen = ~0U;
-    if (first_key >= s->plain.begin && first_key + TILE_KEYS <= s->plain.end)
+    if (!params->overlay.dtype && covers_step(s->common, first_key))
         scale_scores(scores, params->scale);
     else
-        seen = make_logits(scores, overlay, params, s->rows, first_key);
+        seen = make_logits(scores, overlay, params, s->rows, s->common, first_key);
     if (!seen) return;
     weigh_scores(scores, s->values, &s->totals, settle_maxima(&s->totals, scores, LOG2_E), LOG2_E);
     const Sequence sequence = whole_sequence(p, s->pair.batch);
@@ -113,9 +114,8 @@ KERNEL(KERNEL_NAME, DirectParams, MOST_THREADS, 1) {
     UNROLL
     for (int32_t i = 0; i < 2; i++)
         s.rows[i] = row_at(&params, &s.pair, own_row + lane_index() / 4 + 8 * i);
-    if (!params.overlay.dtype)
-        s.plain = keys_of_rows(&params, row_at(&params, &s.pair, own_row + WARP_ROWS - 1),
-                               row_at(&params, &s.pair, own_row));
+    if (params.overlay.dtype) locate_overlay(s.overlay_starts, &params, &s.pair, s.rows);
+    s.common = common_keys(&params, &s.pair, own_row);
     const Range keys = keys_of_tile(&params, &s.pair, first_row, g->strips);
     /* Warps that join their scores meet the whole block at every step. */
     const int32_t own_end = g->sharers > 1          ? keys.end

@@ -105,13 +105,17 @@ DEVICE uint32_t take_piece(const Work *w, int32_t n) {
     const int32_t own = strip * WARP_ROWS + lane_index() / 4;
     const Row rows[2] = {tile_row(w, own), tile_row(w, own + 8)};
     uint32_t overlay[SCORE_COUNT] = {0};
-    read_overlay(overlay, params, &w->pair, rows, first_key);
+    const char *starts[2];
+    locate_overlay(starts, params, &w->pair, rows);
+    read_overlay(overlay, params, starts, first_key);
     float x[SCORE_COUNT] = {0}, y[SCORE_COUNT] = {0};
     const Vector *q = shared_at(2 * strip * g->band),
                  *k = shared_at(w->at.keys + 2 * key_block * g->band);
     add_scores(x, q, k, 0, p->qk_width);
     add_scores(y, q + g->band, k + g->band, 0, p->v_width);
-    const uint32_t seen = make_logits(x, overlay, params, rows, first_key);
+    Range common = common_keys(params, &w->pair, first_row);
+    if (first_row + WARP_ROWS > w->pair.rows) common.end = 0; /* spare rows must see nothing */
+    const uint32_t seen = make_logits(x, overlay, params, rows, common, first_key);
     if (!seen) return 0;
 
     const RowStats *all = (const RowStats *)shared_at(w->at.stats);

@@ -2,7 +2,7 @@
  * multiprocessor.
  *
  * A work tile is TILE_ROWS queries of one head. A step takes it over TILE_KEYS keys, from the last
- * visible ones to the first:
+ * visible ones to the first, unless it turns around:
  *
  *   S = Q K^T     (TILE_ROWS x QK_WIDTH) (QK_WIDTH x TILE_KEYS), from shared memory, in fp32
  *   P = exp(S - maximum), after score mods and masks; rounded to 16 bits, in registers

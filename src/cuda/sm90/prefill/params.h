@@ -14,5 +14,6 @@ typedef struct HopperParams {
     bool is_query_bound; /* the time goes to reading Q and writing the output */
     bool scales_scores;  /* else the softmax takes the scale, as in plain kernels */
     bool shares_processors; /* with decoding: the counter's next word limits the blocks that work */
-    Partials partials;      /* a DecodeTile for each consumer warp of each KV split */
+    bool turns_around; /* a work tile's steps are all alike, from its last edge to its first key */
+    Partials partials; /* a DecodeTile for each consumer warp of each KV split */
 } HopperParams;

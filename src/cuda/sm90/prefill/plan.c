@@ -269,6 +269,9 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     params.copies_pages = has_tiny_pages(p) && counts_vectors(p, inputs[INPUT_K]) &&
                           counts_vectors(p, inputs[INPUT_V]);
     params.has_bias_map = rapt_make_bias_addressable(plan, r, &tiled->problem.bias);
+    /* An invariant row needs one order in any tile, and copy_pages looks ahead downwards. */
+    params.turns_around = !has_overlay(p) && !p->block_mask.dtype && p->left == UNBOUNDED &&
+                          !p->batch_invariant && !params.copies_pages;
     const double cache_bytes = (double)r->device.cache_bytes;
     params.streams = rapt_estimate_bytes(p) > 0.75 * cache_bytes;
     params.is_query_bound =

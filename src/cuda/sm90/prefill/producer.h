@@ -98,6 +98,16 @@ DEVICE void share_work(const TiledParams *params, uint32_t through, int32_t numb
     sync_warp();
 }
 
+/* Once past its first step and its edges, a work tile may go on from its first key upwards. Trained
+ * models score the nearest keys and the first ones highest, so most rows soon have their maxima.
+ * `pivot` is negative until then. */
+DEVICE Step turn_around(const HopperParams *params, const Walk *walk, Step step, int32_t *pivot) {
+    if (!params->turns_around || (step.flags & ~STEP_LAST) != STEP_LIVE) return step;
+    if (*pivot < 0) *pivot = step.first_key + walk->lowest * TILE_KEYS;
+    step.first_key = *pivot - step.first_key;
+    return step;
+}
+
 /* Looks ahead, so as to mark each consumer's last step. Dead steps give each as many, and at least
  * one. */
 DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *progress) {
@@ -107,6 +117,7 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
                                  work->kv_split < 0 ? 1 : params->tiled.schedule.splits);
     Step step = next_step(&walk, &params->tiled, work);
     step.flags |= STEP_FIRST;
+    int32_t pivot = -1;
     do {
         Step twin = KEY_WARPS > 1 ? next_step(&walk, &params->tiled, work) : step;
         const Step next = next_step(&walk, &params->tiled, work);
@@ -123,7 +134,8 @@ DEVICE void issue_work(const HopperParams *params, Shared *shared, Progress *pro
         NO_UNROLL
         for (int32_t i = 0; i < KEY_WARPS; i++)
             announce_step(shared, progress->steps++,
-                          view_of(&params->tiled, work, i == swaps ? step : twin));
+                          view_of(&params->tiled, work,
+                                  turn_around(params, &walk, i == swaps ? step : twin, &pivot)));
         step = next;
     } while (step.flags & STEP_LIVE);
     progress->work_tiles++;

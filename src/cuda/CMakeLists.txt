@@ -73,10 +73,11 @@ set(e4m3 e4m3)
 macro(add_variant family _ kernel input qk_width v_width rows keys key_warps scores weights)
   string(COMPARE EQUAL ${input} bf16x3 in_parts)
   string(COMPARE EQUAL ${input} e4m3 fp8_kv)
-  string(REGEX REPLACE "listed|blocks_mods" score_mods mods ${scores})
+  string(REGEX REPLACE "listed|blocks_mods|bias" score_mods mods ${scores})
   string(COMPARE EQUAL ${mods} score_mods score_mods)
   string(REPLACE _mods "" masks ${scores})
   string(COMPARE EQUAL ${masks} blocks blocks)
+  string(COMPARE EQUAL ${scores} bias only_bias)
   string(COMPARE EQUAL ${scores} trees trees)
   string(COMPARE EQUAL ${scores} listed listed)
   string(COMPARE EQUAL ${weights} precise precise)
@@ -92,7 +93,7 @@ macro(add_variant family _ kernel input qk_width v_width rows keys key_warps sco
                QK_WIDTH=${qk_width} V_WIDTH=${v_width} TILE_ROWS=${rows} TILE_KEYS=${keys}
                KEY_WARPS=${key_warps} SCORE_MODS=${score_mods} PRECISE=${precise}
                TRANSPOSED=${transposed} FUSED=${fused} BLOCKS=${blocks} LISTED=${listed}
-               TREES=${trees})
+               TREES=${trees} ONLY_BIAS=${only_bias})
   endforeach()
 endmacro()
 

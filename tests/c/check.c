@@ -42,9 +42,10 @@ static bool is_refused(const Case *c, bool backward) {
         (c->k_len > 1 && summed >> COLUMN & 1);
     if (backward)
         return !c->precise &&
-               (!c->k_len || (d_bias && (c->softcap != 0 || (c->deterministic && shares_d_bias))));
+               (!c->k_len || widest > 256 ||
+                (d_bias && (c->softcap != 0 || (c->deterministic && shares_d_bias))));
     return c->cache_dtype == RAPT_FLOAT8_E4M3 || !c->width ||
-           widest > (fp32 || c->precise ? 128 : 256) ||
+           widest > (fp32 || c->precise ? 128 : 512) ||
            (fp32 &&
             (c->has_lengths || c->page_size || c->batch_invariant || c->backward || !c->k_len));
 }

@@ -17,7 +17,8 @@ static int32_t any_length(int32_t longest) {
 
 static int32_t any_width(void) {
     static const int32_t common[] = {64, 128, 72, 96, 192, 256};
-    if (target.is_direct && one_in(8)) return 257 + below(256);
+    if ((target.is_direct || target.backend == RAPT_BACKEND_HOPPER) && one_in(8))
+        return 257 + below(256);
     return one_in(8) ? 1 + below(70) : one_in(2) ? common[below(6)] : 8 * (1 + below(20));
 }
 

@@ -54,7 +54,7 @@ static rapt_status run_forced_tangents(rapt_attention_args args,
 /* A case at the variant's widths, with ragged tiles both ways and the features that it declares. */
 static Case case_for(const Variant *v) {
     const bool forward = v->pass == PASS_FORWARD, transposed = v->pass >= PASS_DKV,
-               mods = v->features & FEATURE_BIAS;
+               mods = v->features & FEATURE_SOFTCAP;
     const int32_t rows = v->rows == 16 ? 15 : v->rows + 13, keys = 2 * v->keys * v->key_warps + 7;
     return (Case){v->name,
                   1,
@@ -74,7 +74,7 @@ static Case case_for(const Variant *v) {
                   .sinks = true,
                   .fp32_out = v->features & FEATURE_PRECISE,
                   .mask = {v->features & FEATURE_MASK ? UNSEEN : ABSENT},
-                  .bias = {mods ? SMOOTH : ABSENT},
+                  .bias = {v->features & FEATURE_BIAS ? SMOOTH : ABSENT},
                   .tree_size = v->features & FEATURE_TREE_MASK ? rows : 0,
                   .listed_keys = v->needs & FEATURE_INDICES ? keys : 0,
                   .latent = strstr(v->name, "latent"),
@@ -109,6 +109,7 @@ static bool check_forced(const Case *c) {
 static void check_shared_work(Case c, const Family *family) {
     if (family->backend == RAPT_BACKEND_HOPPER) {
         c = with_idle_consumers(c, forced);
+        c.v_width = forced->most_v_width; /* which may take two column slices */
         check_forced(&c);
     } else if (family->is_auxiliary && family->backend == RAPT_BACKEND_MMA) {
         c.q_len = 21, c.width = 24, c.v_width = 32;

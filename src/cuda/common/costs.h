@@ -28,6 +28,7 @@ typedef struct PipelineCosts {
     double byte, overlap, tail;
     double few_queries; /* a factor, where the time goes to reading keys */
     double sitting_out; /* the part of its share of a step that a consumer then saves */
+    double mods_tile;   /* more for a work tile with score mods, whose code misses the cache */
 } PipelineCosts;
 
 /* Counts of what a direct kernel's warps do, or the time of each. Products, copies and stores count

@@ -10,7 +10,7 @@ static_assert(!TAKES_BLOCKS || (TILE_ROWS <= 128 && TILE_KEYS <= 128), "");
 DEVICE bool is_set(const uint32_t *words, int32_t bit) { return words[bit / 32] >> bit % 32 & 1; }
 
 DEVICE bool has_block_mask(const TiledParams *params) {
-    return BLOCKS || (SCORE_MODS && params->kept.bits);
+    return BLOCKS || (ALL_MODS && params->kept.bits);
 }
 
 DEVICE const uint32_t *kept_strip(const KeptBlocks *kept, const WorkTile *work, uint32_t strip) {

@@ -44,7 +44,8 @@ typedef struct Schedule {
 /* Under a causal mask the first tile has the fewest keys, so it should be the one with spare rows.
  * Tall tiles therefore start this many rows early, unless they must stay on a mask's cells. */
 SHARED_INLINE int32_t count_lifted_rows(const Problem *p, int32_t q_len, uint32_t tile_rows) {
-    if (tile_rows <= 128 || (p->features & (FEATURE_BOUNDS | FEATURE_MASK)) != FEATURE_BOUNDS)
+    if (tile_rows <= 128 ||
+        (p->features & (FEATURE_BOUNDS | FEATURE_MASK | FEATURE_BIAS)) != FEATURE_BOUNDS)
         return 0;
     return (int32_t)((tile_rows - 1 - (uint32_t)(q_len - 1) % tile_rows) / 64 * 64);
 }

@@ -48,7 +48,7 @@ DEVICE bool set_query_tile(const Problem *p, QueryTile tile, WorkTile *work) {
     return tile.first_row < work->sequence.q_len;
 }
 
-enum { TAKES_BLOCKS = BLOCKS || SCORE_MODS };
+enum { TAKES_BLOCKS = BLOCKS || ALL_MODS };
 
 /* Returns false for an unused slot. */
 DEVICE bool find_work(const TiledParams *params, int32_t number, WorkTile *work) {
@@ -77,9 +77,7 @@ DEVICE Row work_row(const WorkTile *work, int32_t row_in_tile) {
     return row;
 }
 
-DEVICE bool has_packed_heads(const TiledParams *params) {
-    return SCORE_MODS && params->packed_heads;
-}
+DEVICE bool has_packed_heads(const TiledParams *params) { return ALL_MODS && params->packed_heads; }
 
 /* Where the work tile's queries start in the problem's q. */
 typedef struct QueryPlace {

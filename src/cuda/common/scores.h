@@ -10,6 +10,7 @@
 #define HAS_SLOPES SCORE_MODS /* so apply_score_mods needs the weights' gradients, centred */
 #endif
 #define BUILT_IN_MODS (SCORE_MODS && !SCORE_FUNCTION)
+#define ALL_MODS (SCORE_MODS && !ONLY_BIAS)
 
 /* Where a thread's scores lie. */
 typedef struct ScoreTile {
@@ -154,7 +155,7 @@ DEVICE void add_alibi(float *scores, int32_t row, const Problem *p, const ScoreT
 DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
                              const Scaling *scaling, const ScoreTile *tile) {
     float factor = scaling->scale;
-    if (scaling->softcap != 0) {
+    if (ALL_MODS && scaling->softcap != 0) {
         squash_scores(scores, factor);
         factor = scaling->softcap;
         UNROLL
@@ -170,7 +171,7 @@ DEVICE void apply_score_mods(float *scores, float *gradients, const Problem *p,
     } else {
         scale_scores(scores, factor);
     }
-    if (!p->alibi.dtype || tile->first_key >= tile->sequence->k_len) return;
+    if (!ALL_MODS || !p->alibi.dtype || tile->first_key >= tile->sequence->k_len) return;
     UNROLL
     for (int32_t row = 0; row < 2; row++)
         add_alibi(scores, row, p, tile);

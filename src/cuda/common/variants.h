@@ -9,7 +9,7 @@
  *   key warps  share the keys of the same rows.
  *   scores     `plain` applies bounds and masks. `blocks` is the same for calls with a block
  *              mask. `score_mods` takes that or not, and also SCORE_MOD_FEATURES. `listed` is the
- *              same for calls with indices.
+ *              same for calls with indices. `bias` is for calls with a bias and no other score mod.
  *              In the decode family, a loop that jumps over more code misses the instruction cache.
  *              So `blocks_mods` alone takes block masks there, and `trees` is `plain` with a tree.
  *   weights    `rounded` to the input's type, or `precise`, which can add what that left out.
@@ -26,6 +26,7 @@ enum {
     FEATURES_OF_plain = 0,
     FEATURES_OF_blocks = 0,
     FEATURES_OF_trees = 0,
+    FEATURES_OF_bias = FEATURE_ANY_SCALE,
     FEATURES_OF_score_mods = SCORE_MOD_FEATURES & ~FEATURE_BATCH_INVARIANT,
     FEATURES_OF_blocks_mods = FEATURES_OF_score_mods,
     FEATURES_OF_listed = FEATURES_OF_score_mods,
@@ -44,6 +45,7 @@ enum {
 enum {
     NEEDS_OF_plain = 0,
     NEEDS_OF_score_mods = 0,
+    NEEDS_OF_bias = FEATURE_BIAS,
     NEEDS_OF_blocks = FEATURE_BLOCK_MASK,
     NEEDS_OF_blocks_mods = FEATURE_BLOCK_MASK,
     NEEDS_OF_trees = FEATURE_TREE_MASK,
@@ -51,7 +53,7 @@ enum {
 };
 
 /* The mere code for a block mask would cost a plain kernel 2 to 5%. */
-#define BLOCKS_IF(features) ((features) != 0 ? FEATURE_BLOCK_MASK : 0)
+#define BLOCKS_IF(features) ((features)&FEATURE_SOFTCAP ? FEATURE_BLOCK_MASK : 0)
 
 enum {
     DTYPES_OF_f16 = DTYPE_BIT(RAPT_FLOAT16),
@@ -80,7 +82,7 @@ enum {
 #define VARIANT_OF(element, kernel, qk_width, v_width, rows, keys, key_warps, scores, weights)   \
     {DTYPES_OF_##element,                                                                        \
      COMMON_FEATURES | FEATURES_OF_##element | FEATURES_OF_##scores | FEATURES_OF_##weights |    \
-         (FEATURES_OF_##scores != 0 && FEATURES_OF_##element & FEATURE_CACHE                     \
+         (FEATURES_OF_##scores & FEATURE_SOFTCAP && FEATURES_OF_##element & FEATURE_CACHE        \
               ? FEATURE_BATCH_INVARIANT                                                          \
               : 0) |                                                                             \
          NEEDS_OF_##scores | SERVED(scores),                                                     \

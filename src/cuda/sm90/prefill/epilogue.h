@@ -24,8 +24,8 @@ DEVICE void take_half(Shared *shared, uint32_t n, float *values, FloatPair *tota
 }
 
 /* Leaves the warp's rows to combine, which takes each head as a K/V head. */
-DEVICE void store_kv_split(const HopperParams *params, const WorkTile *work, const float *values,
-                           const FloatPair *totals) {
+DEVICE void store_kv_split(const HopperParams *params, const WorkTile *work, int32_t first_column,
+                           const float *values, const FloatPair *totals) {
     const Partials *partials = &params->partials;
     const int32_t first_slot = work->kv_split * TILE_ROWS;
     if (lane_index() == 0) {
@@ -37,16 +37,17 @@ DEVICE void store_kv_split(const HopperParams *params, const WorkTile *work, con
         part.split_stride = TILE_ROWS / WARP_ROWS;
         partials->tiles[(first_slot + warp_row()) / WARP_ROWS] = part;
     }
-    const int32_t pairs = (params->tiled.problem.v_width + 3) / 4 * 2;
+    const int32_t pairs = (params->tiled.problem.v_width + 3) / 4 * 2,
+                  own = first_column / 2 + lane_index() % 4;
     UNROLL
     for (int32_t row = 0; row < 2; row++) {
         const int32_t slot = first_slot + thread_row() + 8 * row;
-        FloatPair *to = (FloatPair *)partials->values + (slot * pairs + lane_index() % 4);
+        FloatPair *to = (FloatPair *)partials->values + (slot * pairs + own);
         if (quad_column() == 0) partials->totals[slot] = totals[row];
         UNROLL
         for (int32_t i = 0; i < VALUE_COUNT; i += 4) {
             const FloatPair pair = {{values[i + 2 * row], values[i + 2 * row + 1]}};
-            if (i < pairs - lane_index() % 4) to[i] = pair;
+            if (i < pairs - own) to[i] = pair;
         }
     }
 }
@@ -60,7 +61,7 @@ DEVICE void store_output(const HopperParams *params, Shared *shared, const WorkT
         UNROLL
         for (int32_t row = 0; row < 2; row++)
             store_row(p, &work->sequence, result_row(&params->tiled, work, thread_row() + 8 * row),
-                      0, values, row, totals[row], unit);
+                      first_column_of(shared, work), values, row, totals[row], unit);
         return;
     }
     /* Even lanes work out the first row's factor, and odd lanes the second's. */
@@ -92,7 +93,7 @@ DEVICE void finish_work(const HopperParams *params, Shared *shared, int32_t cons
     }
     if (KEY_WARPS > 1) take_half(shared, n, values, totals, params->tiled.scaling.log2_unit);
     if (work->kv_split >= 0)
-        store_kv_split(params, work, values, totals);
+        store_kv_split(params, work, first_column_of(shared, work), values, totals);
     else
         store_output(params, shared, work, values, totals);
     sync_warp();

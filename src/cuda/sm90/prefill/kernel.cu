@@ -101,6 +101,8 @@ DEVICE void await_queries(Consumer *c, Shared *shared) {
 DEVICE void start_scores(Consumer *c, Shared *shared) {
     const Vector *q = shared->q_tiles[c->work_number % Q_STAGES];
     const Vector *k = shared->k_tiles[c->step_number % STAGES];
+    /* A zero that the compiler cannot know, or it would hold all 32 descriptors of so wide a Q. */
+    if (IS_SLICED) q += c->step.flags >> 31;
     if (HOLDS_Q)
         start_held_query_keys(c->scores, c->q, k);
     else
@@ -155,7 +157,7 @@ DEVICE void shape_scores(Consumer *c, const HopperParams *params, Shared *shared
     const bool is_staged = has_staged_bias(params, c->step);
     if (SCORE_FUNCTION || (SCORE_MODS && params->scales_scores)) {
         ScoreTile tile = {&work->sequence};
-        if (SCORE_FUNCTION || tiled->problem.alibi.dtype ||
+        if (SCORE_FUNCTION || (ALL_MODS && tiled->problem.alibi.dtype) ||
             (c->step.flags & STEP_BIASED && !is_staged))
             tile = score_tile_of(work, c->step, thread_row());
         tile.is_bias_staged = is_staged;
@@ -193,6 +195,7 @@ DEVICE bool is_simple(const Consumer *c, const HopperParams *params) {
     enum { MASKED = STEP_EDGE | STEP_MASK_BITS | (SCORE_MODS ? STEP_BIAS_BITS | STEP_UNSEEN : 0) };
     if (!c->maxima.are_usual || c->step.flags & (STEP_FIRST | STEP_STOP | MASKED)) return false;
     if (!BUILT_IN_MODS) return true;
+    if (ONLY_BIAS) return !(c->step.flags & STEP_BIASED) || params->has_bias_map;
     const uint32_t mods =
         params->tiled.problem.features & (FEATURE_SOFTCAP | FEATURE_ALIBI | FEATURE_BIAS);
     return warp_any(!mods || mods == FEATURE_SOFTCAP ||
@@ -209,6 +212,8 @@ DEVICE void shape_simply(Consumer *c, const HopperParams *params, Shared *shared
         add_staged_bias(c->scores, scaling->scale, staged_bias(c, shared));
         sync_warp();
         release(&shared->k, c->step_number, STAGES);
+    } else if (ONLY_BIAS) {
+        scale_scores(c->scores, scaling->scale);
     } else if (params->scales_scores) {
         if (scaling->softcap != 0) squash_scores(c->scores, scaling->scale);
         scale_scores(c->scores, scaling->softcap != 0 ? scaling->softcap : scaling->scale);
@@ -231,7 +236,7 @@ DEVICE bool take_steps(Consumer *c, const HopperParams *params, Shared *shared) 
     for (;;) {
         const Peek seen = peek(c, shared);
         weigh_scores(c->scores, c->values, &c->totals, c->maxima, tiled->scaling.log2_unit);
-        if (BUILT_IN_MODS && tiled->problem.dropout_threshold) drop_weights(c, params, shared);
+        if (DROPS && tiled->problem.dropout_threshold) drop_weights(c, params, shared);
         pack_weights(c->weights, c->scores);
         pin_registers(c->values, VALUE_COUNT);
         c->was_first = c->step.flags & (STEP_FIRST | STEP_STARTS_SUMS);
@@ -262,6 +267,7 @@ DEVICE void take_live_steps(Consumer *c, const HopperParams *params, Shared *sha
     if (!SKIPS_DEAD_SCORES) return;
     start_values(c, shared);
     release_keys(c, params, shared);
+    if (SCORE_MODS) sync_warp(); /* or the compiler takes the steps' numbers to vary by lane */
 }
 
 DEVICE void consume(const HopperParams *params, Shared *shared, int32_t index) {

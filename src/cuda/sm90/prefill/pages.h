@@ -11,15 +11,15 @@ DEVICE KeyPlace place_row(const Problem *p, const WorkTile *work, int32_t first_
 
 /* Each lane loads one box at a time. */
 DEVICE void load_pages(const HopperParams *params, const WorkTile *work, int32_t first_key,
-                       Vector *tile, int32_t slabs, const TensorMap *map, const View *view,
-                       Barrier *barrier) {
+                       Vector *tile, int32_t slabs, int32_t column, const TensorMap *map,
+                       const View *view, Barrier *barrier) {
     const Problem *p = &params->tiled.problem;
     sync_warp();
     NO_UNROLL
     for (int32_t row = lane_index() * params->box_keys; row < TILE_KEYS;
          row += WARP * params->box_keys) {
         const KeyPlace place = place_row(p, work, first_key, row);
-        load_slabs(tile + row * ROW_VECTORS, slabs, TILE_KEYS, map, view, barrier, 0,
+        load_slabs(tile + row * ROW_VECTORS, slabs, TILE_KEYS, map, view, barrier, column,
                    place.batch < 0 ? p->k_rows : place.row, work->kv_head, max_i32(place.batch, 0),
                    false);
     }
@@ -38,12 +38,13 @@ DEVICE uint32_t find_row(const Problem *p, const View *cache, KeyPlace place) {
  * lanes copy one. Returns once the tile has landed. The opaque values keep this to six instructions
  * for a row, and out of the other paths' registers. */
 DEVICE void copy_pages(const Problem *p, const WorkTile *work, int32_t first_key, Vector *tile,
-                       int32_t slabs, const View *cache) {
+                       int32_t slabs, int32_t column, const View *cache) {
     const uint32_t lane = (uint32_t)opaque(lane_index()), own = lane % ROW_VECTORS,
-                   first = lane / ROW_VECTORS;
-    const int32_t vectors = (cache == &p->k ? p->qk_width : p->v_width) / 8 - (int32_t)own;
-    const Vector *start = (const Vector *)opaque(
-        (intptr_t)((const Vector *)cache->data + (work->kv_head * cache->stride[HEAD] >> 3) + own));
+                   first = lane / ROW_VECTORS, vector = own + column / 8;
+    const int32_t vectors = (cache == &p->k ? p->qk_width : p->v_width) / 8 - (int32_t)vector;
+    const Vector *start =
+        (const Vector *)opaque((intptr_t)((const Vector *)cache->data +
+                                          (work->kv_head * cache->stride[HEAD] >> 3) + vector));
     Vector *rows[2] = {tile + first * ROW_VECTORS + (own ^ first),
                        tile + first * ROW_VECTORS + (own ^ first ^ 4)};
     NO_UNROLL

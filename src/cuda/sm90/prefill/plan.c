@@ -8,7 +8,8 @@
 #include "cuda/support/tiling.h"
 
 #define SERVED(scores) (FEATURE_MASK | BLOCKS_IF(FEATURES_OF_##scores))
-#define MOST_WIDTHS(element, qk_width, v_width) qk_width, v_width
+#define MOST_WIDTHS(element, qk_width, v_width) \
+    qk_width, (qk_width) > WIDEST_SLICE ? (qk_width) : (v_width)
 static const Variant variants[] = {
 #include "cuda/sm90/prefill/variants.h"
     {0}};
@@ -16,6 +17,21 @@ static const Variant variants[] = {
 enum { MOST_SPLITS = 8, FEWEST_BOX_KEYS = 4 };
 
 static bool is_bf16x3(const Problem *p) { return p->q.dtype == RAPT_FLOAT32; }
+
+static bool is_sliced(const Variant *v) { return v->qk_width > WIDEST_SLICE; }
+static int32_t count_slices(const Problem *p, const Variant *v) {
+    return p->v_width > v->v_width ? 2 : 1;
+}
+
+/* How many work tiles run at once. */
+static int32_t count_teams(const Request *r, const Variant *v) {
+    return max_i32(r->device.processors / count_slices(&r->problem, v), 1);
+}
+
+/* Whether a kernel jumps over the code of many score mods, and its products do not hide that. */
+static bool pays_for_mods(const Problem *p, const Variant *v) {
+    return v->features & FEATURE_SOFTCAP && !is_bf16x3(p);
+}
 
 typedef struct Pace {
     double step, tile;
@@ -48,12 +64,13 @@ static Pace pace_of(const Costs *all, const Problem *p, const Variant *v) {
     const double masking =
         hides_keys(p) * c->masking * aspect + may_have_edges * edge_time * fmax(aspect - 1, 0);
     const double dead_step = v->key_warps > 1 && p->k_len <= v->keys ? c->dead_step : 0;
-    const double extras =
-        (has_score_mods(v) && !is_bf16x3(p)) + (v->features & FEATURE_PRECISE ? 1 : 0);
+    const double mods = pays_for_mods(p, v),
+                 extras = mods + (v->features & FEATURE_PRECISE ? 1 : 0);
     return (Pace){fmax(fmax(products, softmax), fmax(loads, latency)) *
                           (1 + extras * c->score_mods) * (1 - c->sitting_out * idle_share(p, v)) +
                       (p->bias.dtype ? all->biased_score * scores : 0),
-                  c->tile + v->rows * (c->row + c->value * v->v_width) + masking + dead_step};
+                  c->tile + v->rows * (c->row + c->value * v->v_width) + masking + dead_step +
+                      mods * c->mods_tile};
 }
 
 /* Under a block mask, key warps take kept tiles in turns, wherever those lie. */
@@ -79,11 +96,11 @@ static int32_t most_splits(const Request *r, const Variant *v) {
 
 /* Of all tiles together, which bounds the workspace. */
 static int32_t room_for_splits(const Request *r, const Variant *v) {
-    return r->device.processors * 256 / max_i32(v->rows, 128);
+    return count_teams(r, v) * 256 / max_i32(v->rows, 128);
 }
 
 static int32_t count_split_tiles(const Request *r, const Variant *v) {
-    return (int32_t)(count_work_tiles(&r->problem, v->rows) % r->device.processors);
+    return (int32_t)(count_work_tiles(&r->problem, v->rows) % count_teams(r, v));
 }
 
 /* Such a cache is likely to be misaligned, and the other families need no copy of it. */
@@ -132,10 +149,11 @@ static bool is_too_small_for_parts(const Request *r) {
 static int32_t offer(const Request *r, const Variant *v, Candidate *offers) {
     if (is_too_small_for_parts(r) ||
         (has_tiny_pages(&r->problem) && v->rows * v->key_warps > 128) ||
-        (r->problem.batch_invariant && !r->backend && has_odd_widths(&r->problem)))
+        (r->problem.batch_invariant && !r->backend &&
+         (has_odd_widths(&r->problem) || is_sliced(v))))
         return 0;
     const PipelineCosts *costs = &r->device.costs->hopper;
-    const int32_t processors = r->device.processors, most = most_splits(r, v),
+    const int32_t processors = count_teams(r, v), most = most_splits(r, v),
                   last = count_split_tiles(r, v);
     const Pace pace = pace_of(r->device.costs, &r->problem, v);
     const Load load = load_of(&r->problem, v);
@@ -194,11 +212,11 @@ static bool wants_counter(const Request *r, const Candidate *chosen) {
     const Problem *p = &r->problem;
     const Variant *v = chosen->variant;
     const Load load = load_of(p, v);
-    const double rounds = load.tiles / r->device.processors;
+    const double rounds = load.tiles / count_teams(r, v);
     const bool launches_anyway = has_overlay(p);
     if (p->block_mask.dtype) return rounds > 1;
     if (r->has_workspace && p->batch_invariant && is_ragged(p)) /* no split evens out the lengths */
-        return count_work_tiles(p, v->rows) > r->device.processors;
+        return count_work_tiles(p, v->rows) > count_teams(r, v);
     if (!r->has_workspace || rounds <= 1) return false;
     return (chosen->time > 100 && load.mean >= 4) ||
            (!rapt_is_uniform(p) &&
@@ -218,7 +236,7 @@ static bool may_share_processors(const Plan *plan, const Request *r, const Varia
     const Problem *p = &r->problem;
     return is_long_part(p) && !p->batch_invariant && r->has_workspace && !plan->arena.used &&
            !(p->features & (FEATURE_MASK | FEATURE_BLOCK_MASK | FEATURE_BIAS)) &&
-           !has_odd_widths(p) &&
+           !has_odd_widths(p) && !is_sliced(v) &&
            2 * rapt_estimate_load(p, v->rows, v->keys).tiles > r->device.processors;
 }
 
@@ -268,7 +286,9 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
         *inputs[i] = rapt_make_readable(plan, r, i, is_bf16x3(p) ? BF16X3_ROWS : ALIGNED_ROWS);
     params.copies_pages = has_tiny_pages(p) && counts_vectors(p, inputs[INPUT_K]) &&
                           counts_vectors(p, inputs[INPUT_V]);
-    params.has_bias_map = rapt_make_bias_addressable(plan, r, &tiled->problem.bias);
+    params.has_two_slices = count_slices(p, v) == 2;
+    params.has_bias_map =
+        !is_sliced(v) && rapt_make_bias_addressable(plan, r, &tiled->problem.bias);
     /* An invariant row needs one order in any tile, and copy_pages looks ahead downwards. */
     params.turns_around = !has_overlay(p) && !p->block_mask.dtype && p->left == UNBOUNDED &&
                           !p->batch_invariant && !params.copies_pages;
@@ -298,10 +318,12 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
     schedule->splits = chosen->splits;
     schedule->work_tiles = schedule->first_split + splits;
     if (splits) params.partials = take_partials(&plan->arena, p, v, splits);
-    rapt_add_launch(plan,
-                    launch_of(v, attend, min_i32(schedule->work_tiles, r->device.processors),
-                              2 * v->rows * v->key_warps + WARPGROUP, HOPPER_SHARED_BYTES),
-                    &params, sizeof params);
+    rapt_add_launch(
+        plan,
+        launch_of(v, attend,
+                  min_i64((int64_t)schedule->work_tiles * count_slices(p, v), r->device.processors),
+                  2 * v->rows * v->key_warps + WARPGROUP, HOPPER_SHARED_BYTES),
+        &params, sizeof params);
     if (!splits) return;
     DecodeParams combine = {tiled->problem, tiled->scaling, WARP_ROWS,
                             .out_takes_quads = takes_four_elements(&p->out, p->v_width),
@@ -313,7 +335,7 @@ static void lay_out(const Request *r, const Candidate *chosen, Plan *plan) {
 /* A smaller problem may want a counter or a copy of its bias, and may be split. */
 static uint64_t workspace_bound(const Request *r, const Variant *v, uint64_t unsplit_bytes) {
     if (is_too_small_for_parts(r)) return 0;
-    const int64_t tiles = count_work_tiles(&r->problem, v->rows), processors = r->device.processors,
+    const int64_t tiles = count_work_tiles(&r->problem, v->rows), processors = count_teams(r, v),
                   each = most_splits(r, v);
     Arena arena = {NULL, unsplit_bytes + (tiles > processors ? WORKSPACE_ALIGNMENT : 0)};
     arena_take(&arena, rapt_bias_copy_bound(&r->problem));

@@ -8,8 +8,8 @@
 
 /* Also arrives at the barrier, which is to expect `bytes` in all. */
 DEVICE void load_keys(const HopperParams *params, const WorkTile *work, Step step, Vector *tile,
-                      int32_t slabs, const TensorMap *map, const View *view, Barrier *barrier,
-                      int32_t bytes, bool first) {
+                      int32_t slabs, int32_t column, const TensorMap *map, const View *view,
+                      Barrier *barrier, int32_t bytes, bool first) {
     const Problem *p = &params->tiled.problem;
     const int32_t row =
         step.flags & STEP_LIVE ? work->sequence.k_start + step.first_key : p->k_rows;
@@ -17,16 +17,17 @@ DEVICE void load_keys(const HopperParams *params, const WorkTile *work, Step ste
     sync_warp();
     if (first) pdl_wait();
     if (CONSUMERS == 2 && params->copies_pages) {
-        copy_pages(p, work, step.first_key, tile, slabs, view);
+        copy_pages(p, work, step.first_key, tile, slabs, column, view);
         if (is_elected()) barrier_arrive_expecting(barrier, bytes - slabs * TILE_KEYS * ROW_BYTES);
         return;
     }
     if (is_elected()) {
         barrier_arrive_expecting(barrier, bytes);
         if (!p->pages.dtype)
-            load_slabs(tile, slabs, TILE_KEYS, map, view, barrier, 0, row, head, batch, false);
+            load_slabs(tile, slabs, TILE_KEYS, map, view, barrier, column, row, head, batch, false);
     }
-    if (p->pages.dtype) load_pages(params, work, step.first_key, tile, slabs, map, view, barrier);
+    if (p->pages.dtype)
+        load_pages(params, work, step.first_key, tile, slabs, column, map, view, barrier);
 }
 
 typedef struct Progress {
@@ -154,12 +155,16 @@ DEVICE void produce_steps(const HopperParams *params, Shared *shared) {
     const bool works = !counter || !params->shares_processors || block_index() < counter[1];
     while (works) {
         const uint32_t through = p->q_offsets.dtype ? shared->packed_tiles[lane_index()] : 0;
-        const int32_t number = counter && progress.work_tiles
-                                   ? (int32_t)shuffle(progress.ticket, 0)
-                                   : next_work(&tiled->schedule, (int32_t)progress.work_tiles);
+        const int32_t drawn = counter && progress.work_tiles
+                                  ? (int32_t)shuffle(progress.ticket, 0)
+                                  : next_work(&tiled->schedule, (int32_t)progress.work_tiles);
+        const int32_t number = IS_SLICED ? drawn >> params->has_two_slices : drawn;
         if (number >= (p->q_offsets.dtype ? (int32_t)all_packed_tiles(tiled, through) * p->heads
                                           : tiled->schedule.work_tiles))
             break;
+        if (IS_SLICED && lane_index() == 0)
+            shared->first_columns[progress.work_tiles % RING] =
+                (drawn & params->has_two_slices) * V_WIDTH;
         share_work(tiled, through, number, &shared->work_tiles[progress.work_tiles % RING]);
         issue_work(params, shared, &progress);
     }
@@ -178,7 +183,7 @@ DEVICE void issue_step(const HopperParams *params, Shared *shared, const WorkTil
     Barrier *full = &shared->k.full[n % STAGES];
     const bool biased = BIAS_SLABS > 0 && step.flags & STEP_BIASED && params->has_bias_map;
     if (n == KEY_WARPS && !(step.flags & STEP_FIRST)) await_full(&shared->k, 0, STAGES);
-    load_keys(params, work, step, tile, QK_SLABS, &params->k_map, &p->k, full,
+    load_keys(params, work, step, tile, QK_SLABS, 0, &params->k_map, &p->k, full,
               K_BYTES + (biased ? BIAS_BYTES : 0), n == 0);
     if (biased && is_elected())
         load_slabs(tile + K_BYTES / sizeof(Vector), BIAS_SLABS, TILE_ROWS, &params->bias_map,
@@ -228,7 +233,7 @@ DEVICE void produce_queries(const HopperParams *params, Shared *shared) {
         await_empty(&shared->q, n, Q_STAGES);
         sync_warp();
         if (n == 0) pdl_wait();
-        if (BUILT_IN_MODS && params->tiled.problem.dropout_threshold)
+        if (DROPS && params->tiled.problem.dropout_threshold)
             draw_streams(&params->tiled.problem, work, shared->dropout_streams[n % STREAM_STAGES]);
         if (!is_elected()) continue;
         barrier_arrive_expecting(full, Q_BYTES);
@@ -253,8 +258,8 @@ DEVICE void produce_values(const HopperParams *params, Shared *shared) {
         Barrier *landed = step.flags & STEP_PADDING ? &shared->padded_v_landed : full;
         if (n == 0) barrier_wait(&shared->step_issued[KEY_WARPS - 1], 0);
         await_empty(&shared->v, n, STAGES);
-        load_keys(params, work, step, tile, V_SLABS, &params->v_map, &params->tiled.problem.v,
-                  landed, V_BYTES, n == 0);
+        load_keys(params, work, step, tile, V_SLABS, first_column_of(shared, work), &params->v_map,
+                  &params->tiled.problem.v, landed, V_BYTES, n == 0);
         if (!(step.flags & STEP_PADDING)) continue;
         const uint32_t padding = find_padding(&params->tiled, work, step);
         barrier_wait(landed, padded_steps++ % 2);

@@ -17,11 +17,15 @@
 #include "cuda/sm90/pipeline.h"
 #include "cuda/sm90/prefill/params.h"
 
+/* A kernel for the widest heads takes each work tile once for each column slice of V. */
+enum { IS_SLICED = QK_WIDTH > WIDEST_SLICE, DROPS = BUILT_IN_MODS && ALL_MODS };
+
 enum {
     PARTS = BF16X3 ? FLOAT_PARTS : 1, /* side by side in each row */
     QK_SLABS = PARTS * ((QK_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS),
     V_SLABS = PARTS * ((V_WIDTH + SLAB_COLUMNS - 1) / SLAB_COLUMNS),
-    BIAS_SLABS = BUILT_IN_MODS && !BF16X3 ? (TILE_KEYS + SLAB_COLUMNS - 1) / SLAB_COLUMNS : 0,
+    BIAS_SLABS =
+        BUILT_IN_MODS && !BF16X3 && !IS_SLICED ? (TILE_KEYS + SLAB_COLUMNS - 1) / SLAB_COLUMNS : 0,
     Q_BYTES = QK_SLABS * TILE_ROWS * ROW_BYTES,
     K_BYTES = QK_SLABS * TILE_KEYS * ROW_BYTES,
     V_BYTES = V_SLABS * TILE_KEYS * ROW_BYTES,
@@ -41,7 +45,7 @@ enum {
     FITTING_STAGES = (ROOM - Q_STAGES * Q_BYTES - OUT_SLABS * SLAB_BYTES) / STEP_BYTES,
     STAGES = FITTING_STAGES < 4 ? FITTING_STAGES : 4,
     /* They come with Q, but are read until a step after its release. */
-    STREAM_STAGES = BUILT_IN_MODS ? Q_STAGES + 1 : 1,
+    STREAM_STAGES = DROPS ? Q_STAGES + 1 : 1,
 };
 
 /* The loaders see a step as it is, and each consumer as it is for its own rows. With bf16x3 the
@@ -61,12 +65,17 @@ typedef struct Shared {
     Step steps[RING][VIEWS];
     WorkTile work_tiles[RING];
     uint32_t packed_tiles[WARP]; /* see packed.h; warp 0 has no register to spare */
-    uint32_t dropout_streams[STREAM_STAGES][BUILT_IN_MODS ? TILE_ROWS : 1];
+    uint32_t dropout_streams[STREAM_STAGES][DROPS ? TILE_ROWS : 1];
+    int32_t first_columns[RING]; /* of the work tiles' column slices */
 } Shared;
 
 static_assert(sizeof(Shared) <= HOPPER_SHARED_BYTES && (CONSUMERS > 2 || TILE_KEYS % WARP == 0) &&
                   STAGES % KEY_WARPS == 0,
               "the tiles do not fit");
+
+DEVICE int32_t first_column_of(const Shared *shared, const WorkTile *work) {
+    return IS_SLICED ? shared->first_columns[work - shared->work_tiles] : 0;
+}
 
 DEVICE void init_barriers(Shared *shared) {
     init_pipe(&shared->q, Q_STAGES, 1, CONSUMER_WARPS);

@@ -136,7 +136,7 @@ static void descend(double factor) {
 }
 
 static void print_member(const char *name, size_t offset, size_t bytes) {
-    const size_t effort = bytes == sizeof(DirectCosts) ? sizeof(Effort) / sizeof(double) : 0;
+    const size_t effort = strstr(name, "direct") ? sizeof(Effort) / sizeof(double) : 0;
     printf(bytes == sizeof(double) ? ".%s = " : ".%s = {", name);
     for (size_t i = 0; i < bytes / sizeof(double); i++) {
         if (i) printf(i % 8 ? ", " : ",\n    ");

@@ -211,6 +211,8 @@ static const Case cases[] = {
     {"last round split, under a mask", 1, 1, 1, 100, 2600, 16, .mask = {UNSEEN}},
     {"gradients split over heads", 1, 6, 1, 200, 40, 24, .v_width = 40, .dropout = 0.25},
     {"gradients relayed over heads", 1, 8, 2, 330, 270, 72, .causal = BOTTOM_RIGHT},
+    {"gradients relayed under a bias", 1, 8, 2, 330, 272, 72, .dtype = RAPT_BFLOAT16,
+     .bias = {SMOOTH}},
     {"gradients relayed, packed", 1, 3, 1, 700, 300, 72, .sequences = 2, .q_offsets = {0, 330, 690},
      .k_offsets = {3, 140, 300}},
     {"gradients split over queries", 1, 1, 1, 900, 50, 16, .causal = BOTTOM_RIGHT},

@@ -118,6 +118,27 @@ def test_shared_heads_relay_their_sums(gpu, batch, kv_heads, bounds):
     torch.testing.assert_close(found, wanted, atol=4e-3, rtol=4e-3)
 
 
+def test_shared_heads_relay_their_sums_under_a_bias(gpu):
+    shapes = (2, 32, 4104, 128), *[(2, 4, 4104, 128)] * 2, (1, 32, 4104, 4104)
+    *inputs, bias = normal(*shapes, dtype=torch.float16, device=gpu, grad=True)
+    found, again, wanted = gradients_on_hopper(inputs, "relay their sums", bias=bias.detach())
+    assert all(map(torch.equal, found[1:], again[1:]))
+    torch.testing.assert_close(found, wanted, atol=4e-3, rtol=4e-3)
+
+
+def test_few_long_float_heads_split_both_ways(gpu):
+    shapes = (1, 8, 3000, 256), *[(1, 2, 3000, 256)] * 2
+    inputs = normal(*shapes, device=gpu, grad=True)
+    assert "direct_backward" in rapt.explain(*inputs, causal=True).text
+    wide, direction = (
+        [x.detach().double().requires_grad_() for x in inputs],
+        torch.randn_like(inputs[0]),
+    )
+    found = torch.autograd.grad(rapt.attention(*inputs, causal=True), inputs, direction)
+    exact = torch.autograd.grad(plain_attention(*wide, causal=True), wide, direction.double())
+    assert all(relative_error(*pair) <= 2e-6 for pair in zip(found, exact, strict=True))
+
+
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize("bias_shape", [(1, 16, 1100, 1100), (3, 1, 1, 1100)])
 def test_a_bias_gets_its_gradient_on_hopper(gpu, width, bias_shape):

@@ -249,6 +249,8 @@ def test_packed_sequences(device):
         (190, 180, 88),
         (60, 900, 128),
         (190, 150, 128),
+        (120, 140, 160),
+        (120, 100, 512),
     ],
 )
 def test_a_full_hopper(gpu, hopper, dtype, queries, keys, width):
@@ -257,10 +259,12 @@ def test_a_full_hopper(gpu, hopper, dtype, queries, keys, width):
     q, k, v = normal(
         (7, heads, queries, width), *[(7, heads, keys, width)] * 2, dtype=dtype, device=gpu
     )
-    for mask in (None, torch.rand(1, 1, queries, keys, device=gpu) < 0.7):
+    mask = torch.rand(1, 1, queries, keys, device=gpu) < 0.7
+    bias = torch.randn(1, heads, queries, keys, dtype=dtype, device=gpu)
+    for overlay in ({}, {"mask": mask}, {"bias": bias}):
         assert_near(
-            rapt.attention(q, k, v, mask=mask, backend="hopper"),
-            plain_attention(q, k, v, mask=mask),
+            rapt.attention(q, k, v, **overlay, backend="hopper"),
+            plain_attention(q, k, v, **overlay),
         )
 
 

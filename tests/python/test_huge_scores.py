@@ -50,6 +50,13 @@ def test_huge_wide_scores_have_their_gradient(gpu, dtype, queries, keys, width):
 
 
 @pytest.mark.emulated
+def test_huge_scores_in_two_column_slices_have_their_gradient(gpu, hopper):
+    q, k, v, d_out = normal(*[(1, 1, 70, 512)] * 4, dtype=torch.bfloat16, device=gpu)
+    d_v = d_v_of_huge_scores(q, k, v, d_out, "hopper")
+    assert relative_error(d_v.double().sum(2), d_out.double().sum(2)) < 1e-2
+
+
+@pytest.mark.emulated
 def test_every_row_of_floats_that_are_too_wide_for_one_pass(gpu):
     """The pass for d_v multiplies K by Q. Its terms in another order upset only a few rows."""
     q, k, v = normal((1, 1, 1024, 640), (1, 1, 32, 640), (1, 1, 32, 64), device=gpu)

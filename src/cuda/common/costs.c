@@ -78,7 +78,8 @@ double rapt_estimate_time(const BlockCosts *c, const Request *r, const Variant *
                  widths = v->qk_width + v->v_width;
     const double step = c->step +
                         scores * (c->product * widths + c->score +
-                                  (v->features & FEATURE_BIAS ? c->score_mod : 0)) +
+                                  (v->features & FEATURE_SOFTCAP ? c->score_mod : 0) +
+                                  (r->problem.bias.dtype ? c->bias : 0)) +
                         c->load * keys * fmin(widths, r->problem.qk_width + r->problem.v_width);
     const double tile = c->tile + c->value * v->rows * v->v_width +
                         (hides_keys(&r->problem) ? c->masking * scores : 0);

@@ -15,6 +15,7 @@ typedef struct BlockCosts {
     double byte;          /* of the call's tensors */
     double overlap;       /* how much the shorter of two limits adds to the longer */
     double tail;          /* the same for makespan's two */
+    double bias;          /* more for each score, in a call that has one */
 } BlockCosts;
 
 /* For the Hopper forward kernel, whose step is bound by one of four things. */

@@ -52,14 +52,14 @@ DEVICE RowStats stats_of(const GradientParams *params, const WorkTile *work, int
 /* The stats of a step's columns, laid out so that a thread reads two at once. */
 typedef struct ColumnStats {
     FloatPair offset[TILE_KEYS / 2], minus_delta[TILE_KEYS / 2], excess[TILE_KEYS / 2];
-    uint32_t stream[SCORE_MODS ? TILE_KEYS : 1];
+    uint32_t stream[ALL_MODS ? TILE_KEYS : 1];
 } ColumnStats;
 
 DEVICE void set_column(ColumnStats *columns, int32_t i, RowStats stats) {
     columns->offset[i / 2].value[i % 2] = stats.offset;
     columns->minus_delta[i / 2].value[i % 2] = stats.minus_delta;
     columns->excess[i / 2].value[i % 2] = stats.excess;
-    if (SCORE_MODS) columns->stream[i] = stats.stream;
+    if (ALL_MODS) columns->stream[i] = stats.stream;
 }
 
 /* One step of one thread. It has stats for its columns if it is transposed, and else for its rows.
@@ -86,10 +86,10 @@ DEVICE float column_stat(const FloatPair *pairs, int32_t i) {
 #define STAT(g, name, i) \
     (TRANSPOSED ? column_stat((g)->columns->name, i) : (g)->rows[row_of(i)].name)
 
-static_assert(!SCORE_MODS || SCORE_COUNT <= 32, "a word must hold the dropped scores");
+static_assert(!ALL_MODS || SCORE_COUNT <= 32, "a word must hold the dropped scores");
 
 DEVICE bool has_dropout(const GradientStep *g) {
-    return SCORE_MODS && g->params->forward.dropout_threshold;
+    return ALL_MODS && g->params->forward.dropout_threshold;
 }
 
 DEVICE void draw_dropout(GradientStep *g) {
@@ -131,7 +131,7 @@ DEVICE void centre(float *y, const GradientStep *g) {
     if (has_dropout(g)) drop_elements(y, g);
     UNROLL
     for (int32_t i = 0; i < SCORE_COUNT; i++)
-        y[i] = fmaf(y[i], SCORE_MODS ? g->params->forward.kept_scale : 1, STAT(g, minus_delta, i));
+        y[i] = fmaf(y[i], ALL_MODS ? g->params->forward.kept_scale : 1, STAT(g, minus_delta, i));
 }
 
 DEVICE void remove_excess(float *x, const GradientStep *g) {

@@ -7,7 +7,7 @@
 #ifndef SCORE_FUNCTION
 #define SCORE_FUNCTION 0 /* see score_function.h */
 #define TRACKED_LOADS 0
-#define HAS_SLOPES SCORE_MODS /* so apply_score_mods needs the weights' gradients, centred */
+#define HAS_SLOPES ALL_MODS /* so apply_score_mods needs the weights' gradients, centred */
 #endif
 #define BUILT_IN_MODS (SCORE_MODS && !SCORE_FUNCTION)
 #define ALL_MODS (SCORE_MODS && !ONLY_BIAS)

@@ -26,7 +26,7 @@ enum {
     FEATURES_OF_plain = 0,
     FEATURES_OF_blocks = 0,
     FEATURES_OF_trees = 0,
-    FEATURES_OF_bias = FEATURE_ANY_SCALE,
+    FEATURES_OF_bias = FEATURE_BIAS | FEATURE_ANY_SCALE,
     FEATURES_OF_score_mods = SCORE_MOD_FEATURES & ~FEATURE_BATCH_INVARIANT,
     FEATURES_OF_blocks_mods = FEATURES_OF_score_mods,
     FEATURES_OF_listed = FEATURES_OF_score_mods,

@@ -14,9 +14,9 @@ enum { PANEL_VECTORS = 16 * 8, COLUMN_GRAIN = 32 /* products run over so many at
 typedef struct Geometry {
     int32_t warps, strips, keys; /* of a block, and of its tiles */
     int32_t slices;              /* of V_WIDTH columns; a warp holds the sums of one */
-    int32_t sharers;             /* of a strip's Q K^T in the forward pass: all its slices, or 1 */
-    int32_t key_warps;           /* of a strip of one slice, which take its steps in turns */
-    int32_t band;                /* in vectors */
+    int32_t sharers;   /* of a strip's Q K^T: its slices, or 1; of a piece's two products: 2 or 1 */
+    int32_t key_warps; /* of a strip of one slice, which take its steps in turns */
+    int32_t band;      /* in vectors */
     int32_t row_splits, key_splits; /* a pair has a block for each of both */
 } Geometry;
 

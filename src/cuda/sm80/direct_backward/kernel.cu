@@ -1,7 +1,8 @@
 /* The whole backward pass in five products, for calls with few keys, few queries or floats. A block
  * takes one key tile of its pair at a time, and goes over the rows in tiles:
  *
- *   the warps share out the pieces, and turn each into weights and d_logits
+ *   the warps share out the pieces, and turn each into weights and d_logits; where they are many,
+ *   a piece has a second warp for Y = d_out V^T
  *   they share out the panels of d_q, and add d_logits K to each
  *   each adds d_logits^T Q and weights^T d_out to the d_k and d_v that it holds
  *
@@ -90,29 +91,50 @@ DEVICE void weigh(float *x, float *y, const Problem *p, const RowStats *stats, i
         drop_row(x, row, p, stats[row].stream, first_key);
 }
 
-/* Returns a bit for each key that is seen. Without any, the piece is not stored. */
-DEVICE uint32_t take_piece(const Work *w, int32_t n) {
+/* Hands Y from a piece's second warp to its first, through the piece's own room. */
+DEVICE void pass_products(float *y, Vector *room, bool gives, bool takes) {
+    UNROLL
+    for (int32_t i = 0; gives && i < SCORE_COUNT; i++)
+        ((float *)room)[i * WARP + lane_index()] = y[i];
+    sync_block();
+    UNROLL
+    for (int32_t i = 0; takes && i < SCORE_COUNT; i++)
+        y[i] = ((const float *)room)[i * WARP + lane_index()];
+    sync_warp();
+}
+
+/* Returns a bit for each key that is seen. Without any, the piece is not stored. With two sharers,
+ * every warp comes here once, and job `pieces + n` is piece n's Y. */
+DEVICE uint32_t take_piece(const Work *w, int32_t job, int32_t pieces) {
     const DirectParams *params = &w->params->direct;
     const Problem *p = &params->problem;
     const Geometry *g = &params->geometry;
-    const int32_t strip = n & (g->strips - 1), key_block = n >> highest_bit(g->strips),
+    const bool helps = job >= pieces;
+    const int32_t n = helps ? job - pieces : job, strip = n & (g->strips - 1),
+                  key_block = n >> highest_bit(g->strips),
                   first_key = w->first_key + 16 * key_block,
                   first_row = w->first_row + strip * WARP_ROWS;
     const Range keys = keys_of_tile(params, &w->pair, first_row, 1);
-    if (first_row >= w->pair.rows || keys.end <= first_key || keys.begin >= first_key + 16)
-        return 0;
+    const bool is_live = n < pieces && first_row < w->pair.rows && first_key < keys.end &&
+                         keys.begin < first_key + 16;
 
     const int32_t own = strip * WARP_ROWS + lane_index() / 4;
     const Row rows[2] = {tile_row(w, own), tile_row(w, own + 8)};
     uint32_t overlay[SCORE_COUNT] = {0};
-    const char *starts[2];
-    locate_overlay(starts, params, &w->pair, rows);
-    read_overlay(overlay, params, starts, first_key);
     float x[SCORE_COUNT] = {0}, y[SCORE_COUNT] = {0};
     const Vector *q = shared_at(2 * strip * g->band),
                  *k = shared_at(w->at.keys + 2 * key_block * g->band);
-    add_scores(x, q, k, 0, p->qk_width);
-    add_scores(y, q + g->band, k + g->band, 0, p->v_width);
+    if (is_live && !helps) {
+        const char *starts[2];
+        locate_overlay(starts, params, &w->pair, rows);
+        read_overlay(overlay, params, starts, first_key);
+        add_scores(x, q, k, 0, p->qk_width);
+    }
+    if (is_live && helps == (g->sharers > 1))
+        add_scores(y, q + g->band, k + g->band, 0, p->v_width);
+    if (g->sharers > 1) pass_products(y, piece_at(w, n), is_live && helps, is_live && !helps);
+    if (!is_live || helps) return 0;
+
     Range common = common_keys(params, &w->pair, first_row);
     if (first_row + WARP_ROWS > w->pair.rows) common.end = 0; /* spare rows must see nothing */
     const uint32_t seen = make_logits(x, overlay, params, rows, common, first_key);
@@ -220,9 +242,9 @@ DEVICE void take_key_tile(Work *w) {
             copy_rows(w); /* else it has them */
         await_copies();
         NO_UNROLL
-        for (int32_t n = w->warp; n < pieces; n += g->warps) {
-            const uint32_t seen = take_piece(w, n);
-            if (lane_index() == 0) seen_keys(w)[n] = seen;
+        for (int32_t n = w->warp; n < (g->sharers > 1 ? g->warps : pieces); n += g->warps) {
+            const uint32_t seen = take_piece(w, n, pieces);
+            if (lane_index() == 0 && n < pieces) seen_keys(w)[n] = seen;
         }
         sync_block();
         /* From the last warp, which is the likeliest to hold no keys. */

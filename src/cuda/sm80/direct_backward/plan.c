@@ -70,6 +70,7 @@ static int32_t list_splits(const Request *r, const Variant *v, Geometry g, Geome
                   room = (int64_t)r->device.processors *
                          count_resident_blocks(&r->device, v, &g, shared_bytes(p, &g)) /
                          count_blocks(p, &g);
+    g.sharers = g.slices > 1 && g.warps >= 2 * g.strips * (g.keys / 16) ? 2 : 1;
     Geometry ways[3] = {g, g, g};
     ways[1].key_splits = count_splits(key_tiles, room);
     ways[1].row_splits = count_splits(row_tiles, room / ways[1].key_splits);
@@ -129,7 +130,8 @@ static BlockEffort effort_of(const Problem *p, const Geometry *g, double share) 
         {warps, steps * warps, pieces * (2 * both + qk), pieces, pieces * has_overlay(p),
          added * g->strips * qk, (key_tiles * own_keys + steps * g->strips) * both,
          key_tiles * own_keys * both + row_tiles * g->strips * qk},
-        {1, steps, steps * (own_pieces * both + own_d_q * own_keys + g->strips * slice),
+        {1, steps,
+         steps * (own_pieces * both / g->sharers + own_d_q * own_keys + g->strips * slice),
          steps * own_pieces, steps * own_pieces * has_overlay(p), added * own_d_q,
          (key_tiles + steps * ceil(g->strips * g->slices / warps)) * slice,
          key_tiles * slice + row_tiles * own_d_q},

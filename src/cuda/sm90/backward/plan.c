@@ -2,8 +2,9 @@
 #include "cuda/runtime/tensor_map.h"
 #include "cuda/support/backward.h"
 
-#define SERVED(scores)                                                          \
-    (BACKWARD_FEATURES | BLOCKS_IF(FEATURES_OF_##scores) | FEATURE_OWN_SCORES | \
+#define SERVED(scores)                                             \
+    (BACKWARD_FEATURES | BLOCKS_IF(FEATURES_OF_##scores) |         \
+     (NEEDS_OF_##scores & FEATURE_BIAS ? 0 : FEATURE_OWN_SCORES) | \
      (FEATURES_OF_##scores & FEATURE_BIAS ? FEATURE_D_BIAS : 0))
 #define MOST_WIDTHS(element, qk_width, v_width) qk_width, qk_width
 static const Variant variants[] = {

@@ -120,7 +120,7 @@ DEVICE void copy_columns(const RowStats *stats, int32_t present, ColumnStats *co
         copy_word_async((float *)columns->offset + own, &stats[i].offset, i < present);
         copy_word_async((float *)columns->minus_delta + own, &stats[i].minus_delta, i < present);
         copy_word_async((float *)columns->excess + own, &stats[i].excess, i < present);
-        if (SCORE_MODS) copy_word_async(columns->stream + own, &stats[i].stream, i < present);
+        if (ALL_MODS) copy_word_async(columns->stream + own, &stats[i].stream, i < present);
     }
     barrier_arrive_after_copies(full);
 }

@@ -13,7 +13,7 @@
 .combine = 2.3,
 .partial = 2.81e-06,
 .many_queries = 0.00137,
-.part_byte = 6.64e-07,
+.part_byte = 1.37e-06,
 .decoded_overlay = 0.063,
 .preparing = 4.65,
 .biased_score = 3.02e-05,

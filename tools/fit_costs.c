@@ -105,14 +105,15 @@ static void report(const char *when) {
 }
 
 /* Those of decoding in 16 bits also pick the splits of ragged batches, which no shape has. The
- * other forward kernels are weighed against it, so their speeds of memory stay as well. */
+ * other forward kernels are weighed against it, so their speeds of memory stay as well. So does
+ * that of copying floats into parts, which an H200's times would make too cheap for an H100. */
 static bool is_kept(size_t i) {
     const double *constant = &present.constants[i];
     const Costs *c = &present.costs;
     return *constant == 0 || (constant >= &c->decode[0].start && constant < &c->decode[1].start) ||
            constant == &c->combine || constant == &c->partial || constant == &c->hopper.partial ||
            constant == &c->hopper.byte || constant == &c->mma[0].byte ||
-           constant == &c->direct[0].byte;
+           constant == &c->direct[0].byte || constant == &c->part_byte;
 }
 
 /* Multiplies or divides one constant at a time, for as long as that helps. */
